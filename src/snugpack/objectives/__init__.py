@@ -1,0 +1,1 @@
+"""An objective turns a step into passes, and a pass into a weighted loss."""

@@ -1,0 +1,1 @@
+"""Forests, passes, packs and buckets: pure functions on NumPy arrays. No torch, no I/O."""

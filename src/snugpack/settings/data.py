@@ -1,0 +1,47 @@
+"""Where samples come from, and what happens to those that do not fit."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from snugpack.errors import SnugpackError
+
+TooLong = Literal["error", "truncate", "drop", "split"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Columns:
+    """The user's name for each field that we read."""
+
+    prompt: str | None = None
+    completion: str | None = None
+    text: str | None = None
+    messages: str | None = None
+    tools: str | None = None
+    input_ids: str | None = None
+    labels: str | None = None
+    chosen: str | None = None
+    rejected: str | None = None
+    label: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    train: str | None = None
+    eval: str | None = None
+    eval_share: float = 0.0
+    streaming: bool = False
+    config_name: str | None = None
+    columns: Columns = field(default_factory=Columns)
+    max_length: int | None = None  # the model's limit
+    too_long: TooLong = "error"
+    snap: int | None = None  # what the model needs
+    max_pixels: int | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.eval_share < 1:
+            raise SnugpackError(f"data.eval_share={self.eval_share} must be at least 0 and below 1.")
+        if self.eval_share and self.eval:
+            raise SnugpackError("data.eval and data.eval_share both choose the evaluation samples. Keep one.")
+        for name, least in ("max_length", 2), ("snap", 1), ("max_pixels", 1):
+            if (value := getattr(self, name)) is not None and value < least:
+                raise SnugpackError(f"data.{name}={value} must be {least} or more.")

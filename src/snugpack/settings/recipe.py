@@ -1,0 +1,50 @@
+"""Everything that a command can be told."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from snugpack.errors import SnugpackError
+from snugpack.settings.data import Data
+from snugpack.settings.model import Model
+from snugpack.settings.packing import Packing
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dpo:
+    beta: float = 0.1
+
+    def __post_init__(self) -> None:
+        if not self.beta > 0:
+            raise SnugpackError(f"dpo.beta={self.beta} must be above 0.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generate:
+    max_new_tokens: int = 256
+    temperature: float = 0.0  # 0 is greedy
+
+    def __post_init__(self) -> None:
+        if self.max_new_tokens < 1 or self.temperature < 0:
+            raise SnugpackError("generate.max_new_tokens must be 1 or more, and generate.temperature 0 or more.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wandb:
+    entity: str | None = None
+    project: str | None = None
+    tag: str | None = None
+    group: str | None = None
+    run: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    task: Literal["sft", "dpo", "mlm", "classify", "gist", "diffusion"] = "sft"
+    model: Model = field(default_factory=Model)
+    data: Data = field(default_factory=Data)
+    packing: Packing = field(default_factory=Packing)
+    training: dict[str, Any] = field(default_factory=dict)  # fields of transformers.TrainingArguments
+    dpo: Dpo = field(default_factory=Dpo)
+    prompt: str | None = None
+    generate: Generate = field(default_factory=Generate)
+    wandb: Wandb = field(default_factory=Wandb)

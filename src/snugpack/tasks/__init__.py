@@ -1,0 +1,1 @@
+"""Each module turns a recipe into a job for one ``task``; see ``job.Task``."""

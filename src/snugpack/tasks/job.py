@@ -1,0 +1,56 @@
+"""What a task hands to the commands."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Protocol, cast
+
+from rich.console import RenderableType
+from torch import nn
+from transformers import TrainerCallback, TrainingArguments
+
+from snugpack.objectives.protocol import Objective
+from snugpack.settings.recipe import Recipe
+from snugpack.trainer import Trainer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """Everything that ``snugpack train`` gives the trainer."""
+
+    model: nn.Module
+    objective: Objective
+    train: Any
+    eval: Any = None
+    tokenizer: Any = None
+    callbacks: Sequence[TrainerCallback] = ()
+    trainer: type[Trainer] = Trainer
+    # Runs on every process after the model has been saved to the folder. What it returns joins the run's figures.
+    finish: Callable[[Trainer, Path], dict[str, Any]] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preview:
+    """What ``snugpack plan`` shows: as JSON, in the terminal, and as a page."""
+
+    figures: dict[str, Any]
+    screen: RenderableType
+    page: Callable[[], str]
+
+
+class Task(Protocol):
+    """The shape of a module in this package."""
+
+    def defaults(self, recipe: Recipe) -> dict[str, Any]:
+        """The task's own values for ``training.*`` keys that the user has not set."""
+
+    def preview(self, recipe: Recipe, args: TrainingArguments) -> Preview:
+        """Plan the run without loading weights."""
+
+    def job(self, recipe: Recipe, args: TrainingArguments) -> Job:
+        """Read and check the data, then load the model."""
+
+
+def find_task(recipe: Recipe) -> Task:
+    return cast(Task, import_module(f"snugpack.tasks.{recipe.task}"))
