@@ -21,6 +21,7 @@ class Step:
     process: int = 0
     processes: int = 1
     training: bool = True
+    micro_batch: int | None = None  # the samples that the stock trainer would pad together
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,7 @@ class Work:
     passes: Sequence[Any]
     real: int  # what this process's samples hold
     computed: int  # what its passes hold
+    padded: float | None = None  # what the stock trainer would compute instead, if that is more than `real`
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,1 @@
+"""Attention over runs, attached to stock models."""

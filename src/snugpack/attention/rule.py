@@ -1,0 +1,58 @@
+"""Which of its run's keys a query sees, and what a layer does to the scores."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+class Unpackable(Exception):
+    """The model asks for something that attention over runs would get wrong. The message says what."""
+
+
+class Rule:
+    """A layer's mask as a function of positions. It travels to the layer in the mask's place.
+
+    It is not a dataclass, because FSDP copies those on their way into a layer.
+    """
+
+    def __init__(self, causal: bool = True, window: int | None = None, chunk: int | None = None) -> None:
+        self.causal, self.window, self.chunk = causal, window, chunk
+
+    def sees(self, query: Tensor, key: Tensor) -> Tensor:
+        seen = key <= query if self.causal else torch.ones_like(key <= query)
+        if self.window is not None:
+            seen = seen & ((query - key).abs() < self.window)
+        if self.chunk is not None:
+            seen = seen & (query // self.chunk == key // self.chunk)
+        return seen
+
+    def within(self, length: int) -> "Rule":
+        """The same rule, without limits that paths of this length never reach."""
+        window, chunk = (size if size is not None and size < length else None for size in (self.window, self.chunk))
+        return Rule(self.causal, window, chunk)
+
+
+def read_rule(mask_function: Callable[..., Tensor], size: int | None) -> Rule:
+    """Name the rule behind a transformers mask function by asking it about the places where rules differ."""
+    rules = [Rule(), Rule(causal=False)]
+    places = [(0, 0), (0, 1), (1, 0), (1 << 20, 0)]
+    if size:
+        rules += [Rule(window=size), Rule(chunk=size), Rule(False, window=size + 1), Rule(False, window=size)]
+        places += [(size - 1, 0), (size, 0), (size + 1, 0), (size, 1), (size, size - 1), (0, size), (0, size + 1)]
+    queries, keys = torch.tensor(places).unbind(1)
+    zero = torch.tensor(0)
+    answers = torch.tensor([bool(mask_function(zero, zero, q, k)) for q, k in zip(queries, keys, strict=True)])
+    for rule in rules:
+        if torch.equal(rule.sees(queries, keys), answers):
+            return rule
+    raise Unpackable("its attention mask is not causal, a sliding window or chunks")
+
+
+@dataclass(frozen=True)
+class Scoring:
+    rule: Rule
+    scale: float
+    dropout: float = 0.0
+    softcap: float | None = None

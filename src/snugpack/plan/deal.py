@@ -1,0 +1,73 @@
+"""Deal a step to processes so that the busiest has as little to do as possible."""
+
+import heapq
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import numpy as np
+
+from snugpack.plan.prefixes import find_prefixes
+from snugpack.plan.sample import Ints, Path
+
+_LOOK_AHEAD = 256  # paths that a nearly full process may pass over in search of one that still fits
+
+
+def deal_by_cost(costs: Sequence[int], processes: int) -> list[list[int]]:
+    """The dearest item first, each to the process that has least so far."""
+    hands: list[list[int]] = [[] for _ in range(processes)]
+    loads = [(0, process) for process in range(processes)]
+    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+        load, process = loads[0]
+        hands[process].append(index)
+        heapq.heapreplace(loads, (load + costs[index], process))
+    return [sorted(hand) for hand in hands]
+
+
+def deal_paths(paths: Sequence[Path], processes: int, *, share: bool) -> list[list[int]]:
+    """With ``share``, neighbours in the prefix tree stay together, and a group is split only where that helps."""
+    if processes == 1:
+        return [list(range(len(paths)))]
+    if not share or not paths:
+        return deal_by_cost([len(path) for path in paths], processes)
+    prefixes = find_prefixes(paths)
+    best = deal_by_cost(prefixes.lengths.tolist(), processes)
+    low, high = max(prefixes.cost() // processes, int(prefixes.lengths.max())), max(map(prefixes.cost, best))
+    owners = None
+    while low < high:
+        limit = (low + high) // 2
+        attempt = _compiled_fill()(prefixes.lengths, prefixes.shared, limit, processes)
+        if attempt.min() < 0:
+            low = limit + 1
+        else:
+            owners, high = attempt, limit
+    if owners is not None:
+        best = [np.flatnonzero(owners == process).tolist() for process in range(processes)]
+    return [sorted(prefixes.order[hand].tolist()) for hand in best]
+
+
+def _fill(lengths: Ints, shared: Ints, limit: int, processes: int) -> Ints:
+    """Fill each process up to ``limit`` in sorted order. Paths that are left over keep the owner -1."""
+    owners = np.full(len(lengths), -1)
+    first = 0
+    for process in range(processes):
+        while first < len(lengths) and owners[first] >= 0:
+            first += 1
+        load = common = passed = 0
+        for rank in range(first, len(lengths)):
+            common = min(common, shared[rank])  # with the last path that this process took
+            if owners[rank] >= 0:
+                continue
+            if load + lengths[rank] - common <= limit:
+                load += lengths[rank] - common
+                owners[rank] = process
+                common = lengths[rank]
+            elif (passed := passed + 1) > _LOOK_AHEAD:
+                break
+    return owners
+
+
+@cache
+def _compiled_fill() -> Callable[[Ints, Ints, int, int], Ints]:
+    import numba  # a second to import, which one process never needs to pay
+
+    return numba.njit(_fill)

@@ -1,0 +1,56 @@
+"""Paths in sorted order, where each shares with its neighbour all that it shares with anything before it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from snugpack.plan.sample import Ints, Path
+
+
+@dataclass(frozen=True, eq=False)
+class Prefixes:
+    """``order[i]`` is the i-th path when sorted. It has ``lengths[i]`` tokens, ``shared[i]`` as in the one before."""
+
+    order: Ints
+    lengths: Ints
+    shared: Ints
+
+    def cost(self, ranks: Sequence[int] | None = None) -> int:
+        """Tokens in the forest of all paths, or of those at these increasing places in the order."""
+        if ranks is None:
+            return int(self.lengths.sum() - self.shared.sum())
+        places = np.asarray(ranks, dtype=np.int64)
+        if len(places) < 2:
+            return int(self.lengths[places].sum())
+        common = np.minimum.reduceat(self.shared[: places[-1] + 1], places[:-1] + 1)
+        return int(self.lengths[places].sum() - common.sum())
+
+
+def find_prefixes(paths: Sequence[Path]) -> Prefixes:
+    sights: dict[bytes, int] = {b"": 0}
+    return sort_keys([_keys(path, sights) for path in paths])
+
+
+def sort_keys(keys: Sequence[np.ndarray]) -> Prefixes:
+    # Any order on bytes keeps equal prefixes together, and comparing bytes is far quicker than comparing arrays.
+    order = sorted(range(len(keys)), key=lambda index: keys[index].tobytes())
+    shared = np.zeros(len(keys), dtype=np.int64)
+    for rank in range(1, len(order)):
+        left, right = keys[order[rank - 1]], keys[order[rank]]
+        size = min(len(left), len(right))
+        if size and left[0] == right[0]:
+            shared[rank] = (left[:size] != right[:size]).argmax() or size
+    lengths = np.array([len(keys[index]) for index in order], dtype=np.int64)
+    return Prefixes(np.array(order, dtype=np.int64), lengths, shared)
+
+
+def _keys(path: Path, sights: dict[bytes, int]) -> Ints:
+    """Two tokens merge only if they also see the same things, so the upper half of a key numbers what is hidden."""
+    tokens = np.asarray(path.tokens, dtype=np.int64)
+    if not path.views:
+        return tokens
+    sight = np.zeros_like(tokens)
+    for view in path.views:
+        sight[view.start :] = sights.setdefault(np.asarray(view.hidden, dtype=np.int64).tobytes(), len(sights))
+    return tokens + (sight << 32)
