@@ -1,0 +1,70 @@
+"""What a checkpoint records of how it was trained, so that it is never run under another mask.
+
+The record lies in ``tokenizer_config.json``, beside the gist tokens. It so reaches every place that the tokenizer
+does: checkpoints, adapters, merged models and the hub.
+"""
+
+from dataclasses import asdict, dataclass
+from typing import Any, get_args
+
+from snugpack.errors import SnugpackError
+from snugpack.settings.gist import Gist, GistMode
+
+KEY = "snugpack_gist"
+VERSION = 1
+TOKENS = ("<|slot_gist|>", "<|value_gist|>", "<|rewrite|>")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scheme:
+    mode: GistMode
+    k: int
+    slot_gist: int
+    value_gist: int
+    separator: int
+    cue: str | None = None  # what followed the quoted dialogue in training; None if it was not quoted
+
+    @property
+    def tokens(self) -> list[int]:
+        return [self.slot_gist, self.value_gist, self.separator]
+
+    def check(self, settings: Gist, model: str) -> None:
+        """Refuse settings that ask for another mask."""
+        asked = [("mode", settings.mode, self.mode)]
+        asked += [("k", settings.k, self.k)] if self.mode in ("gist", "blind") else []
+        for name, wanted, trained in asked:
+            if wanted is not None and wanted != trained:
+                raise SnugpackError(
+                    f"{model} was trained with gist.{name}={trained}, so it cannot run with gist.{name}={wanted}. "
+                    f"Leave gist.{name} out, or train a model that way."
+                )
+
+
+def read_scheme(tokenizer: Any, model: str) -> Scheme | None:
+    stored = tokenizer.init_kwargs.get(KEY)
+    if stored is None:
+        return None
+    try:
+        fields = dict(stored)
+        if (version := fields.pop("version")) > VERSION:
+            raise SnugpackError(
+                f"{model} records its gists in version {version}; this snugpack reads {VERSION}. Upgrade."
+            )
+        scheme = Scheme(**fields)
+    except (KeyError, TypeError):
+        scheme = None
+    ids = tokenizer.convert_tokens_to_ids(list(TOKENS))
+    if scheme is None or scheme.mode not in get_args(GistMode) or scheme.tokens != ids:
+        raise SnugpackError(f'{model}: "{KEY}" in tokenizer_config.json is damaged, or belongs to another tokenizer.')
+    return scheme
+
+
+def add_scheme(tokenizer: Any, settings: Gist, cue: str | None = None) -> Scheme:
+    """Give the tokenizer the gist tokens and the record."""
+    tokenizer.add_tokens(list(TOKENS), special_tokens=True)
+    slot, value, separator = tokenizer.convert_tokens_to_ids(list(TOKENS))
+    mode = settings.mode or "hd"
+    k = (settings.k or 0) if mode in ("gist", "blind") else 0
+    scheme = Scheme(mode=mode, k=k, slot_gist=slot, value_gist=value, separator=separator, cue=cue)
+    tokenizer.init_kwargs[KEY] = {"version": VERSION, **asdict(scheme)}
+    return scheme
