@@ -4,7 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from snugpack.data.sampler import SuperbatchSampler as SuperbatchSampler
     from snugpack.errors import SnugpackError as SnugpackError
+    from snugpack.plan.superbatches import superbatches as superbatches
+    from snugpack.plan.packs import pack as pack
     from snugpack.settings.packing import Packing as Packing
     from snugpack.step import backward as backward
     from snugpack.step import logprobs as logprobs
@@ -14,9 +17,12 @@ if TYPE_CHECKING:
 _HOMES = {
     "Packing": "settings.packing",
     "SnugpackError": "errors",
+    "SuperbatchSampler": "data.sampler",
     "Trainer": "trainer",
     "backward": "step",
     "logprobs": "step",
+    "pack": "plan.packs",
+    "superbatches": "plan.superbatches",
 }
 
 __all__ = list(_HOMES)
