@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from snugpack.data.sampler import SuperbatchSampler as SuperbatchSampler
     from snugpack.errors import SnugpackError as SnugpackError
-    from snugpack.plan.superbatches import superbatches as superbatches
     from snugpack.plan.packs import pack as pack
+    from snugpack.plan.superbatches import superbatches as superbatches
     from snugpack.settings.packing import Packing as Packing
     from snugpack.step import backward as backward
     from snugpack.step import logprobs as logprobs

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from snugpack.errors import SnugpackError
 from snugpack.settings.data import Data
+from snugpack.settings.diffusion import Diffusion
 from snugpack.settings.model import Model
 from snugpack.settings.packing import Packing
 
@@ -45,6 +46,7 @@ class Recipe:
     packing: Packing = field(default_factory=Packing)
     training: dict[str, Any] = field(default_factory=dict)  # fields of transformers.TrainingArguments
     dpo: Dpo = field(default_factory=Dpo)
+    diffusion: Diffusion = field(default_factory=Diffusion)
     prompt: str | None = None
     generate: Generate = field(default_factory=Generate)
     wandb: Wandb = field(default_factory=Wandb)
