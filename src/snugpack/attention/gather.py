@@ -55,7 +55,9 @@ class _Recomputed(torch.autograd.Function):
                 own_sinks = None if sinks is None else sinks.detach().requires_grad_()
                 with torch.enable_grad():
                     out = batch.attend(*leaves, own_sinks, ctx.scoring)
-                grads = torch.autograd.grad(out, leaves if own_sinks is None else [*leaves, own_sinks], _take(grad, batch))
+                grads = torch.autograd.grad(
+                    out, leaves if own_sinks is None else [*leaves, own_sinks], _take(grad, batch)
+                )
                 totals.add(batch, *grads[:3])
                 if grad_sinks is not None:
                     grad_sinks += grads[3]

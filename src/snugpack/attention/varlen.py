@@ -56,7 +56,9 @@ def can_use_varlen(q: Tensor, v: Tensor, sinks: Tensor | None, scoring: Scoring,
     if has_flash(q):
         # Above 192 wide, flash has no backward with dropout on most cards.
         return not (gaps and rule.window is not None) and not (scoring.dropout and q.shape[-1] > 192)
-    return rule.window is None and not scoring.dropout and (q.dtype != torch.bfloat16 or _capability(q.device) >= (8, 0))
+    return (
+        rule.window is None and not scoring.dropout and (q.dtype != torch.bfloat16 or _capability(q.device) >= (8, 0))
+    )
 
 
 def varlen_batches(forest: Forest, device: torch.device) -> list[VarlenBatch]:

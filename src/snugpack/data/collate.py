@@ -17,7 +17,9 @@ FIELDS = ("input_ids", "labels", "attention_mask", "position_ids", "seq_lengths"
 _DERIVED = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
 
 
-def collate_rows(rows: list[Any], collator: Callable[[list[Any]], Any] | None, inputs: Iterable[str] = ()) -> list[Sample]:
+def collate_rows(
+    rows: list[Any], collator: Callable[[list[Any]], Any] | None, inputs: Iterable[str] = ()
+) -> list[Sample]:
     """Run the user's collator, if any, and take the padding off again. ``inputs`` names what the model would read."""
     if collator is not None:
         batch = collator(rows)
@@ -31,7 +33,9 @@ def collate_rows(rows: list[Any], collator: Callable[[list[Any]], Any] | None, i
     unsupported = {*inputs, "shift_labels"}.difference(FIELDS)
     for row in rows:
         if isinstance(row, Mapping) and (extra := [name for name in unsupported if row.get(name) is not None]):
-            raise SnugpackError(f"Rows hold {extra[0]}, which cannot be packed. Remove it, or use transformers.Trainer.")
+            raise SnugpackError(
+                f"Rows hold {extra[0]}, which cannot be packed. Remove it, or use transformers.Trainer."
+            )
     return [(path,) for row in rows for path in row_paths(row)]
 
 
@@ -80,5 +84,7 @@ def pad_rows(rows: list[Any], pad_id: int = 0) -> dict[str, Tensor]:
 def _integers(values: Any, name: str) -> Ints:
     array = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iub" and name != "attention_mask"):
-        raise SnugpackError(f"A row's {name} must be one list of whole numbers, not {array.dtype} of shape {array.shape}.")
+        raise SnugpackError(
+            f"A row's {name} must be one list of whole numbers, not {array.dtype} of shape {array.shape}."
+        )
     return array.astype(np.int64, copy=False)

@@ -7,6 +7,8 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from snugpack.errors import SnugpackError
+
 Schedule = Callable[[int], Sequence[Sequence[int]]]
 """For an epoch, the row numbers of each step. Every epoch has equally many steps."""
 
@@ -32,6 +34,7 @@ class Work:
     real: int  # what this process's samples hold
     computed: int  # what its passes hold
     padded: float | None = None  # what the stock trainer would compute instead, if that is more than `real`
+    supervised: int | None = None  # the step's supervised tokens, if the loss is a mean over those
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +44,13 @@ class Extent:
     largest: int  # the least budget that holds any one sample
     where: str  # names that sample, as in "train.jsonl, row 812"
     ceiling: int  # a larger budget would gain nothing on this device
+
+    def check(self, budget: int | None, unit: str) -> None:
+        if budget is not None and self.largest > budget:
+            raise SnugpackError(
+                f"{self.where}: {self.largest:,} {unit}, over packing.budget={budget}. "
+                "Raise it, or leave it out to have it chosen from free memory."
+            )
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 from torch import nn
 
 from snugpack.attention.call import device_of, stock_model
-from snugpack.data.collate import collate_rows
+from snugpack.data.collate import collate_rows, pad_rows
 from snugpack.errors import SnugpackError
 from snugpack.objectives.head import Reader, reader_for, router_coefficient
 from snugpack.objectives.protocol import Extent, Outcome, Schedule, Step, Work
@@ -79,6 +79,10 @@ class TextObjective:
     def collate(self, rows: list[Any]) -> list[Any]:
         return collate_rows(rows, self.collator, self.model_inputs)
 
+    def pad(self, rows: list[Any]) -> dict[str, Any]:
+        """The trainer's default ``data_collator``, for ``predict`` and ``compute_metrics``."""
+        return pad_rows(rows, self.pad_id)
+
     def samples(self, collated: Sequence[Any], *, epoch: int, training: bool) -> Sequence[Sample]:
         return collated
 
@@ -121,7 +125,9 @@ class TextObjective:
         whole = [path for sample in samples for path in sample]
         longest = max(map(len, whole), default=0)
         if self.packing.budget is not None and longest > self.packing.budget:
-            raise SnugpackError(f"A sample has {longest:,} tokens, over packing.budget={self.packing.budget}. Raise it.")
+            raise SnugpackError(
+                f"A sample has {longest:,} tokens, over packing.budget={self.packing.budget}. Raise it."
+            )
         paths, weights = self.trimmed(whole), self._path_weights(samples)
         if self.packing.mode == "off":
             size = -(-len(paths) // step.processes)
@@ -141,6 +147,7 @@ class TextObjective:
             real=sum(len(whole[index]) for index in own),
             computed=sum(one.layout.tokens.size for one in passes),
             padded=sum(cut.tokens for cut in padded) / step.processes,
+            supervised=sum(len(path.at) for path in whole) if self.weighting == "token" else None,
         )
 
     @property
@@ -186,7 +193,9 @@ class TextObjective:
     def _path_weights(self, samples: Sequence[Sample]) -> np.ndarray:
         """The weight of each supervised token, for every path. Over the step they add up to 1, or to 0."""
         counts = np.array([sum(len(path.at) for path in sample) for sample in samples], dtype=np.int64)
-        divisors = counts * np.count_nonzero(counts) if self.weighting == "sample" else np.full_like(counts, counts.sum())
+        divisors = (
+            counts * np.count_nonzero(counts) if self.weighting == "sample" else np.full_like(counts, counts.sum())
+        )
         return np.repeat(1 / np.maximum(divisors, 1), [len(sample) for sample in samples])
 
     def _rows(self, dataset: Any) -> Iterator[Sequence[Sample]]:

@@ -1,0 +1,155 @@
+"""Choose the budget from free memory, by trying the worst pass that the data can produce."""
+
+import math
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+from snugpack.errors import SnugpackError
+from snugpack.objectives.protocol import Extent
+from snugpack.trainer.engine import Engine, is_out_of_memory
+
+_HEADROOM = 0.9  # of the free memory; the rest is for fragmentation and for other programs
+_TEMPORARIES = 1.5  # peak memory of a pass, for each byte that its forward keeps
+
+
+def choose_budget(engine: Engine, extent: Extent, optimiser: Any) -> int:
+    """All processes call this together, and get the same answer. The model's state is as before afterwards."""
+    device = engine.accelerator.device
+    buffers = {} if engine.sharded else _statistics(engine.model)
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        budget = _largest_fit(engine, extent, optimiser)
+    for buffer, before in buffers.items():
+        buffer.copy_(before)
+    engine.model.zero_grad()
+    engine.release()
+    budget = -engine.most(-budget)
+    if not budget:
+        raise SnugpackError(
+            f"{extent.where}: {extent.largest:,} {engine.objective.unit} do not fit in memory, even alone in a pass. "
+            + engine.objective.remedies
+        )
+    return budget
+
+
+def _largest_fit(engine: Engine, extent: Extent, optimiser: Any) -> int:
+    """0 if not even the largest sample fits."""
+    device, floor = engine.accelerator.device, extent.largest
+    ceiling = max(extent.ceiling, floor)
+    if engine.sharded and not has_peak_counter(device):
+        return ceiling
+    trained = [parameter for parameter in engine.model.parameters() if parameter.requires_grad]
+    # DeepSpeed makes its optimiser state at the start.
+    future = 0 if hasattr(engine.model, "zero_optimization") else missing_state_bytes(optimiser, trained)
+    if not has_peak_counter(device):
+        # Running out of memory may end the process here, so one pass is counted and the rest is worked out.
+        room = free_bytes(device) - future - sum(map(_bytes, trained))
+        size = max(floor, ceiling // 16)
+        need = _kept_bytes(engine, engine.objective.filler(size, floor), room * size // floor) / size
+        return 0 if need * floor > room else int(min(ceiling, max(floor, _HEADROOM * room / _TEMPORARIES / need)))
+    if engine.sharded:
+        # One process must not fail alone, so the only trial is a small one. It also brings the gradients into being.
+        size = max(floor, ceiling // 16)
+        _peak_bytes(engine, engine.objective.filler(1, 1))
+        need = _peak_bytes(engine, engine.objective.filler(size, floor)) / size
+        return int(min(ceiling, max(floor, _HEADROOM * (free_bytes(device) - future) / need)))
+    if free_bytes(device) < future + sum(map(_bytes, trained)):
+        return 0
+    for parameter in trained:  # every pass but a step's first runs beside the gradients
+        parameter.grad = torch.zeros_like(parameter)
+    room, size = free_bytes(device) - future, ceiling
+    while True:
+        need = _peak_bytes(engine, engine.objective.filler(size, floor))
+        if need <= room * (_HEADROOM if size > floor else 1):
+            return size
+        if size == floor:
+            return 0
+        size = max(floor, int(size * (0.5 if math.isinf(need) else min(0.9, _HEADROOM * room / need))))
+
+
+def missing_state_bytes(optimiser: Any, trained: list[nn.Parameter]) -> int:
+    """Optimisers make their state in the first step. One that we do not know is taken to be like Adam."""
+    while hasattr(optimiser, "optimizer"):
+        optimiser = optimiser.optimizer
+    if optimiser is None or optimiser.state:
+        return 0
+    name, size = type(optimiser).__name__.lower(), sum(map(_bytes, trained))
+    if "8bit" in name or getattr(getattr(optimiser, "args", None), "optim_bits", None) == 8:
+        return 2 * sum(_bytes(parameter) // parameter.element_size() for parameter in trained)
+    if "sgd" in name or "adafactor" in name:
+        return size if optimiser.defaults.get("momentum") or optimiser.defaults.get("beta1") else 0
+    return size if "lion" in name else 2 * size
+
+
+def has_peak_counter(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return (
+            torch.cuda.mem_get_info(device)[0]
+            + torch.cuda.memory_reserved(device)
+            - torch.cuda.memory_allocated(device)
+        )
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    return psutil.virtual_memory().available
+
+
+def _peak_bytes(engine: Engine, one_pass: Any) -> float:
+    """Measured rather than left to fail, since Windows drivers spill into system memory instead of failing."""
+    device = engine.accelerator.device
+    engine.release()
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    try:
+        engine.run_pass(one_pass, backward=True)
+    except RuntimeError as error:
+        if engine.sharded or not is_out_of_memory(error):
+            raise
+        return math.inf
+    return max(1, torch.cuda.max_memory_allocated(device) - before)
+
+
+def _kept_bytes(engine: Engine, one_pass: Any, limit: int) -> float:
+    """What a forward keeps for backward. It is cut short before that passes ``limit``."""
+    counted = {parameter.untyped_storage().data_ptr() for parameter in engine.model.parameters()}
+    total = 1
+
+    def count(tensor: Tensor) -> Tensor:
+        nonlocal total
+        if (storage := tensor.untyped_storage()).data_ptr() not in counted:
+            counted.add(storage.data_ptr())
+            total += storage.nbytes()
+        if total > limit:
+            raise torch.OutOfMemoryError
+        return tensor.detach()
+
+    try:
+        with (
+            torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor),
+            torch.compiler.set_stance("force_eager"),
+            engine.objective.attached(engine.model),
+            engine.accelerator.autocast(),
+        ):
+            engine.objective.run(engine.model, one_pass)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        if total > limit:
+            return math.inf
+    return total
+
+
+def _statistics(model: nn.Module) -> dict[Tensor, Tensor]:
+    """Running statistics, which even a pass of zero weight would move."""
+    norms = (module for module in model.modules() if getattr(module, "track_running_stats", False))
+    return {buffer: buffer.clone() for module in norms for buffer in module.buffers()}
+
+
+def _bytes(parameter: Tensor) -> int:
+    local = parameter.to_local() if hasattr(parameter, "to_local") else parameter
+    return local.numel() * local.element_size()

@@ -1,0 +1,137 @@
+"""Run a step's passes under one process, DDP, FSDP or DeepSpeed, and survive running out of memory."""
+
+import gc
+from dataclasses import replace
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import DistributedType
+from accelerate.utils.memory import clear_device_cache
+from torch import Tensor, distributed, nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from snugpack.errors import SnugpackError, logger
+from snugpack.objectives.protocol import Objective, Step, Work
+
+_BUCKET = 1 << 24  # gradient elements in one all-reduce
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Only CUDA's allocator raises the dedicated type; MPS, cuBLAS and the CPU say it in words."""
+    signs = ("out of memory", "can't allocate memory", "_ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
+class Engine:
+    def __init__(self, model: nn.Module, objective: Objective, accelerator: Accelerator) -> None:
+        # DDP would reduce inside backward, where a process that has run out of memory leaves the others waiting.
+        # So passes go round it, and `_reduce` follows once all processes have succeeded.
+        self.model = model.module if isinstance(model, DistributedDataParallel | DataParallel) else model
+        self.objective, self.accelerator = objective, accelerator
+        self.sharded = accelerator.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED)
+        with accelerator.autocast():
+            objective.prepare(self.model)
+
+    def run_step(self, step: Step) -> tuple[dict[str, Tensor], Work, int]:
+        """This process's share of the loss and other figures; its work; and the budget that turned out to fit."""
+        while True:
+            work = self.objective.plan(step)
+            figures = self._attempt(work, step.training)
+            # An evaluation batch is one process's own affair. A sharded process that fails has raised by now.
+            together = step.training and not self.sharded
+            if not (self.most(figures is None) if together else figures is None):
+                assert figures is not None
+                if together and step.processes > 1:
+                    self._reduce()
+                return figures, work, step.budget
+            if step.training:
+                self.model.zero_grad()
+            self.release()
+            if step.budget == 1:
+                raise SnugpackError(f"Out of memory even with one sample in a pass. {self.objective.remedies}")
+            step = replace(step, budget=step.budget // 2)
+            logger.warning(f"Out of memory. Doing the step again with packing.budget={step.budget}.")
+
+    def run_pass(self, one_pass: Any, *, backward: bool, last: bool = False) -> dict[str, Tensor]:
+        with self.objective.attached(self.model), torch.set_grad_enabled(backward):
+            with self.accelerator.autocast():
+                outcome = self.objective.run(self.model, one_pass)
+            if backward:
+                self._backward(outcome.loss, last)
+        return {name: value.detach().float() for name, value in {"loss": outcome.loss, **outcome.figures}.items()}
+
+    def most(self, value: int) -> int:
+        """The largest of all processes' values."""
+        if self.accelerator.num_processes == 1:
+            return value
+        largest = torch.tensor(int(value), device=self.accelerator.device)
+        distributed.all_reduce(largest, distributed.ReduceOp.MAX)
+        return int(largest)
+
+    def release(self) -> None:
+        gc.collect()
+        clear_device_cache()
+
+    def _attempt(self, work: Work, training: bool) -> dict[str, Tensor] | None:
+        passes = list(work.passes)
+        # Sharded processes gather weights together, so all make equally many passes.
+        count = max(1, self.most(len(passes)) if self.sharded else len(passes))
+        passes += [self.objective.filler(1, 1) for _ in range(count - len(passes))]
+        totals: dict[str, Tensor] = {}
+        try:
+            for index, one_pass in enumerate(passes):
+                for name, value in self.run_pass(one_pass, backward=training, last=index == count - 1).items():
+                    totals[name] = totals[name] + value if name in totals else value
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            if self.sharded:
+                raise SnugpackError(
+                    "Out of memory, and a sharded step cannot be done again. Resume with a lower packing.budget."
+                ) from None
+            return None
+        return totals
+
+    def _backward(self, loss: Tensor, last: bool) -> None:
+        accelerator = self.accelerator
+        if self.sharded:  # these engines average over processes, and the weights already allow for all of them
+            loss = loss * accelerator.num_processes
+        if accelerator.distributed_type != DistributedType.DEEPSPEED:
+            accelerator.backward(loss * accelerator.gradient_accumulation_steps)
+            return
+        # DeepSpeed steps the optimiser in every backward that is told to synchronise.
+        due = accelerator.sync_gradients
+        accelerator.sync_gradients = due and last
+        accelerator.backward(loss, scale_wrt_gas=False)
+        accelerator.sync_gradients = due
+
+    def _reduce(self) -> None:
+        """Sum gradients over processes. One that no process has, as for an idle expert, stays ``None``."""
+        parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        used = torch.tensor([p.grad is not None for p in parameters], dtype=torch.int32, device=self.accelerator.device)
+        distributed.all_reduce(used)
+        bucket: list[Tensor] = []
+        size = 0
+        for parameter, users in zip(parameters, used.tolist(), strict=True):
+            if not users:
+                continue
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            if bucket and (size + parameter.numel() > _BUCKET or parameter.dtype != bucket[0].dtype):
+                _sum_over_processes(bucket)
+                bucket, size = [], 0
+            bucket.append(parameter.grad)
+            size += parameter.numel()
+        if bucket:
+            _sum_over_processes(bucket)
+
+
+def _sum_over_processes(tensors: list[Tensor]) -> None:
+    if len(tensors) == 1 and tensors[0].is_contiguous():
+        distributed.all_reduce(tensors[0])
+        return
+    flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+    distributed.all_reduce(flat)
+    for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+        tensor.copy_(part.view(tensor.shape))

@@ -1,0 +1,71 @@
+"""Carry samples through the stock data loader."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+from transformers import TrainingArguments
+
+from snugpack.objectives.protocol import Schedule
+
+KEY = "snugpack_samples"
+
+
+class Parcel:
+    """Samples in a wrapper that Accelerate neither opens nor copies to the device."""
+
+    def __init__(self, samples: list[Any]) -> None:
+        self.samples = samples
+
+
+@dataclass(frozen=True)
+class Collator:
+    collate: Callable[[list[Any]], list[Any]]
+
+    def __call__(self, rows: list[Any]) -> dict[str, Any]:
+        # The stock loops count rows by the first tensor they find.
+        return {KEY: Parcel(self.collate(rows) if rows else []), "rows": torch.empty(len(rows), 0)}
+
+
+@dataclass(frozen=True)
+class _MicroBatches:
+    """This process's rows of each scheduled step, as the number of micro-batches that the stock loop expects."""
+
+    schedule: Schedule
+    epoch: Callable[[], int]
+    args: TrainingArguments
+    steps: int
+
+    def __len__(self) -> int:
+        return self.steps * self.args.gradient_accumulation_steps
+
+    def __iter__(self) -> Iterator[list[int]]:
+        args = self.args
+        for step in _kept(self.schedule, self.epoch(), args):
+            own = np.array_split(np.asarray(step, dtype=np.int64), args.world_size)[args.process_index]
+            yield from (part.tolist() for part in np.array_split(own, args.gradient_accumulation_steps))
+
+
+def step_size(args: TrainingArguments) -> int:
+    """The rows of one full step, over all accumulation and all processes."""
+    processes = 1 if args.accelerator_config.split_batches else args.world_size
+    return args.train_batch_size * args.gradient_accumulation_steps * processes
+
+
+def order_seed(args: TrainingArguments) -> int:
+    return args.seed if args.data_seed is None else args.data_seed
+
+
+def scheduled_loader(
+    dataset: Any, schedule: Schedule, epoch: Callable[[], int], collator: Collator, args: TrainingArguments
+) -> DataLoader:
+    """Accelerate does not prepare this loader, because it would repeat rows to even the last step."""
+    batches = _MicroBatches(schedule, epoch, args, len(_kept(schedule, 0, args)))
+    return DataLoader(dataset, batch_sampler=batches, collate_fn=collator, num_workers=args.dataloader_num_workers)
+
+
+def _kept(schedule: Schedule, epoch: int, args: TrainingArguments) -> list[Any]:
+    return [step for step in schedule(epoch) if not args.dataloader_drop_last or len(step) == step_size(args)]

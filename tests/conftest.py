@@ -1,0 +1,27 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from snugpack.errors import say_once
+
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def fresh_notices_and_cache(tmp_path_factory, monkeypatch):
+    say_once.cache_clear()
+    monkeypatch.setenv("SNUGPACK_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    if not os.environ.get("SNUGPACK_DATA"):
+        pytest.skip("SNUGPACK_DATA does not name the folder of real data")
+    return Path(os.environ["SNUGPACK_DATA"])
