@@ -94,7 +94,7 @@ def _first_group(left: Counter[int], batch_size: int) -> tuple[int, ...]:
 
 
 def _by_subsets(left: Counter[int], batch_size: int) -> Groups:
-    """Find the most cuts for every subset, smallest first: the best without its last member, plus one if it is whole."""
+    """The most cuts for every subset, smallest first: the best without its last member, plus one if it is whole."""
     kinds, shape = list(left), [count + 1 for count in left.values()]
     members = np.indices(shape).reshape(len(kinds), -1)  # [kinds, subsets]
     strides = np.array([prod(shape[axis + 1 :]) for axis in range(len(kinds))])

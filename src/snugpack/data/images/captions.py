@@ -1,0 +1,99 @@
+"""Captions, from ``metadata.jsonl`` or from a text file beside each image."""
+
+import json
+import posixpath
+import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from snugpack.errors import SnugpackError, say_once
+
+METADATA = "metadata.jsonl"
+SUFFIXES = (".txt", ".caption")
+
+_COLUMNS = ("text", "caption", "prompt")
+_MOST_BYTES = 2**28
+
+
+def read_captions(images: Sequence[Path], others: Sequence[Path], column: str | None) -> dict[Path, str]:
+    """Each image's caption, where it has one: from ``metadata.jsonl``, else ``.txt``, else ``.caption``."""
+    beside, listed = _Names(others), _Names(images)
+    found: dict[Path, list[str]] = {image: [] for image in images}
+    for metadata in (path for path in others if path.name.lower() == METADATA):
+        rows: dict[Path, int] = {}
+        for number, name, caption in _rows(metadata, column):
+            image = listed.find(Path(posixpath.normpath(metadata.parent / name.replace("\\", "/"))))
+            if image is None:
+                raise SnugpackError(f"{metadata}, row {number}: {name!r} is not an image in that folder.")
+            if rows.setdefault(image, number) != number:
+                raise SnugpackError(f"{metadata}, rows {rows[image]} and {number} both name {name!r}. Keep one.")
+            found[image].append(caption)
+    unused = {path for path in others if path.suffix.lower() in SUFFIXES}
+    for image in images:
+        for name in (stem + suffix for suffix in SUFFIXES for stem in (image.stem, image.name)):
+            if path := beside.find(image.with_name(name)):
+                found[image].append(_text(path))
+                unused.discard(path)
+    if unused:
+        say_once(f"{len(unused):,} caption file(s) match no image, such as {min(unused)}.")
+
+    texts = {image: [" ".join(text.split()) for text in each if text.strip()] for image, each in found.items()}
+    if several := [image for image, each in texts.items() if len(set(each)) > 1]:
+        say_once(
+            f"{len(several):,} image(s) have several captions, such as {several[0]}. "
+            f"{METADATA} comes first, then .txt, then .caption."
+        )
+    return {image: each[0] for image, each in texts.items() if each}
+
+
+class _Names:
+    """Finds a file as Windows or macOS would: whatever its letter case, and however its accents are composed."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._exact = {Path(posixpath.normpath(path)): path for path in paths}
+        self._loose = {self._fold(path): path for path in paths}
+
+    def find(self, path: Path) -> Path | None:
+        return self._exact.get(Path(posixpath.normpath(path))) or self._loose.get(self._fold(path))
+
+    @staticmethod
+    def _fold(path: Path) -> str:
+        return unicodedata.normalize("NFC", posixpath.normpath(path)).casefold()
+
+
+def _text(path: Path) -> str:
+    try:
+        if path.stat().st_size > _MOST_BYTES:
+            raise SnugpackError(f"{path} is over the limit of {_MOST_BYTES >> 20} MiB for captions.")
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise SnugpackError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except OSError as error:
+        raise SnugpackError(f"{path} cannot be read: {error.strerror}.") from error
+    if "\0" in text:
+        raise SnugpackError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    return text
+
+
+def _rows(path: Path, column: str | None) -> Iterator[tuple[int, str, str]]:
+    """The row number, file name and caption of each row."""
+    wanted = (column,) if column else _COLUMNS
+    for number, line in enumerate(_text(path).split("\n"), 1):
+        if not line.strip():
+            continue
+        where = f"{path}, row {number}"
+        try:
+            row = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise SnugpackError(f"{where}: this is not one JSON object on one line ({error}).") from error
+        fields = {key.strip().lower(): value for key, value in row.items()} if isinstance(row, dict) else {}
+        if not isinstance(fields.get("file_name"), str):
+            raise SnugpackError(f'{where}: no file_name. A row looks like {{"file_name": "a.png", "text": "a cat"}}.')
+        key = next((name.lower() for name in wanted if name.lower() in fields), None)
+        if key is None:
+            raise SnugpackError(
+                f"{where}: no column {' or '.join(wanted)} among {', '.join(row)}. Name it with data.columns.text."
+            )
+        if not isinstance(fields[key], str | None):
+            raise SnugpackError(f"{where}: {key} must be one string, but is a {type(fields[key]).__name__}.")
+        yield number, fields["file_name"], fields[key] or ""

@@ -1,0 +1,128 @@
+"""One file into upright RGB pixels of a bucket's size."""
+
+import warnings
+from dataclasses import dataclass
+from io import BytesIO
+from math import isqrt
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+
+from snugpack.errors import SnugpackError
+
+Size = tuple[int, int]
+"""Width and height."""
+Colour = tuple[int, int, int]
+
+SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+MOST_PIXELS = 120_000_000
+MOST_BYTES = 2**30
+
+_FORMATS = {"AVIF", "BMP", "GIF", "JPEG", "PNG", "TIFF", "WEBP"}
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+# Pillow warns from 89 megapixels, without naming the file. Our own limit names it.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+@dataclass(frozen=True)
+class Frame:
+    """How an image gets to its bucket: scaled by one factor, never up, then cropped about its centre."""
+
+    source: Size
+    scaled: Size
+    size: Size
+
+    @property
+    def corner(self) -> tuple[int, int]:
+        """Left and top of the crop, in the scaled image."""
+        return (self.scaled[0] - self.size[0]) // 2, (self.scaled[1] - self.size[1]) // 2
+
+    @property
+    def cropped(self) -> float:
+        """The share of the picture that is cut off."""
+        return 1 - self.size[0] * self.size[1] / (self.scaled[0] * self.scaled[1])
+
+
+def frame(source: Size, snap: int, max_pixels: int | None) -> Frame:
+    width, height = source
+    if max_pixels is None or width * height <= max_pixels:
+        return Frame(source, source, (width - width % snap, height - height % snap))
+    sides = isqrt(max_pixels * width // height), isqrt(max_pixels * height // width)
+    size = sides[0] - sides[0] % snap, sides[1] - sides[1] % snap
+    # It is being scaled anyway, so scale until one side fits exactly and only the other is cropped.
+    factor = max(size[0] / width, size[1] / height)
+    return Frame(source, (round(width * factor), round(height * factor)) if all(size) else sides, size)
+
+
+def measure(content: bytes) -> Size:
+    """The upright size. The whole file is decoded, so one that passes here can be trained on."""
+    image, size = _decode(content, rough=True)
+    _to_rgb(image, (0, 0, 0))
+    return size
+
+
+def render(content: bytes, framed: Frame, background: Colour) -> Image.Image:
+    image = _to_rgb(_decode(content, rough=False)[0], background)
+    if framed.scaled != framed.source:
+        image = image.resize(framed.scaled, Image.Resampling.LANCZOS)
+    left, top = framed.corner
+    return image.crop((left, top, left + framed.size[0], top + framed.size[1]))
+
+
+def _decode(content: bytes, *, rough: bool) -> tuple[Image.Image, Size]:
+    """The upright image and its full size. A ``rough`` JPEG is read to the end, at an eighth of that size."""
+    Image.init()
+    try:
+        image: Image.Image = Image.open(BytesIO(content), formats=[name for name in Image.ID if name in _FORMATS])
+        width, height = image.size
+        if width * height > MOST_PIXELS:
+            raise Image.DecompressionBombError
+        shrunk = rough and image.draft(None, (1, 1))
+        image.load()
+        # ImageOps.exif_transpose also writes the tags back, and fails on odd ones that cameras leave.
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        if orientation in _UPRIGHT:
+            image = image.transpose(_UPRIGHT[orientation])
+    except Image.DecompressionBombError as error:
+        raise SnugpackError(f"is over the limit of {MOST_PIXELS // 10**6} megapixels") from error
+    except UnidentifiedImageError as error:
+        raise SnugpackError("is damaged, or is not the image that its name says" if content else "is empty") from error
+    except Exception as error:  # Each of Pillow's decoders has exceptions of its own.
+        raise SnugpackError(f"is truncated or damaged ({error})") from error
+    if not shrunk:
+        return image, image.size
+    return image, (height, width) if orientation in (5, 6, 7, 8) else (width, height)
+
+
+def _to_rgb(image: Image.Image, background: Colour) -> Image.Image:
+    if image.mode == "F" or image.mode.startswith("I"):
+        image = _to_8_bits(image)
+    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        try:
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, BytesIO(profile), srgb, outputMode="RGB") or image
+        except ImageCms.PyCMSError as error:
+            raise SnugpackError(f"has a CMYK colour profile that cannot be used ({error})") from error
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, background), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips 16-bit grey at 255, which turns nearly all of it white."""
+    levels = np.asarray(image)
+    if image.mode == "F" or levels.min() < 0 or levels.max() > 65535:
+        raise SnugpackError("has 32-bit pixels, whose white level is unknown; save it with 8 or 16 bits")
+    grey = Image.fromarray(((levels.astype(np.int32) + 128) // 257).astype(np.uint8))
+    if "transparency" in image.info:
+        grey.putalpha(Image.fromarray(levels != image.info["transparency"]))
+    return grey

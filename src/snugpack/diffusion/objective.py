@@ -1,0 +1,149 @@
+"""The denoising loss of a superbatch."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from hashlib import sha256
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snugpack.data.images.pixels import Frame
+from snugpack.diffusion.examples import Example, Examples
+from snugpack.diffusion.latents import Latents
+from snugpack.objectives.protocol import Extent, Outcome, Schedule, Step, Work
+from snugpack.plan.superbatches import Leftovers, split_evenly, superbatches
+
+# Past this a CPU's caches overflow, and a larger pass is slower for each image.
+_CPU_CEILING = 2**14
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pass:
+    """Images of one size."""
+
+    examples: Sequence[Example]
+    epoch: int | None  # None in evaluation, whose noise never changes
+    share: float  # of each image in the loss that is logged: the mean over the step
+    weight: float  # of each image in the gradient: the same in every step, even a short one
+
+
+class DiffusionObjective:
+    """Every image's loss is its own mean squared error, so a large image weighs no more than a small one."""
+
+    unit = "pixels"
+    remedies = "Lower data.max_pixels, or set training.gradient_checkpointing=true or training.bf16=true."
+
+    def __init__(
+        self,
+        train: Examples,
+        latents: Latents,
+        scheduler: Any,
+        *,
+        step_size: int,
+        seed: int,
+        latent_side: int = 1,
+        leftovers: Leftovers = "mix",
+        one_at_a_time: bool = False,
+    ) -> None:
+        self._latents, self._seed, self._leftovers, self._one_at_a_time = latents, seed, leftovers, one_at_a_time
+        self._signal: Tensor = scheduler.alphas_cumprod
+        self._velocity = scheduler.config.prediction_type == "v_prediction"
+        self._full = step_size if leftovers == "resample" else min(step_size, len(train))
+        self._latent_side = latent_side
+        self._extremes = min(train, key=_pixels), max(train, key=_pixels)
+        self._device = torch.device("cpu")
+
+    def collate(self, rows: list[Example]) -> list[Example]:
+        return rows
+
+    def schedule(self, dataset: Examples, size: int, seed: int) -> Schedule:
+        sizes = [example.size for example in dataset]
+
+        def steps(epoch: int) -> list[list[int]]:
+            draws: Counter[int] = Counter()
+
+            def row(index: int) -> int:
+                draws[index] += 1
+                return index + len(sizes) * (draws[index] - 1)
+
+            planned = superbatches(sizes, size, seed=seed, epoch=epoch, leftovers=self._leftovers)
+            return [[row(index) for one in step for index in one] for step in planned]
+
+        return steps
+
+    def prepare(self, model: nn.Module) -> None:
+        self._device = next(model.parameters()).device
+
+    def extent(self, dataset: Examples, device: str) -> Extent:
+        largest = max(dataset, key=_pixels)
+        ceiling = largest.pixels * self._full
+        if device == "cpu":
+            ceiling = min(ceiling, max(largest.pixels, _CPU_CEILING * self._latent_side**2))
+        return Extent(largest=largest.pixels, where=str(largest.photo.path), ceiling=ceiling)
+
+    def plan(self, step: Step) -> Work:
+        mine = _deal(step.samples, step.process, step.processes)
+        share = 1 / len(step.samples)
+        weight = 1 / self._full if step.training else share
+        passes = [
+            Pass(examples=part, epoch=step.epoch if step.training else None, share=share, weight=weight)
+            for (width, height), bucket in groupby(mine, key=lambda example: example.size)
+            for part in split_evenly([*bucket], 1 if self._one_at_a_time else max(1, step.budget // (width * height)))
+        ]
+        pixels = sum(map(_pixels, mine))
+        return Work(passes=passes, real=pixels, computed=pixels)
+
+    def filler(self, size: int, largest: int) -> Pass:
+        smallest, biggest = self._extremes
+        example = biggest if largest >= biggest.pixels else smallest
+        return Pass(examples=[example] * max(1, round(size / example.pixels)), epoch=None, share=0.0, weight=0.0)
+
+    def attached(self, model: nn.Module) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def run(self, model: nn.Module, one_pass: Pass) -> Outcome:
+        examples = one_pass.examples
+        drawn = [self.noised(example, one_pass.epoch) for example in examples]
+        noisy, timesteps, target = (self._send(torch.stack(parts)) for parts in zip(*drawn, strict=True))
+        ids = self._send(torch.tensor([example.ids for example in examples], dtype=torch.long))
+        frames = self._send(torch.stack([describe(example.photo.frame) for example in examples]))
+        errors = (model(noisy, timesteps, ids, frames).float() - target).square().mean((1, 2, 3)).sum()
+        return Outcome(errors.detach() * one_pass.share + (errors - errors.detach()) * one_pass.weight)
+
+    def noised(self, example: Example, epoch: int | None) -> tuple[Tensor, Tensor, Tensor]:
+        """The UNet's input, timestep and target. Drawn on the CPU, so that every device and batch size agrees."""
+        key = f"{self._seed} {epoch} {example.photo.digest} {example.photo.copy} {example.draw}"
+        generator = torch.Generator().manual_seed(int.from_bytes(sha256(key.encode()).digest()[:7]))
+        timestep = torch.randint(len(self._signal), (), generator=generator)
+        clean = self._latents.draw(example.photo, generator)
+        noise = torch.randn(clean.shape, generator=generator)
+        kept, lost = self._signal[timestep].sqrt(), (1 - self._signal[timestep]).sqrt()
+        return kept * clean + lost * noise, timestep, kept * noise - lost * clean if self._velocity else noise
+
+    def _send(self, tensor: Tensor) -> Tensor:
+        if self._device.type != "cuda":
+            return tensor.to(self._device)
+        return tensor.pin_memory().to(self._device, non_blocking=True)
+
+
+def describe(frame: Frame) -> Tensor:
+    """What SDXL is told of an image: its source size, the corner of its crop and its size, each height first."""
+    return torch.tensor([*frame.source[::-1], *frame.corner[::-1], *frame.size[::-1]], dtype=torch.float32)
+
+
+def _pixels(example: Example) -> int:
+    return example.pixels
+
+
+def _deal(examples: Sequence[Example], process: int, processes: int) -> list[Example]:
+    """Line the step up by bucket and cut it into equal areas, so that each cut splits one bucket at most."""
+    total, before, mine = sum(map(_pixels, examples)), 0, []
+    for example in sorted(examples, key=lambda example: example.size):
+        if (2 * before + example.pixels) * processes // (2 * total) == process:
+            mine.append(example)
+        before += example.pixels
+    return mine

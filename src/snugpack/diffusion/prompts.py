@@ -1,0 +1,50 @@
+"""Captions into token ids, with the word that textual inversion learns."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from snugpack.errors import SnugpackError
+
+Ids = tuple[tuple[int, ...], ...]
+"""For each text encoder, a row of ids as long as its context. The new word's vectors are -1, -2, and so on."""
+
+
+class Prompts:
+    """Tokenises for all of a model's text encoders.
+
+    The new word gets negative ids because CLIP looks for the end of a text at its highest id: a token added to the
+    vocabulary would move SDXL's pooled embedding to the wrong place.
+    """
+
+    def __init__(self, tokenizers: Sequence[Any], token: str | None, vectors: int) -> None:
+        self._tokenizers, self._token = tokenizers, token
+        self._vectors = [-1 - vector for vector in range(vectors)]
+        for tokenizer in tokenizers if token else ():
+            if token in tokenizer.get_vocab():
+                raise SnugpackError(f"diffusion.token={token} is already in the vocabulary. Try '<{token}>'.")
+            tokenizer.add_tokens([token])
+
+    @property
+    def room(self) -> int:
+        """The most tokens that a text can have, between the two that mark its ends."""
+        return min(tokenizer.model_max_length for tokenizer in self._tokenizers) - 2
+
+    def words(self, text: str) -> list[list[int]]:
+        """For each encoder, the ids of the text alone."""
+        rows = []
+        for tokenizer in self._tokenizers:
+            new = tokenizer.convert_tokens_to_ids(self._token) if self._token else None
+            ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+            rows.append([each for one in ids for each in (self._vectors if one == new else [one])])
+        return rows
+
+    def has_token(self, text: str) -> bool:
+        return -1 in self.words(text)[0]
+
+    def ids(self, text: str) -> Ids:
+        """What does not fit is cut off, as diffusers does."""
+        rows = []
+        for tokenizer, words in zip(self._tokenizers, self.words(text), strict=True):
+            row = [tokenizer.bos_token_id, *words[: self.room], tokenizer.eos_token_id]
+            rows.append((*row, *[tokenizer.pad_token_id] * (self.room + 2 - len(row))))
+        return tuple(rows)
