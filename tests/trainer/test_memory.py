@@ -49,9 +49,9 @@ def chosen_budget(tmp_path, monkeypatch, free, **settings):
 
 def test_on_a_cpu_the_budget_follows_free_memory(tmp_path, monkeypatch):
     small, large, ample = (chosen_budget(tmp_path, monkeypatch, free) for free in (1 << 21, 1 << 23, 1 << 34))
-    assert 29 < small < large / 3 < large < ample == 2048
+    assert 26 < small < large / 3 < large < ample == 2048
     assert chosen_budget(tmp_path, monkeypatch, 1 << 21, gradient_checkpointing=True) > 2 * small
-    with pytest.raises(SnugpackError, match=r"row \d+ of the data set: 29 tokens do not fit.*LoRA"):
+    with pytest.raises(SnugpackError, match=r"row \d+ of the data set: 26 tokens do not fit.*LoRA"):
         chosen_budget(tmp_path, monkeypatch, 1 << 18)
 
 
@@ -90,4 +90,4 @@ def test_a_small_card_gets_a_budget_that_fits(tmp_path, monkeypatch):
     monkeypatch.setattr(budget, "free_bytes", lambda device: 32 << 20)
     trainer = packed_trainer(arguments(tmp_path, use_cpu=False), train_dataset=random_rows(40))
     trainer.train()
-    assert 29 <= trainer.budget < 16384
+    assert 26 <= trainer.budget < 16384

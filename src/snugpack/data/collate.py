@@ -36,11 +36,17 @@ def collate_rows(
             raise SnugpackError(
                 f"Rows hold {extra[0]}, which cannot be packed. Remove it, or use transformers.Trainer."
             )
-    return [(path,) for row in rows for path in row_paths(row)]
+    return [sample for row in rows for sample in row_samples(row)]
+
+
+def row_samples(row: Any) -> list[Sample]:
+    """The parts of a row are separate samples, as in a pack, unless it says that they are ``branches`` of one."""
+    paths = tuple(row_paths(row))
+    return [paths] if isinstance(row, Mapping) and row.get("branches") else [(path,) for path in paths]
 
 
 def row_paths(row: Any) -> Iterator[Path]:
-    """One path, or one for each sample of a pack. Without labels, every token is supervised."""
+    """One path, or one for each of ``seq_lengths``. Without labels, every token is supervised."""
     if not isinstance(row, Mapping):
         row = {"input_ids": row}
     if row.get("input_ids") is None:

@@ -35,6 +35,7 @@ def default_budget(device: str, longest: int) -> int:
 class TextPass:
     layout: Layout
     weights: np.ndarray  # one for each of layout.reads
+    paths: Sequence[Path]
 
 
 class TextObjective:
@@ -138,9 +139,10 @@ class TextObjective:
         passes = []
         for cut in self.cut([paths[index] for index in live], step.budget, step.micro_batch):
             members = [live[member] for member in cut.members]
-            layout = self.lay_out([paths[index] for index in members], cut)
-            shares = np.repeat(weights[members], [len(paths[index].at) for index in members])
-            passes.append(TextPass(layout, np.bincount(layout.reads.slots, shares, len(layout.reads.at))))
+            chosen = [paths[index] for index in members]
+            layout = self.lay_out(chosen, cut)
+            shares = np.repeat(weights[members], [len(path.at) for path in chosen])
+            passes.append(TextPass(layout, np.bincount(layout.reads.slots, shares, len(layout.reads.at)), chosen))
         padded = cut_padded(whole, 1 << 62, rows=step.micro_batch or len(whole))
         return Work(
             passes=passes,
@@ -182,7 +184,7 @@ class TextObjective:
         rng = np.random.default_rng(0)
         paths = [Path.causal(np.r_[0, rng.integers(self.reader.vocabulary // 2 + 1, size=n - 1)]) for n in lengths]
         layout = self.lay_out(paths, Cut([], size, share=self.shares, padded=self.padded))
-        return TextPass(layout, np.zeros(len(layout.reads.at)))
+        return TextPass(layout, np.zeros(len(layout.reads.at)), paths)
 
     def attached(self, model: nn.Module) -> AbstractContextManager[object]:
         return self.reader.fit.attached(model)

@@ -32,6 +32,8 @@ class Data:
     streaming: bool = False
     config_name: str | None = None
     columns: Columns = field(default_factory=Columns)
+    sample_by: Literal["line", "paragraph", "document"] = "line"  # for plain text
+    chat: bool | None = None  # whether a prompt and its completion go through the chat template; None: Alpaca rows do
     max_length: int | None = None  # the model's limit
     too_long: TooLong = "error"
     snap: int | None = None  # what the model needs

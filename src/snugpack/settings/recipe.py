@@ -23,10 +23,11 @@ class Dpo:
 class Generate:
     max_new_tokens: int = 256
     temperature: float = 0.0  # 0 is greedy
+    rows: int = 5  # how many of a file's prompts to answer
 
     def __post_init__(self) -> None:
-        if self.max_new_tokens < 1 or self.temperature < 0:
-            raise SnugpackError("generate.max_new_tokens must be 1 or more, and generate.temperature 0 or more.")
+        if min(self.max_new_tokens, self.rows) < 1 or self.temperature < 0:
+            raise SnugpackError("generate.max_new_tokens and rows must be 1 or more, and temperature 0 or more.")
 
 
 @dataclass(frozen=True, kw_only=True)

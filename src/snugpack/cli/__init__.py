@@ -1,0 +1,23 @@
+"""The ``snugpack`` command. Each command imports what it needs when it runs, so that ``--help`` is quick."""
+
+import typer
+
+from snugpack.cli import demo, generate, plan, train, verify
+from snugpack.cli.common import RECIPE_WORDS
+
+app = typer.Typer(
+    help="The same training run, faster.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(demo.demo)
+app.command(context_settings=RECIPE_WORDS)(plan.plan)
+app.command(context_settings=RECIPE_WORDS)(train.train)
+app.command(context_settings=RECIPE_WORDS)(verify.verify)
+app.command(context_settings=RECIPE_WORDS)(generate.generate)
+
+
+def main() -> None:
+    app(prog_name="snugpack")

@@ -1,0 +1,80 @@
+"""What every command shares: its arguments, where output goes, and how mistakes are shown."""
+
+import json
+import logging
+import math
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from dataclasses import dataclass
+from typing import Annotated, Any, TextIO
+
+import typer
+from rich.console import Console, RenderableType
+
+from snugpack.errors import SnugpackError, logger
+from snugpack.report.terminal import printable
+
+RECIPE_WORDS = {"ignore_unknown_options": True}
+"""Context settings that let an override start with two dashes."""
+
+Words = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[RECIPE.yaml] [KEY=VALUE]...", help="Settings; see docs/settings.md.", show_default=False),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object; all else goes to standard error.")]
+
+
+@dataclass(frozen=True)
+class Output:
+    stream: TextIO
+    as_json: bool
+
+    def show(self, figures: dict[str, Any], screen: RenderableType) -> None:
+        """The command's result, printed by the first process alone."""
+        if not _is_first_process():
+            return
+        if self.as_json:
+            print(json.dumps(_finite(figures)), file=self.stream)
+        else:
+            Console(file=self.stream, markup=False, highlight=False, emoji=False).print(
+                screen, soft_wrap=isinstance(screen, str)
+            )
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(printable(record.getMessage()), file=sys.stderr)  # looked up now, since a progress bar redirects it
+
+
+@contextmanager
+def command(as_json: bool = False) -> Iterator[Output]:
+    """Run a command's body: notices go to standard error, and a user's mistake ends it with one message."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    handler, level = _Notices(), logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO if _is_first_process() else logging.ERROR)
+    output = Output(sys.stdout, as_json)
+    try:
+        with redirect_stdout(sys.stderr) if as_json else nullcontext():
+            yield output
+    except (SnugpackError, OSError) as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        raise typer.Exit(1) from None
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def _is_first_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

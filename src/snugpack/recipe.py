@@ -1,0 +1,216 @@
+"""A YAML recipe and KEY=VALUE overrides into settings.
+
+Every value is read as text and then converted by the type of its key. So ``packing.mode=off`` is not a boolean,
+``2e-5`` is a number, and a prompt stays as typed whatever it contains.
+"""
+
+import dataclasses
+import enum
+import math
+import types
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal, Union, get_args, get_origin
+
+import yaml
+
+from snugpack.errors import SnugpackError, nearest
+from snugpack.settings.recipe import Recipe
+
+MOST_BYTES, MOST_KEYS, MOST_DEPTH = 1 << 20, 10_000, 16
+
+ALIASES: dict[str, Callable[[Any], dict[str, Any]]] = {}
+"""Other names that users type: for the value given, the keys and values that they stand for."""
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+def read_recipe(words: Sequence[str]) -> Recipe:
+    """``words`` is an optional YAML file followed by overrides; a later value wins."""
+    values: dict[str, Any] = {}
+    for key, value in _assignments(words):
+        values.update(ALIASES[key](value) if key in ALIASES else {key: value})
+    tree: dict[str, Any] = {}
+    for key, value in values.items():
+        *sections, name = key.split(".")
+        node = tree
+        for section in sections:
+            node = node.setdefault(section, {})
+            if not isinstance(node, dict):
+                raise SnugpackError(f"{key} lies inside {section}, which has already been given a value.")
+        node[name] = value
+    training = tree.pop("training", {})
+    return Recipe(**_fields(Recipe, tree, ""), training=_training(training))
+
+
+def boolean(value: Any, key: str) -> bool:
+    return _convert(value, bool, key)
+
+
+def _assignments(words: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    for place, word in enumerate(words):
+        key, equals, value = word.partition("=")
+        if place == 0 and (not equals or (Path(word).suffix in (".yaml", ".yml") and Path(word).is_file())):
+            yield from _file(Path(word))
+        elif equals:
+            yield key.lstrip("-+").strip(), value
+        else:
+            raise SnugpackError(
+                f"{word!r} is not KEY=VALUE. A recipe file comes first, and text with spaces needs quotes."
+            )
+
+
+def _file(path: Path) -> list[tuple[str, Any]]:
+    if not path.is_file():
+        raise SnugpackError(f"{path} is neither a recipe file nor KEY=VALUE.")
+    if path.stat().st_size > MOST_BYTES:
+        raise SnugpackError(f"{path} is over 1 MB, so it is no recipe. Give data as data.train={path}.")
+    document = _yaml(path.read_bytes(), str(path)) or {}
+    if not isinstance(document, dict):
+        raise SnugpackError(f"{path} must hold keys and values, as in 'model:' with '  name: ...' below it.")
+
+    def flatten(node: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+        for key, value in node.items():
+            if isinstance(value, dict):
+                yield from flatten(value, f"{prefix}{key}.")
+            elif value != "":  # a key with nothing after it
+                yield f"{prefix}{key}", value
+
+    return list(flatten(document, ""))
+
+
+def _yaml(text: str | bytes, source: str) -> Any:
+    """Lists and mappings of strings."""
+    count = 0
+
+    def build(node: yaml.Node, depth: int) -> Any:
+        nonlocal count
+        if (count := count + 1) > MOST_KEYS or depth > MOST_DEPTH:
+            raise SnugpackError(f"{source} has over {MOST_KEYS:,} values, or nests more than {MOST_DEPTH} deep.")
+        if isinstance(node, yaml.SequenceNode):
+            return [build(item, depth + 1) for item in node.value]
+        if not isinstance(node, yaml.MappingNode):
+            return node.value
+        mapping = {}
+        for key, value in node.value:
+            if not isinstance(key.value, str) or key.value in mapping:
+                raise SnugpackError(f"{source}, line {key.start_mark.line + 1}: the key {key.value} appears twice.")
+            mapping[key.value] = build(value, depth + 1)
+        return mapping
+
+    try:
+        root = yaml.compose(text, yaml.BaseLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise SnugpackError(f"{source}{line}: not valid YAML ({error.problem}).") from None
+    except yaml.YAMLError:
+        raise SnugpackError(f"{source} is not UTF-8 text. Save it as UTF-8.") from None
+    except RecursionError:
+        raise SnugpackError(f"{source} nests more than {MOST_DEPTH} deep.") from None
+    return root and build(root, 0)
+
+
+def _training(given: Any) -> dict[str, Any]:
+    if not given:
+        return {}
+    from transformers import TrainingArguments
+
+    return _fields(TrainingArguments, given, "training.")
+
+
+def _fields(kind: Any, given: Any, prefix: str) -> dict[str, Any]:
+    if not isinstance(given, dict):
+        raise SnugpackError(f"{prefix[:-1]} is a section. Set one of its keys, such as {next(_keys(kind, prefix))}.")
+    known = {field.name: field.type for field in dataclasses.fields(kind) if field.init}
+    for name, value in given.items():
+        if name not in known:
+            while isinstance(value, dict) and value:
+                inner, value = next(iter(value.items()))
+                name += f".{inner}"
+            raise SnugpackError(f"Unknown key {prefix}{name}.{_suggestion(prefix + name)}")
+    return {name: _convert(value, known[name], prefix + name) for name, value in given.items()}
+
+
+def _keys(kind: Any, prefix: str) -> Iterator[str]:
+    for field in dataclasses.fields(kind):
+        if dataclasses.is_dataclass(field.type):
+            yield from _keys(field.type, f"{prefix}{field.name}.")
+        elif field.init:
+            yield prefix + field.name
+
+
+def _suggestion(key: str) -> str:
+    from transformers import TrainingArguments
+
+    keys = [*_keys(Recipe, ""), *_keys(TrainingArguments, "training."), *ALIASES]
+    misplaced = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
+    return nearest(key, misplaced) or nearest(key, keys) or nearest(f"training.{key}", keys)
+
+
+def _convert(value: Any, kind: Any, key: str) -> Any:
+    if dataclasses.is_dataclass(kind) and isinstance(kind, type):
+        return kind(**_fields(kind, value, f"{key}."))
+    options = get_args(kind) if get_origin(kind) in (Union, types.UnionType) else (kind,)
+    origins = {get_origin(option) or option: option for option in options}
+    if isinstance(value, str) and value.startswith(("[", "{")) and origins.keys() & {list, dict}:
+        value = _yaml(value, key)
+    if isinstance(value, dict) and (dict in origins or Any in origins):
+        return _untyped(value)
+    if isinstance(value, list) and list in origins:
+        return [_convert(item, (get_args(origins[list]) or [Any])[0], key) for item in value]
+    if not isinstance(value, str):
+        raise SnugpackError(
+            f"{key} takes {_wanted(options)}, not a {'list' if isinstance(value, list) else 'section'}."
+        )
+    word = value.strip().lower()
+    if type(None) in origins and key != "prompt" and (word in ("null", "~") or (word == "none" and str not in origins)):
+        return None
+    if bool in origins and word in _BOOLEANS:
+        return _BOOLEANS[word]
+    if (number := _number(word)) is not None:
+        if int in origins and number == int(number):
+            return int(number)
+        if float in origins:
+            return float(number)
+    choices = {str(choice).lower(): choice for option in options for choice in _choices(option)}
+    if word in choices:
+        return choices[word]
+    if not choices and str in origins:
+        return value.split(",") if list in origins and "," in value else value
+    if list in origins:
+        return _convert([item.strip() for item in value.split(",")], kind, key)
+    if Any in origins:
+        return _untyped(value)
+    raise SnugpackError(f"{key}={value} is not valid: it takes {_wanted(options)}.")
+
+
+def _choices(option: Any) -> Sequence[Any]:
+    if isinstance(option, enum.EnumMeta):
+        return [member.value for member in option]  # type: ignore[var-annotated]
+    return get_args(option) if get_origin(option) is Literal else ()
+
+
+def _wanted(options: Sequence[Any]) -> str:
+    if choices := [str(choice) for option in options for choice in _choices(option)]:
+        return f"one of {', '.join(choices)}"
+    words = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list", dict: "keys"}
+    return " or ".join(words[origin] for option in options if (origin := get_origin(option) or option) in words)
+
+
+def _number(word: str) -> int | float | None:
+    try:
+        number = float(word)
+    except ValueError:
+        return None
+    return int(word) if word.isdecimal() else number if math.isfinite(number) else None
+
+
+def _untyped(value: Any) -> Any:
+    """Where no type is declared, numbers, booleans and null are told by their spelling."""
+    if isinstance(value, dict):
+        return {key: _untyped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_untyped(item) for item in value]
+    if (number := _number(value)) is not None:
+        return int(number) if value.lstrip("-").isdecimal() else number
+    return {"true": True, "false": False, "null": None}.get(value.lower(), value)

@@ -1,0 +1,50 @@
+"""The progress bar of ``snugpack train``."""
+
+import time
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from transformers import TrainerCallback, TrainerState
+
+_QUIET_SECONDS = 10  # between lines, where output is a file
+
+
+class ProgressBar(TrainerCallback):
+    """A bar on a terminal; elsewhere a line now and then. Both go to standard error."""
+
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False)
+        columns = (BarColumn(16), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}"))
+        self._bar = Progress(*columns, console=self._console, disable=not self._console.is_terminal)
+        self._task = self._bar.add_task("", start=False)
+        self._printed = 0.0
+
+    def on_train_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        if state.is_world_process_zero:
+            self._bar.reset(self._task, total=state.max_steps, completed=state.global_step)
+            self._bar.start()
+
+    def on_step_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        self._bar.update(self._task, completed=state.global_step)
+
+    def on_log(self, args: Any, state: TrainerState, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        if not state.is_world_process_zero:
+            return
+        step = f"step {state.global_step}/{state.max_steps}"
+        if "eval_loss" in logs:
+            self._console.print(f"{step}  evaluation loss {logs['eval_loss']:.4f}", soft_wrap=True)
+        if "work_saved" not in logs:
+            return
+        unit = "pixels" if "real_pixels_per_second" in logs else "tokens"
+        speed = logs[f"real_{unit}_per_second"]
+        text = f"loss {logs['loss']:.4f}  {speed:,.0f} {unit}/s  {logs['work_saved']:.0%} saved"
+        self._bar.update(self._task, description=text)
+        due = time.monotonic() - self._printed > _QUIET_SECONDS or state.global_step == state.max_steps
+        if self._bar.disable and due:
+            self._console.print(f"{step}  {text}", soft_wrap=True)
+            self._printed = time.monotonic()
+
+    def close(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()

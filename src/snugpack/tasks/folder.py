@@ -1,0 +1,87 @@
+"""The output folder: never overwritten, and never left holding half a model."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from accelerate import PartialState
+from transformers.trainer_utils import get_last_checkpoint
+
+from snugpack.errors import SnugpackError, logger
+from snugpack.settings.recipe import Recipe
+from snugpack.trainer.checkpoint import STAGING
+
+RECIPE, RESULTS = "recipe.yaml", "results.json"  # the first thing that a run writes, and the last
+
+
+def output_folder(recipe: Recipe, *, fresh: bool) -> Path:
+    """The folder that the recipe names; or else the next free default one, or without ``fresh`` the latest."""
+    if given := recipe.training.get("output_dir"):
+        return Path(given).expanduser()
+    if recipe.wandb.group or recipe.wandb.run:
+        return Path("exp", recipe.wandb.group or "default", recipe.wandb.run or "default")
+    names = [Path(name).name.partition(".")[0] for name in (recipe.data.train, recipe.task) if name]
+    return numbered(Path("runs", "-".join(filter(None, names))), fresh=fresh)
+
+
+def numbered(base: Path, *, fresh: bool = True) -> Path:
+    """The first unused of ``base``, ``base-2``, ...; or without ``fresh``, the one before it."""
+    latest = folder = base
+    number = 1
+    while is_used(folder):
+        number += 1
+        latest, folder = folder, base.with_name(f"{base.name}-{number}")
+    return folder if fresh else latest
+
+
+def is_used(folder: Path) -> bool:
+    return folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
+
+
+def starting_point(recipe: Recipe) -> tuple[Path, str | None]:
+    """The output folder, and the checkpoint to resume from."""
+    resume = str(recipe.training.get("resume_from_checkpoint") or "false")
+    if resume.lower() == "false":
+        folder = output_folder(recipe, fresh=True)
+        if is_used(folder):
+            raise SnugpackError(
+                f"{folder} already exists and is not empty. Choose another training.output_dir, "
+                "or go on with that run by adding training.resume_from_checkpoint=true."
+            )
+        return folder, None
+    folder = output_folder(recipe, fresh=False)
+    if resume.lower() != "true":
+        checkpoint = Path(resume).expanduser()
+        if not (checkpoint / "trainer_state.json").is_file():
+            raise SnugpackError(f"training.resume_from_checkpoint={resume} is not a checkpoint folder.")
+        if "output_dir" not in recipe.training:
+            folder = checkpoint.parent
+        if is_used(folder) and not folder.samefile(checkpoint.parent):
+            raise SnugpackError(f"{folder} is not empty, and holds another run. Choose another training.output_dir.")
+        return folder, str(checkpoint)
+    if folder.is_dir() and (last := get_last_checkpoint(str(folder))):
+        return folder, last
+    if is_used(folder) and ((folder / RESULTS).exists() or not (folder / RECIPE).exists()):
+        raise SnugpackError(f"{folder} is not empty, and has no checkpoint. Choose another training.output_dir.")
+    logger.info(f"{folder} has no checkpoint yet, so the run starts from the beginning.")
+    return folder, None
+
+
+@contextmanager
+def whole_files(folder: Path) -> Iterator[Path]:
+    """Yields a folder to write in; each file then moves into ``folder`` whole. All processes call this together."""
+    state, staging = PartialState(), folder / STAGING
+    if state.is_main_process:
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir(parents=True)
+    state.wait_for_everyone()
+    yield staging
+    state.wait_for_everyone()
+    if state.is_main_process:
+        for entry in staging.iterdir():
+            if entry.is_dir():
+                shutil.rmtree(folder / entry.name, ignore_errors=True)
+            entry.replace(folder / entry.name)
+        staging.rmdir()
+    state.wait_for_everyone()
