@@ -19,7 +19,17 @@ from snugpack.settings.recipe import Recipe
 
 MOST_BYTES, MOST_KEYS, MOST_DEPTH = 1 << 20, 10_000, 16
 
-ALIASES: dict[str, Callable[[Any], dict[str, Any]]] = {}
+ALIASES: dict[str, Callable[[Any], dict[str, Any]]] = {
+    "training.gist.add_ctg_val_gist_token": lambda value: {
+        "gist.mode": "hd" if boolean(value, "training.gist.add_ctg_val_gist_token") else "slots"
+    },
+    "training.gist.inbatch_reconstruct_ratio": lambda value: {"gist.reconstruct": value},
+    "training.gist.num_gist_tokens": lambda value: {"gist.k": value},
+    "training.eval_on_test": lambda value: {"gist.eval_on_test": value},
+    "tools": lambda value: {"gist.tools": value},
+    "function": lambda value: {"gist.function": value},
+    "dialogue": lambda value: {"gist.dialogue": value},
+}
 """Other names that users type: for the value given, the keys and values that they stand for."""
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}

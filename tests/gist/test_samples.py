@@ -105,7 +105,7 @@ def test_a_long_sample_loses_only_the_start_of_its_dialogue_and_only_when_asked(
     assert (cut.dialogue.tolist(), cut.length) == (whole[1].dialogue[3:].tolist(), limit.tokens)
     assert [row.uid for row in Rows(CASES, layout, limit, "drop")] == ["1:0", "1:2", "1:3"]
     assert "beginning from 1 of 4" in caplog.text and "Dropped 1 of 4" in caplog.text
-    with pytest.raises(SnugpackError, match="documentation alone .* is never cut"):
+    with pytest.raises(SnugpackError, match=r"documentation alone .* is never cut"):
         Rows(CASES, layout, Limit(len(cut.prefix.tokens), "the limit"), "truncate")
 
 

@@ -27,7 +27,7 @@ class Limit:
 
 
 def find_limit(config: Any, data: Data | None = None) -> Limit:
-    """The most tokens in a sample, hidden ones included. A window would lose sight of the gists, so it is a limit too."""
+    """The most tokens in a sample, hidden ones included. Past a window, the gists would be out of sight."""
     text = config.get_text_config()
     limits = [Limit(1 << 30, "any model's limit")]
     if positions := getattr(text, "max_position_embeddings", None):

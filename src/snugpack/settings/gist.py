@@ -15,6 +15,7 @@ class Gist:
     mode: GistMode | None = None  # the checkpoint's; hd for a model that has none
     k: int | None = None  # gists in the modes gist and blind: the checkpoint's, or 0, which means one for each slot
     reconstruct: float = 0.0  # the chance that a sample also rewrites its documentation
+    toy: bool = False  # without data, use a small generated task
     eval_on_test: bool = False
     eval_samples: int | None = None  # all
     predictions: str | None = None  # beside the checkpoint

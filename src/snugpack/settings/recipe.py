@@ -6,6 +6,7 @@ from typing import Any, Literal
 from snugpack.errors import SnugpackError
 from snugpack.settings.data import Data
 from snugpack.settings.diffusion import Diffusion
+from snugpack.settings.gist import Gist
 from snugpack.settings.model import Model
 from snugpack.settings.packing import Packing
 
@@ -48,6 +49,7 @@ class Recipe:
     training: dict[str, Any] = field(default_factory=dict)  # fields of transformers.TrainingArguments
     dpo: Dpo = field(default_factory=Dpo)
     diffusion: Diffusion = field(default_factory=Diffusion)
+    gist: Gist = field(default_factory=Gist)
     prompt: str | None = None
     generate: Generate = field(default_factory=Generate)
     wandb: Wandb = field(default_factory=Wandb)

@@ -1,0 +1,101 @@
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from snugpack.cli.common import RECIPE_WORDS, AsJson, Words, command
+from snugpack.errors import logger
+from snugpack.report.terminal import figure_table, printable
+
+if TYPE_CHECKING:
+    from snugpack.settings.recipe import Recipe
+
+app = typer.Typer(help="Compress the documentation of tools into gist tokens.", no_args_is_help=True)
+
+
+@app.command()
+def convert(
+    source: Annotated[Path, typer.Argument(metavar="SGD_DIR", help="The Schema-Guided Dialogue dataset, unpacked.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where train.json, dev.json and test.json go.")],
+    dataset_name: Annotated[
+        Literal["sgd", "sgd_x"], typer.Option("--dataset_name", help="sgd_x writes the folders v1 to v5.")
+    ] = "sgd",
+    use_index: Annotated[bool, typer.Option("--use_index", help="Shuffled ids for slots and values.")] = False,
+    json_instruction: Annotated[bool, typer.Option("--json_instruction", help="Documentation as JSON.")] = False,
+    add_prompt: Annotated[
+        Literal["v1"] | None, typer.Option("--add_prompt", help="Quote the dialogue and ask for the call.")
+    ] = None,
+    shuffle: Annotated[Literal["dialogue", "sample"], typer.Option(help="How often ids are drawn.")] = "dialogue",
+    seed: Annotated[int, typer.Option(help="Seeds the ids.")] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Turn SGD or SGD-X into samples in the D3ST format."""
+    with command(as_json) as output:
+        from snugpack.gist import sgd
+
+        how = sgd.Conversion(
+            dataset_name=dataset_name,
+            use_index=use_index,
+            json_instruction=json_instruction,
+            add_prompt=add_prompt,
+            shuffle=shuffle,
+            seed=seed,
+        )
+        counts = sgd.convert(source, out, how)
+        output.show(counts, printable("\n".join(f"{count:>9,} samples in {path}" for path, count in counts.items())))
+
+
+@app.command("eval", context_settings=RECIPE_WORDS)
+def evaluate(words: Words = None, as_json: AsJson = False) -> None:
+    """Decode dev or test from compressed documentation, print the scores, and write the predictions."""
+    with command(as_json) as output:
+        recipe = _recipe(words or [])
+
+        from snugpack.tasks.gist_commands import score
+
+        figures = score(recipe)
+        output.show(figures, figure_table({name: value for name, value in figures.items() if value is not None}))
+
+
+@app.command(context_settings=RECIPE_WORDS)
+def compress(words: Words = None, as_json: AsJson = False) -> None:
+    """Compress tools=FILE.json into gist.file=FILE.safetensors, with model.name=CHECKPOINT."""
+    with command(as_json) as output:
+        recipe = _recipe(words or [])
+
+        from snugpack.tasks import gist_commands
+
+        figures = gist_commands.compress(recipe)
+        output.show(figures, figure_table(figures | {"functions": ", ".join(figures["functions"])}))
+
+
+@app.command(context_settings=RECIPE_WORDS)
+def call(words: Words = None, as_json: AsJson = False) -> None:
+    """Write the call of function=NAME for prompt="..." or dialogue=FILE.json, from gist.file=FILE.safetensors."""
+    with command(as_json) as output:
+        recipe = _recipe(words or [])
+
+        from snugpack.tasks import gist_commands
+
+        written = gist_commands.call(recipe)
+        if written.fault:
+            logger.warning(f"The model wrote no valid call ({written.fault}): {written.text}")
+        elif written.missing:
+            logger.warning(f"The call lacks required arguments: {', '.join(written.missing)}.")
+        line = json.dumps({"name": written.name, "arguments": written.arguments}, ensure_ascii=False)
+        output.show(asdict(written), printable(line))
+
+
+def _recipe(words: list[str]) -> "Recipe":
+    """A model that is named on the command line wins over what the recipe trained."""
+    from snugpack.recipe import read_recipe
+
+    recipe = read_recipe(words)
+    if any(word.lstrip("-+").startswith("model.name=") for word in words):
+        return recipe
+
+    from snugpack.tasks.gist_commands import with_checkpoint
+
+    return with_checkpoint(recipe)

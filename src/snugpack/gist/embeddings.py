@@ -1,0 +1,32 @@
+"""Rows for the gist tokens in a model's input and output embeddings."""
+
+from typing import Any
+
+import torch
+
+from snugpack.gist.scheme import Scheme
+
+
+@torch.no_grad()
+def add_rows(model: Any, scheme: Scheme) -> None:
+    """Start each new row at the mean of the old tokens' rows. Some models already have spare rows there."""
+    from peft.utils.integrations import gather_params_ctx  # does nothing unless ZeRO-3 has sharded the weights
+
+    old, size = min(scheme.tokens), max(scheme.tokens) + 1
+    if size > (rows := model.get_input_embeddings().num_embeddings):
+        model.resize_token_embeddings(size, mean_resizing=False)
+    for layer in _layers(model):
+        for parameter in layer.parameters(recurse=False):
+            with gather_params_ctx(parameter):
+                parameter[scheme.tokens] = parameter[: min(old, rows)].mean(0, dtype=torch.float32).to(parameter.dtype)
+
+
+def trainable_rows(model: Any, scheme: Scheme) -> dict[str, list[int]]:
+    """PEFT's ``trainable_token_indices``, so that the new rows learn under LoRA too."""
+    layers = _layers(model)
+    return {name: scheme.tokens for name, module in model.named_modules() if module in layers}
+
+
+def _layers(model: Any) -> list[torch.nn.Module]:
+    inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
+    return [inputs] if outputs is None or outputs.weight is inputs.weight else [inputs, outputs]

@@ -1,0 +1,109 @@
+"""Which file a recipe means, and its rows as cases."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from snugpack.data.row import Row, column_name
+from snugpack.data.rows import find_source
+from snugpack.errors import SnugpackError, logger
+from snugpack.gist.case import Case
+from snugpack.gist.conversations import read_conversation
+from snugpack.gist.records import read_record
+from snugpack.gist.sgd import SPLITS, VARIANTS
+from snugpack.settings.data import Data
+
+
+def converted_file(name: str, split: str, config_name: str | None) -> Path | None:
+    """The file of ``split``, if ``name`` is the converter's folder or a split in it."""
+    path = Path(name).expanduser()
+    folder = path.parent if path.is_file() and path.name in (f"{one}.json" for one in SPLITS) else path
+    if config_name and (folder / config_name).is_dir():
+        folder /= config_name
+    elif match := re.match(r"[xv](\d+)(_|$)", config_name or ""):
+        if (variant := f"v{match[1]}") not in VARIANTS:
+            raise SnugpackError(f"data.config_name={config_name}: SGD-X has the variants x1 to x5.")
+        folder = folder if folder.name == variant else folder / variant
+        if not folder.is_dir():
+            raise SnugpackError(
+                f"data.config_name={config_name} needs the folder {folder}. "
+                "Make it with `snugpack gist convert --dataset_name=sgd_x`, and give its --out as data.train."
+            )
+    elif (folder / VARIANTS[0]).is_dir() and not any(folder.glob("*.json")):
+        raise SnugpackError(f"{folder} holds only SGD-X. Choose a variant, as in data.config_name=x5.")
+    if not any((folder / f"{one}.json").is_file() for one in SPLITS):
+        return None
+    return folder / f"{split}.json"
+
+
+def read_cases(name: str, data: Data, *, split: str, seed: int) -> list[Case]:
+    """``seed`` draws the ids of tools; a converted record brings its own."""
+    if data.streaming:
+        raise SnugpackError("Gist samples are all checked before the first step, so data.streaming must be false.")
+    own = [data.columns.messages] if data.columns.messages else []
+    columns = [column_name(column) for column in own or ("messages", "conversations")]
+    tools = column_name(data.columns.tools or "tools")
+    cases: list[Case] = []
+    silent = number = 0
+    source = find_source(name, split=split, config_name=data.config_name)
+    for number, row in enumerate(source.rows([*columns, tools, "instruction", "input", "output"]), 1):
+        try:
+            found, without = _row_cases(row, number, columns, tools, seed)
+            "".join(case.dialogue + case.answer + case.uid for case in found).encode()
+        except SnugpackError as error:
+            row.fail(str(error))
+        except (UnicodeError, RecursionError):
+            row.fail("it holds half of a surrogate pair, or is nested too deeply.")
+        cases += found
+        silent += without
+    if not cases:
+        raise SnugpackError(f"{name} has {number:,} rows and no tool call, so there is nothing to learn or score.")
+    if silent:
+        logger.info(f"{name}: {len(cases):,} calls become samples; {silent:,} assistant turns make no call.")
+    return cases
+
+
+def _row_cases(row: Row, number: int, columns: Sequence[str], tools: str, seed: int) -> tuple[list[Case], int]:
+    fields = row.fields
+    if column := next((column for column in columns if fields.get(column) is not None), None):
+        uid = str(fields.get("uid") or fields.get("id") or number)
+        offered = fields.get(tools) or fields.get("functions")
+        return read_conversation(fields[column], offered, uid=uid, where=row.where, seed=seed)
+    if "instruction" not in fields:
+        raise SnugpackError(
+            f"gists need {columns[0]} and {tools}, or a record from `snugpack gist convert`; "
+            f"this row has {', '.join(fields)}."
+        )
+    return [read_record(fields, row.where, number)], 0
+
+
+def some(cases: Sequence[Case], count: int | None) -> list[Case]:
+    """``count`` cases, drawn by uid and so the same in SGD and SGD-X, in the file's order."""
+    if count is None:
+        return list(cases)
+    chosen = set(sorted(cases, key=lambda case: _lot(case.uid))[:count])
+    return [case for case in cases if case in chosen]
+
+
+def held_out(cases: Sequence[Case], share: float, seed: int) -> tuple[list[Case], list[Case]]:
+    """Training and evaluation cases. A dialogue's turns repeat each other, so they stay on one side."""
+    names = [case.uid.rpartition(":")[0] or case.uid for case in cases]
+    dialogues = sorted(set(names), key=lambda name: _lot(f"{seed} {name}"))
+    held = set(dialogues[: max(1, round(share * len(dialogues)))])
+    if len(held) == len(dialogues):
+        raise SnugpackError(f"data.eval_share={share} leaves none of {len(dialogues):,} dialogues to train on.")
+    train, rest = (
+        [c for c, name in zip(cases, names, strict=True) if (name in held) == side] for side in (False, True)
+    )
+    return train, with_seen(rest, train)
+
+
+def with_seen(cases: Sequence[Case], train: Sequence[Case]) -> list[Case]:
+    services = {case.service for case in train}
+    return [replace(c, seen=c.service in services) if c.seen is None and c.service else c for c in cases]
+
+
+def _lot(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="replace")).digest()

@@ -1,0 +1,69 @@
+"""``task=gist``: learn to write calls from compressed documentation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from transformers import TrainingArguments
+
+from snugpack.errors import SnugpackError
+from snugpack.gist.case import Case
+from snugpack.gist.documentation import cue_of
+from snugpack.gist.embeddings import add_rows, trainable_rows
+from snugpack.gist.layout import Layout
+from snugpack.gist.samples import GistObjective, Rows, find_limit
+from snugpack.gist.scheme import add_scheme, read_scheme
+from snugpack.gist.splits import training_cases
+from snugpack.models import add_lora, load_base, load_config, load_tokenizer
+from snugpack.settings.gist import Gist
+from snugpack.settings.model import Model
+from snugpack.settings.recipe import Recipe
+from snugpack.tasks.folder import starting_point
+from snugpack.tasks.job import Job, Preview
+
+
+def defaults(recipe: Recipe) -> dict[str, Any]:
+    return {"per_device_eval_batch_size": 32}
+
+
+def preview(recipe: Recipe, args: TrainingArguments) -> Preview:
+    raise NotImplementedError
+
+
+def job(recipe: Recipe, args: TrainingArguments) -> Job:
+    objective, train, held, new = _samples(recipe, args)
+    tokenizer, scheme = objective.layout.tokenizer, objective.layout.scheme
+    if recipe.training.get("resume_from_checkpoint") and (checkpoint := starting_point(recipe)[1]):
+        trained = read_scheme(load_tokenizer(Model(name=checkpoint)), checkpoint)
+        if trained is None:
+            raise SnugpackError(f"{checkpoint} was not trained with gists, so task=gist cannot resume it.")
+        trained.check(Gist(mode=scheme.mode, k=scheme.k), checkpoint)
+    model = load_base(recipe.model, args)
+    if new or recipe.model.init == "random":
+        if hasattr(model, "peft_config"):
+            raise SnugpackError(f"{recipe.model.name} is an adapter without gist tokens. Start from a merged model.")
+        add_rows(model, scheme)
+    model = add_lora(model, recipe.model.lora, trainable_token_indices=trainable_rows(model, scheme))
+    return Job(model=model, objective=objective, train=train, eval=held, tokenizer=tokenizer)
+
+
+def _samples(recipe: Recipe, args: TrainingArguments) -> tuple[GistObjective, Rows, Rows | None, bool]:
+    """The objective, the training and evaluation rows, and whether the gist tokens are new to the model."""
+    gist = recipe.gist
+    tokenizer, limit = load_tokenizer(recipe.model), find_limit(load_config(recipe.model), recipe.data)
+    cases, held = training_cases(recipe, args.seed, evaluating=args.do_eval or gist.eval_on_test)
+    before = read_scheme(tokenizer, str(recipe.model.name))
+    if before:
+        gist = Gist(mode=gist.mode or before.mode, k=before.k if gist.k is None else gist.k)
+    layout = Layout(tokenizer, add_scheme(tokenizer, gist, _common_cue(cases)))
+    chance, too_long = recipe.gist.reconstruct, recipe.data.too_long
+    return (
+        GistObjective(recipe.packing, layout, reconstruct=chance, seed=args.seed),
+        Rows(cases, layout, limit, too_long, rewrite=chance > 0),
+        Rows(held, layout, limit, too_long) if held else None,
+        before is None,
+    )
+
+
+def _common_cue(cases: Sequence[Case]) -> str | None:
+    cues = {cue_of(case.dialogue) for case in cases}
+    return cues.pop() if len(cues) == 1 else None
