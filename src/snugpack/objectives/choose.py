@@ -8,6 +8,8 @@ from transformers import GenerationMixin
 
 from snugpack.attention.call import stock_model
 from snugpack.errors import SnugpackError
+from snugpack.objectives.classify import ClassifyObjective
+from snugpack.objectives.mlm import MlmObjective
 from snugpack.objectives.protocol import Objective
 from snugpack.objectives.text import TextObjective
 from snugpack.settings.packing import Packing
@@ -16,8 +18,15 @@ from snugpack.settings.packing import Packing
 def choose_objective(model: nn.Module, packing: Packing, collator: Callable[[list[Any]], Any] | None) -> Objective:
     """``collator`` is the user's own ``data_collator``, if they gave one."""
     stock = stock_model(model)
-    if not isinstance(stock, GenerationMixin):
+    names = [kind.__name__ for kind in type(stock).__mro__]
+    objective: TextObjective
+    if any(name.endswith("ForMaskedLM") for name in names):
+        objective = MlmObjective(packing, collator=collator)
+    elif any(name.endswith("ForSequenceClassification") for name in names):
+        objective = ClassifyObjective(packing, collator=collator)
+    elif isinstance(stock, GenerationMixin):
+        objective = TextObjective(packing, collator=collator)
+    else:
         raise SnugpackError(f"snugpack.Trainer does not train {type(stock).__name__}. Use transformers.Trainer.")
-    objective = TextObjective(packing, collator=collator)
     objective.refuse_inputs_of(model)
     return objective
