@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from snugpack.errors import say_once
+from snugpack import errors
 
 torch.set_num_threads(1)
 
@@ -16,7 +16,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def fresh_notices_and_cache(tmp_path_factory, monkeypatch):
-    say_once.cache_clear()
+    errors._SAID.clear()
     monkeypatch.setenv("SNUGPACK_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
 
 

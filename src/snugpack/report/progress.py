@@ -15,7 +15,7 @@ class ProgressBar(TrainerCallback):
 
     def __init__(self) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False)
-        columns = (BarColumn(16), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}"))
+        columns = (BarColumn(10), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}"))
         self._bar = Progress(*columns, console=self._console, disable=not self._console.is_terminal)
         self._task = self._bar.add_task("", start=False)
         self._printed = 0.0
@@ -34,11 +34,12 @@ class ProgressBar(TrainerCallback):
         step = f"step {state.global_step}/{state.max_steps}"
         if "eval_loss" in logs:
             self._console.print(f"{step}  evaluation loss {logs['eval_loss']:.4f}", soft_wrap=True)
-        if "work_saved" not in logs:
+        if "loss" not in logs:
             return
-        unit = "pixels" if "real_pixels_per_second" in logs else "tokens"
-        speed = logs[f"real_{unit}_per_second"]
-        text = f"loss {logs['loss']:.4f}  {speed:,.0f} {unit}/s  {logs['work_saved']:.0%} saved"
+        text = f"loss {logs['loss']:.4f}"
+        if "work_saved" in logs:
+            unit = "pixels" if "real_pixels_per_second" in logs else "tokens"
+            text += f"  {logs[f'real_{unit}_per_second']:,.0f} real {unit}/s  {logs['work_saved']:.0%} of work saved"
         self._bar.update(self._task, description=text)
         due = time.monotonic() - self._printed > _QUIET_SECONDS or state.global_step == state.max_steps
         if self._bar.disable and due:

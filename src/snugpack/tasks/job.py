@@ -25,7 +25,7 @@ class Job:
     eval: Any = None
     tokenizer: Any = None
     callbacks: Sequence[TrainerCallback] = ()
-    trainer: type[Trainer] = Trainer
+    trainer: Callable[..., Trainer] = Trainer
     # Runs on every process after the model has been saved to the folder. What it returns joins the run's figures.
     finish: Callable[[Trainer, Path], dict[str, Any]] | None = None
 

@@ -57,7 +57,7 @@ class Engine:
         with self.objective.attached(self.model), torch.set_grad_enabled(backward):
             with self.accelerator.autocast():
                 outcome = self.objective.run(self.model, one_pass)
-            if backward:
+            if outcome.loss.requires_grad:
                 self._backward(outcome.loss, last)
         return {name: value.detach().float() for name, value in {"loss": outcome.loss, **outcome.figures}.items()}
 

@@ -1,6 +1,6 @@
 """Carry samples through the stock data loader."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 from transformers import TrainingArguments
 
-from snugpack.objectives.protocol import Schedule
+from snugpack.objectives.protocol import Objective, Schedule
 
 KEY = "snugpack_samples"
 
@@ -57,6 +57,19 @@ def step_size(args: TrainingArguments) -> int:
 
 def order_seed(args: TrainingArguments) -> int:
     return args.seed if args.data_seed is None else args.data_seed
+
+
+def first_epoch(dataset: Any, objective: Objective, args: TrainingArguments) -> list[Sequence[int]]:
+    """The row numbers of each step, foreseen without a trainer. Sampling by length is shown as random."""
+    size = step_size(args)
+    if (schedule := objective.schedule(dataset, size, order_seed(args))) is not None:
+        return _kept(schedule, 0, args)
+    order = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(order_seed(args))).tolist()
+    if args.train_sampling_strategy == "sequential":
+        order.sort()
+    if args.dataloader_drop_last:
+        del order[len(order) - len(order) % (size // args.gradient_accumulation_steps) :]
+    return [order[start : start + size] for start in range(0, len(order), size)]
 
 
 def scheduled_loader(

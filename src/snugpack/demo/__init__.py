@@ -1,0 +1,1 @@
+"""``snugpack demo``: the same run twice, padded and packed."""
