@@ -1,6 +1,9 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import cross_entropy
 
 from snugpack.gist.decoding import Batch, Decoder
 from snugpack.gist.documentation import Documentation
@@ -40,7 +43,10 @@ def test_logits_from_the_compressed_cache_equal_the_full_masked_pass(mode, style
             for p, case in zip(paths, CASES, strict=True)
         ]
     decoder = Decoder(model.to(device), layout, 512)
-    batch, rows = Batch(decoder, requests_for(decoder, CASES)), list(range(len(CASES)))
+    requests = [replace(one, target=p.targets) for one, p in zip(requests_for(decoder, CASES), paths, strict=True)]
+    batch, rows = Batch(decoder, requests), list(range(len(CASES)))
+    losses = [cross_entropy(logits, torch.tensor(p.targets)).item() for logits, p in zip(expected, paths, strict=True)]
+    assert sorted(batch.losses) == pytest.approx(sorted(losses), abs=1e-4)
     for step in range(max(map(len, expected))):
         places = [place for place, row in enumerate(rows) if step < len(expected[row])]
         batch.keep(places)

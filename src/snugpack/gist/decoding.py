@@ -2,17 +2,19 @@
 
 import inspect
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 from transformers.cache_utils import Cache, DynamicCache
 
 from snugpack.gist.cache import Compressed, cache_from, cache_of_rows, joined, states_of
 from snugpack.gist.layout import Layout, Prefix
-from snugpack.gist.prefill import Request, prefills
+from snugpack.gist.prefill import Prefill, Request, prefills
 from snugpack.gist.window import Window
 from snugpack.plan.sample import Ints
 
@@ -54,10 +56,13 @@ class Decoder:
 
     def write(self, requests: Sequence[Request], most: int) -> list[list[int]]:
         """Each request's answer, without its end token. One that does not end stops at ``most`` tokens."""
-        batch = Batch(self, requests)
-        answers: list[list[int]] = [[] for _ in requests]
+        return self.finish(Batch(self, requests), most)
+
+    def finish(self, batch: "Batch", most: int) -> list[list[int]]:
+        count = len(batch.positions)
+        answers: list[list[int]] = [[] for _ in range(count)]
         room = [min(most, self.limit - position) for position in batch.positions.tolist()]
-        rows, writing = list(range(len(requests))), set(range(len(requests)))
+        rows, writing = list(range(count)), set(range(count))
         while True:
             tokens = batch.logits.argmax(-1).tolist()
             for row, token in zip(rows, tokens, strict=True):
@@ -76,7 +81,10 @@ class Decoder:
 
 
 class Batch:
-    """Requests whose answers are being written. ``logits`` are those of each row's next token."""
+    """Requests whose answers are being written. ``logits`` are those of each row's next token.
+
+    If the requests have targets, ``losses`` holds the mean cross-entropy of each, in no particular order.
+    """
 
     @torch.inference_mode()
     def __init__(self, decoder: Decoder, requests: Sequence[Request]) -> None:
@@ -87,6 +95,7 @@ class Batch:
         lengths = np.array([len(r.compressed.owners) + len(r.dialogue) for r in requests])
         self._sees = np.arange(lengths.max()) < lengths[:, None]
         columns = np.zeros(self._sees.shape, dtype=np.int64)
+        self.losses: list[float] = []
         parts, logits, offset = [], {}, 0
         for prefill in prefills(requests, 384 if decoder.model.device.type == "cpu" else 2048):
             cache = cache_from(joined([document.states for document in prefill.documents]))
@@ -98,6 +107,8 @@ class Batch:
                 columns[row, : len(own)] = offset + own
             parts.append(states_of(cache))
             offset += width
+            if requests[0].target is not None:
+                self.losses += _target_losses(decoder, requests, prefill, cache, found[0])
         self.logits = torch.stack([logits[row] for row in range(len(requests))])
         states = joined(parts)
         del parts, cache
@@ -122,3 +133,29 @@ class Batch:
         self._documents = [self._documents[place] for place in places]
         self._windows = [self._windows[place] for place in places]
         self.positions, self._sees, self.logits = self.positions[places], self._sees[places], self.logits[places]
+
+
+def _target_losses(
+    decoder: Decoder, requests: Sequence[Request], prefill: Prefill, cache: Cache, first: Tensor
+) -> list[float]:
+    """Read the targets of a prefill's requests in one more call. ``first`` has the logits of their first tokens."""
+    width = prefill.sees.shape[1]
+    targets = [np.asarray(requests[row].target) for row in prefill.columns]
+    edges = np.cumsum([0, *(len(target) - 1 for target in targets)])
+    positions = np.empty(edges[-1], dtype=np.int64)
+    sees = np.zeros((edges[-1], width + edges[-1]), dtype=bool)
+    for (row, columns), target, (start, end) in zip(prefill.columns.items(), targets, pairwise(edges), strict=True):
+        compressed = requests[row].compressed
+        gists, window = columns[: len(compressed.owners)], Window(compressed.slots)
+        positions[start:end] = compressed.position + len(requests[row].dialogue) + np.arange(end - start)
+        sees[start:end, columns] = True
+        sees[start:end, width + start : width + end] = np.tri(end - start, dtype=bool)
+        for place, token in enumerate(target[:-1].tolist(), start):
+            sees[place, gists] = compressed.visible(window.read(decoder.layout.spelling[token]))
+    tokens = np.concatenate([target[:-1] for target in targets])
+    rest = decoder.forward(tokens[None], positions[None], sees[None], cache, np.arange(len(tokens)))[0]
+    losses = [
+        cross_entropy(torch.cat([head[None], tail]).float(), torch.from_numpy(target).to(head.device))
+        for head, tail, target in zip(first, rest.split(np.diff(edges).tolist()), targets, strict=True)
+    ]
+    return torch.stack(losses).tolist()

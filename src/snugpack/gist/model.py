@@ -31,7 +31,7 @@ Dialogue = str | Sequence[dict[str, Any]]
 
 @dataclass(frozen=True)
 class Call:
-    """What the model wrote. If ``text`` is no call of the function, ``arguments`` is ``None`` and ``fault`` says why."""
+    """What the model wrote. If ``text`` is no valid call, ``arguments`` is ``None`` and ``fault`` says why."""
 
     name: str
     arguments: dict[str, Any] | None

@@ -21,6 +21,7 @@ from snugpack.plan.sample import Ints
 class Request:
     compressed: Compressed
     dialogue: Ints
+    target: Ints | None = None  # the right answer, if its loss is wanted
 
 
 @dataclass(frozen=True, eq=False)

@@ -80,16 +80,16 @@ def _row_cases(row: Row, number: int, columns: Sequence[str], tools: str, seed: 
 
 
 def some(cases: Sequence[Case], count: int | None) -> list[Case]:
-    """``count`` cases, drawn by uid and so the same in SGD and SGD-X, in the file's order."""
+    """``count`` cases, in the file's order. Whole dialogues are drawn by name, so the same in SGD and SGD-X."""
     if count is None:
         return list(cases)
-    chosen = set(sorted(cases, key=lambda case: _lot(case.uid))[:count])
+    chosen = set(sorted(cases, key=lambda case: _lot(_dialogue(case)))[:count])
     return [case for case in cases if case in chosen]
 
 
 def held_out(cases: Sequence[Case], share: float, seed: int) -> tuple[list[Case], list[Case]]:
     """Training and evaluation cases. A dialogue's turns repeat each other, so they stay on one side."""
-    names = [case.uid.rpartition(":")[0] or case.uid for case in cases]
+    names = [_dialogue(case) for case in cases]
     dialogues = sorted(set(names), key=lambda name: _lot(f"{seed} {name}"))
     held = set(dialogues[: max(1, round(share * len(dialogues)))])
     if len(held) == len(dialogues):
@@ -103,6 +103,10 @@ def held_out(cases: Sequence[Case], share: float, seed: int) -> tuple[list[Case]
 def with_seen(cases: Sequence[Case], train: Sequence[Case]) -> list[Case]:
     services = {case.service for case in train}
     return [replace(c, seen=c.service in services) if c.seen is None and c.service else c for c in cases]
+
+
+def _dialogue(case: Case) -> str:
+    return case.uid.rpartition(":")[0] or case.uid
 
 
 def _lot(key: str) -> bytes:

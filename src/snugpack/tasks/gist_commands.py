@@ -48,7 +48,7 @@ def score(recipe: Recipe) -> dict[str, Any]:
     console = Console(stderr=True)
     bar = Progress(console=console, transient=True, disable=not (console.is_terminal and state.is_main_process))
     task, start = bar.add_task("Decoding", total=len(rows)), time.perf_counter()
-    # Every process writes the same lines to a draft of its own, and a path that cannot be written fails before the work.
+    # Each process writes the same lines to its own draft. A path that cannot be written fails before the work.
     with replacing(path) as draft, bar:
         scores, lines = evaluate(
             Decoder(model, layout, find_limit(model.config).tokens),
