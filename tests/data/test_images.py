@@ -195,6 +195,12 @@ def test_metadata_names_images_below_it_and_comes_first(tmp_path, monkeypatch, c
     assert captions(type(tmp_path)(".."), "tags") == {"a.png": "1", "b.png": "2", "c.png": None}
 
 
+def test_metadata_may_be_a_spreadsheet(tmp_path):
+    noise().save(tmp_path / "a.png")
+    (tmp_path / "Metadata.csv").write_text("File_Name;Caption\na.png;a cat, asleep\n")
+    assert captions(tmp_path) == {"a.png": "a cat, asleep"}
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -204,8 +210,8 @@ def test_metadata_names_images_below_it_and_comes_first(tmp_path, monkeypatch, c
         ("metadata.jsonl", b'{"file_name": "a.png", "text": "x"}\n' * 2, "rows 1 and 2"),
         ("metadata.jsonl", b'{"file_name": "a.png", "about": "x"}', "data.columns.text"),
         ("metadata.jsonl", b'{"file_name": "a.png", "text": ["x"]}', "one string"),
-        ("metadata.jsonl", b'{"file_name": "a.png"', "row 1: this is not one JSON object"),
-        ("metadata.jsonl", b"[1]", "no file_name"),
+        ("metadata.jsonl", b'{"file_name": "a.png"', "metadata.jsonl, row 1"),
+        ("metadata.jsonl", b'{"text": "x"}', "no column file_name"),
     ],
 )
 def test_a_bad_caption_file_is_named(tmp_path, name, content, message):

@@ -41,7 +41,7 @@ class Rig:
     model: Any
 
     def objective(self, **options):
-        options = {"step_size": len(self.train), "seed": 0} | options
+        options = {"step_size": len(self.train), "seed": 0, "cpu_budget": self.source.cpu_budget} | options
         return DiffusionObjective(self.train, self.latents, self.source.scheduler(), **options)
 
 

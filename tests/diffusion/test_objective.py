@@ -142,7 +142,6 @@ def test_a_filler_reaches_every_trained_weight_and_changes_none(rig):
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 def test_a_gpu_gives_the_gradient_of_the_cpu(rig, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     rig = rig("sdxl", Lora(rank=2), token="<pet>")

@@ -1,9 +1,7 @@
 import json
-import os
 from collections import Counter
 from functools import cache
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -101,18 +99,12 @@ def test_every_image_appears_once_among_many_buckets(batch_size):
     check(superbatches(sizes, batch_size), sizes, batch_size)
 
 
-def real_sizes(name, snap=1):
-    if "SNUGPACK_DATA" not in os.environ:
-        pytest.skip("SNUGPACK_DATA does not name the folder of real data")
-    histogram = json.loads((Path(os.environ["SNUGPACK_DATA"]) / "image-sizes.json").read_text())[name]
-    return [tuple(int(side) // snap for side in size.split("x")) for size in Counter(histogram).elements()]
-
-
 @pytest.mark.parametrize(
     ("name", "snap", "fewest"), [("autocropped", 1, 24), ("uncropped", 1, 56), ("uncropped", 8, 29)]
 )
-def test_real_folders_take_21_steps(name, snap, fewest):
-    sizes = real_sizes(name, snap)
+def test_real_folders_take_21_steps(shared_data, name, snap, fewest):
+    histogram = json.loads((shared_data / "image-sizes.json").read_text())[name]
+    sizes = [tuple(int(side) // snap for side in size.split("x")) for size in Counter(histogram).elements()]
     steps = superbatches(sizes, 8)
     check(steps, sizes, 8)
     assert (len(steps), passes(steps)) == (21, fewest)

@@ -40,7 +40,7 @@ class Denoiser(nn.Module):
         self.unet: Any = unet
         self.encoders: Any = nn.ModuleList(encoders)
         self.register_state_dict_post_hook(_leave_out_frozen)
-        self.register_load_state_dict_post_hook(_expect_only_trained)
+        self.register_load_state_dict_pre_hook(_fill_in_frozen)
 
     def forward(self, noisy: Tensor, timesteps: Tensor, ids: Tensor, frames: Tensor) -> Tensor:
         """``ids`` is [images, encoders, tokens]. ``frames`` is [images, 6]: SDXL's source size, crop and size."""
@@ -54,27 +54,30 @@ class Denoiser(nn.Module):
         added = {"text_embeds": read[1].text_embeds, "time_ids": frames}
         return self.unet(noisy, timesteps, text, added_cond_kwargs=added).sample
 
-    def gradient_checkpointing_enable(self, *args: Any, **kwargs: Any) -> None:
+    def activation_checkpointing_enable(self, *args: Any, **kwargs: Any) -> None:
         self.unet.enable_gradient_checkpointing()
 
-    def trained_names(self) -> set[str]:
-        return {name for name, parameter in self.named_parameters() if parameter.requires_grad}
+    gradient_checkpointing_enable = activation_checkpointing_enable  # the name that older transformers call
 
 
 def _leave_out_frozen(module: Denoiser, state: dict[str, Tensor], prefix: str, metadata: object) -> None:
-    trained = module.trained_names()
-    for name in [name for name in state if name.startswith(prefix) and name.removeprefix(prefix) not in trained]:
-        del state[name]
+    for name in _frozen(module, prefix):
+        state.pop(name, None)
 
 
-def _expect_only_trained(module: Denoiser, keys: Any) -> None:
-    trained = module.trained_names()
-    keys.missing_keys[:] = [name for name in keys.missing_keys if name in trained]
-    if keys.missing_keys or keys.unexpected_keys:
+def _fill_in_frozen(module: Denoiser, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    trained = {(prefix + name, weight.shape) for name, weight in module.named_parameters() if weight.requires_grad}
+    if differing := trained ^ {(name, weight.shape) for name, weight in state.items() if name.startswith(prefix)}:
         raise SnugpackError(
-            f"The checkpoint trained other weights than these settings do, such as "
-            f"{[*keys.missing_keys, *keys.unexpected_keys][0]}. Restore the settings, or change training.output_dir."
+            f"The checkpoint trained other weights than these settings do, such as {min(differing)[0]}. "
+            "Restore model.lora, diffusion.token and diffusion.vectors, or start a new run."
         )
+    state.update(_frozen(module, prefix))
+
+
+def _frozen(module: Denoiser, prefix: str) -> dict[str, Tensor]:
+    everything = *module.named_parameters(), *module.named_buffers()
+    return {prefix + name: tensor for name, tensor in everything if not tensor.requires_grad}
 
 
 def load_denoiser(source: Source, settings: Diffusion, prompts: Prompts | None, frozen: torch.dtype) -> Denoiser:

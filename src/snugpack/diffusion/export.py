@@ -9,6 +9,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from transformers import logging
 
 from snugpack.diffusion.denoiser import Denoiser
 from snugpack.diffusion.source import Source
@@ -35,7 +36,12 @@ def save_pipeline(model: Denoiser, source: Source, vae: Any, folder: Path) -> No
         parts |= {"vae": vae, name: _merged(encoder), name.replace("text_encoder", "tokenizer"): tokenizer}
     if len(model.encoders) == 1:
         parts |= {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
-    getattr(diffusers, source.pipeline)(**parts).save_pretrained(folder)
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # Importing a pipeline asks for torchvision, which saving one does not need.
+    try:
+        getattr(diffusers, source.pipeline)(**parts).save_pretrained(folder)
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 def _lora(model: Denoiser) -> dict[str, Tensor]:

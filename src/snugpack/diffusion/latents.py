@@ -98,6 +98,4 @@ class Latents:
             draft.write_bytes(content)
             draft.replace(path)
         except OSError as error:
-            raise SnugpackError(
-                f"{self._folder} cannot be written: {error.strerror}. Set diffusion.cache_dir."
-            ) from error
+            raise SnugpackError(f"{self._folder} cannot be written: {error.strerror}. Set SNUGPACK_CACHE.") from error

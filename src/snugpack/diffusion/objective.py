@@ -17,9 +17,6 @@ from snugpack.diffusion.latents import Latents
 from snugpack.objectives.protocol import Extent, Outcome, Schedule, Step, Work
 from snugpack.plan.superbatches import Leftovers, split_evenly, superbatches
 
-# Past this a CPU's caches overflow, and a larger pass is slower for each image.
-_CPU_CEILING = 2**14
-
 
 @dataclass(frozen=True, kw_only=True)
 class Pass:
@@ -45,7 +42,7 @@ class DiffusionObjective:
         *,
         step_size: int,
         seed: int,
-        latent_side: int = 1,
+        cpu_budget: int,
         leftovers: Leftovers = "mix",
         one_at_a_time: bool = False,
     ) -> None:
@@ -53,7 +50,7 @@ class DiffusionObjective:
         self._signal: Tensor = scheduler.alphas_cumprod
         self._velocity = scheduler.config.prediction_type == "v_prediction"
         self._full = step_size if leftovers == "resample" else min(step_size, len(train))
-        self._latent_side = latent_side
+        self._cpu_budget = cpu_budget
         self._extremes = min(train, key=_pixels), max(train, key=_pixels)
         self._device = torch.device("cpu")
 
@@ -82,7 +79,7 @@ class DiffusionObjective:
         largest = max(dataset, key=_pixels)
         ceiling = largest.pixels * self._full
         if device == "cpu":
-            ceiling = min(ceiling, max(largest.pixels, _CPU_CEILING * self._latent_side**2))
+            ceiling = min(ceiling, max(largest.pixels, self._cpu_budget))
         return Extent(largest=largest.pixels, where=str(largest.photo.path), ceiling=ceiling)
 
     def plan(self, step: Step) -> Work:

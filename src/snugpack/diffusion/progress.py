@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from PIL.Image import Image
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 from snugpack.diffusion.denoiser import Denoiser
@@ -27,32 +28,41 @@ class Progress(TrainerCallback):
     def __init__(self, model: Denoiser, painter: Painter, train: Examples, token: str | None) -> None:
         self._model, self._painter, self._train, self._token = model, painter, train, token
         self._drawn: int | None = None
+        self._unsaved: dict[int, Image] = {}
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: Any, **_: Any) -> None:
         if not state.global_step:
             self._draw(args, state)
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: Any, **_: Any) -> None:
+        self._save(args)  # The first pictures wait for a step to work, so that a refused run leaves its folder free.
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: Any, **_: Any) -> None:
         checkpoint = Path(args.output_dir, f"checkpoint-{state.global_step}")
         if args.should_save and checkpoint.is_dir():
             save_additions(self._model, self._token, checkpoint)
         self._draw(args, state)
+        self._save(args)
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: Any, **_: Any) -> None:
         if not args.load_best_model_at_end:  # the weights are then those of an earlier step
             self._draw(args, state)
+            self._save(args)
 
     def _draw(self, args: TrainingArguments, state: TrainerState) -> None:
         if not self._painter.settings.count or not state.is_world_process_zero or self._drawn == state.global_step:
             return
         self._drawn, was_training = state.global_step, self._model.training
         try:
-            sheet = self._painter.sheet(self._model.eval(), self._train, args.seed)
+            self._unsaved[state.global_step] = self._painter.sheet(self._model.eval(), self._train, args.seed)
         except torch.OutOfMemoryError:
             say_once("There is too little memory to draw pictures. Training goes on without them.")
-            return
         finally:
             self._model.train(was_training)
-        folder = Path(args.output_dir, "pictures")
-        folder.mkdir(parents=True, exist_ok=True)
-        sheet.save(folder / f"step-{state.global_step:06}.png")
+
+    def _save(self, args: TrainingArguments) -> None:
+        while self._unsaved:
+            step, sheet = self._unsaved.popitem()
+            folder = Path(args.output_dir, "pictures")
+            folder.mkdir(parents=True, exist_ok=True)
+            sheet.save(folder / f"step-{step:06}.png")

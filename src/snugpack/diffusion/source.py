@@ -1,5 +1,6 @@
 """A diffusers pipeline on disk or on the hub, read one part at a time."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import transformers
 from snugpack.errors import SnugpackError, nearest
 from snugpack.settings.model import Model
 
+_CPU_FLOATS = 2**20
 _ENCODERS = {
     "DDPMPipeline": {},
     "DDIMPipeline": {},
@@ -105,6 +107,11 @@ class Source:
         return self.latent_side if self.vae_config else self.least_side
 
     @property
+    def cpu_budget(self) -> int:
+        """Once one layer's output overflows a CPU's cache, a larger pass is slower for each image."""
+        return _CPU_FLOATS * self.latent_side**2 // self.unet_config["block_out_channels"][0]
+
+    @property
     def encoder_names(self) -> list[str]:
         return list(_ENCODERS[self.pipeline])
 
@@ -148,7 +155,9 @@ class Source:
 @contextmanager
 def _loading(name: str) -> Iterator[None]:
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*local_dir_use_symlinks")  # diffusers passes it, not the user
+            yield
     except OSError as error:
         reason = str(error).strip().splitlines()[0]
         raise SnugpackError(

@@ -28,7 +28,6 @@ class Diffusion:
     caption: str | None = None  # for images that have none
     leftovers: Literal["mix", "resample"] = "mix"
     background: str = "white"  # what shows through transparent pixels
-    cache_dir: str | None = None  # for latents; the user's cache folder
     pictures: Pictures = field(default_factory=Pictures)
 
     def __post_init__(self) -> None:

@@ -1,28 +1,29 @@
 """Captions, from ``metadata.jsonl`` or from a text file beside each image."""
 
-import json
 import posixpath
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from snugpack.data.row import column_name
+from snugpack.data.rows import read_rows
 from snugpack.errors import SnugpackError, say_once
 
-METADATA = "metadata.jsonl"
+METADATA = ("metadata.jsonl", "metadata.csv")
 SUFFIXES = (".txt", ".caption")
 
 _COLUMNS = ("text", "caption", "prompt")
-_MOST_BYTES = 2**28
+_MOST_BYTES = 2**20
 
 
 def read_captions(images: Sequence[Path], others: Sequence[Path], column: str | None) -> dict[Path, str]:
     """Each image's caption, where it has one: from ``metadata.jsonl``, else ``.txt``, else ``.caption``."""
     beside, listed = _Names(others), _Names(images)
     found: dict[Path, list[str]] = {image: [] for image in images}
-    for metadata in (path for path in others if path.name.lower() == METADATA):
+    for metadata in (path for path in others if path.name.lower() in METADATA):
         rows: dict[Path, int] = {}
         for number, name, caption in _rows(metadata, column):
-            image = listed.find(Path(posixpath.normpath(metadata.parent / name.replace("\\", "/"))))
+            image = listed.find(metadata.parent / name.strip().replace("\\", "/"))
             if image is None:
                 raise SnugpackError(f"{metadata}, row {number}: {name!r} is not an image in that folder.")
             if rows.setdefault(image, number) != number:
@@ -41,7 +42,7 @@ def read_captions(images: Sequence[Path], others: Sequence[Path], column: str | 
     if several := [image for image, each in texts.items() if len(set(each)) > 1]:
         say_once(
             f"{len(several):,} image(s) have several captions, such as {several[0]}. "
-            f"{METADATA} comes first, then .txt, then .caption."
+            f"A metadata file comes first, then .txt, then .caption."
         )
     return {image: each[0] for image, each in texts.items() if each}
 
@@ -64,7 +65,7 @@ class _Names:
 def _text(path: Path) -> str:
     try:
         if path.stat().st_size > _MOST_BYTES:
-            raise SnugpackError(f"{path} is over the limit of {_MOST_BYTES >> 20} MiB for captions.")
+            raise SnugpackError(f"{path} is over the limit of {_MOST_BYTES >> 20} MiB for a caption.")
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise SnugpackError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
@@ -77,23 +78,11 @@ def _text(path: Path) -> str:
 
 def _rows(path: Path, column: str | None) -> Iterator[tuple[int, str, str]]:
     """The row number, file name and caption of each row."""
-    wanted = (column,) if column else _COLUMNS
-    for number, line in enumerate(_text(path).split("\n"), 1):
-        if not line.strip():
-            continue
-        where = f"{path}, row {number}"
-        try:
-            row = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            raise SnugpackError(f"{where}: this is not one JSON object on one line ({error}).") from error
-        fields = {key.strip().lower(): value for key, value in row.items()} if isinstance(row, dict) else {}
-        if not isinstance(fields.get("file_name"), str):
-            raise SnugpackError(f'{where}: no file_name. A row looks like {{"file_name": "a.png", "text": "a cat"}}.')
-        key = next((name.lower() for name in wanted if name.lower() in fields), None)
+    wanted = (column_name(column),) if column else _COLUMNS
+    for row in read_rows(str(path), wanted=("file_name", *wanted)):
+        key = next((name for name in wanted if name in row.fields), None)
         if key is None:
-            raise SnugpackError(
-                f"{where}: no column {' or '.join(wanted)} among {', '.join(row)}. Name it with data.columns.text."
-            )
-        if not isinstance(fields[key], str | None):
-            raise SnugpackError(f"{where}: {key} must be one string, but is a {type(fields[key]).__name__}.")
-        yield number, fields["file_name"], fields[key] or ""
+            row.fail(f"no column {' or '.join(wanted)} among {', '.join(row.fields)}. Name it with data.columns.text.")
+        if isinstance(row.fields[key], list | dict):
+            row.fail(f"{key} must be one string.")
+        yield row.number, row.text("file_name"), "" if row.fields[key] is None else row.text(key)

@@ -59,7 +59,7 @@ def read_folder(folder: Path, rules: Rules, caption_column: str | None = None) -
     others = sorted(set(files) - set(images))
     texts = captions.read_captions(images, others, caption_column)
     if skipped := [
-        p for p in others if p.suffix.lower() not in captions.SUFFIXES and p.name.lower() != captions.METADATA
+        p for p in others if p.suffix.lower() not in captions.SUFFIXES and p.name.lower() not in captions.METADATA
     ]:
         say_once(f"{len(skipped):,} file(s) are neither images nor captions and are left out, such as {skipped[0]}.")
 
