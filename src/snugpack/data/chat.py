@@ -71,7 +71,7 @@ class Template:
         after = self._render(messages, tools)
         if not after.startswith(before):  # the template asks for a turn in one way and records it in another
             marked = self._render([*messages[:-1], {"role": "assistant", "content": _MARK}], tools)
-            before = os.path.commonprefix([marked.partition(_MARK)[0], after])
+            before = os.path.commonprefix([marked.partition(_MARK)[0], after])  # noqa: RUF071
         answer = after[len(before) :]
         end = self.end_token
         if end in answer:

@@ -12,6 +12,7 @@ from torch import nn
 
 from snugpack.attention.call import device_of, stock_model
 from snugpack.data.collate import collate_rows, pad_rows
+from snugpack.data.lengths import numbered_rows, row_lengths
 from snugpack.errors import SnugpackError
 from snugpack.objectives.head import Reader, reader_for, router_coefficient
 from snugpack.objectives.protocol import Extent, Outcome, Schedule, Step, Work
@@ -110,10 +111,9 @@ class TextObjective:
 
     def extent(self, dataset: Any, device: str) -> Extent:
         """A data set may offer ``lengths`` (each row's longest path) and ``where(index)`` to save the reading."""
-        lengths = getattr(dataset, "lengths", None)
+        lengths = dataset.lengths if hasattr(dataset, "lengths") else row_lengths(dataset)
         if lengths is None:
-            rows = self._rows(dataset) if hasattr(dataset, "__len__") else ()
-            lengths = [max(len(path) for sample in row for path in sample) for row in rows]
+            lengths = [max(len(path) for sample in row for path in sample) for row in self._rows(dataset)]
         if not len(lengths):
             return Extent(largest=1, where="the stream", ceiling=default_budget(device, 1))
         index = int(np.argmax(lengths))
@@ -202,11 +202,8 @@ class TextObjective:
 
     def _rows(self, dataset: Any) -> Iterator[Sequence[Sample]]:
         """The samples of each row."""
-        for start in range(0, len(dataset), 512):
-            indices = list(range(start, min(start + 512, len(dataset))))
-            rows = dataset.__getitems__(indices) if hasattr(dataset, "__getitems__") else [dataset[i] for i in indices]
-            for index, row in zip(indices, rows, strict=True):
-                try:
-                    yield self.samples(self.collate([row]), epoch=0, training=True)
-                except SnugpackError as error:
-                    raise SnugpackError(f"Row {index} of the data set: {error}") from None
+        for index, row in numbered_rows(dataset):
+            try:
+                yield self.samples(self.collate([row]), epoch=0, training=True)
+            except SnugpackError as error:
+                raise SnugpackError(f"Row {index} of the data set: {error}") from None

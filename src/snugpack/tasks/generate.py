@@ -52,7 +52,7 @@ def answers(recipe: Recipe, *, prefer_trained: bool) -> list[dict[str, Any]]:
     model = models.load_base(recipe.model).eval()
     if not recipe.model.quantize:
         model.to(PartialState(cpu=recipe.training.get("use_cpu", False)).device)
-    ends = np.atleast_1d(model.generation_config.eos_token_id).tolist() + [getattr(tokenizer, "eos_token_id", None)]
+    ends = [*np.atleast_1d(model.generation_config.eos_token_id).tolist(), getattr(tokenizer, "eos_token_id", None)]
     if any(isinstance(example, Chat) for example in asked):
         ends.append(tokenizer.convert_tokens_to_ids(encoder.template.end_token))
     ends = [end for end in ends if end is not None]

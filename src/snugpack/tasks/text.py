@@ -9,7 +9,7 @@ from snugpack import models
 from snugpack.data.chat import ensure_template
 from snugpack.data.encode import Encoder
 from snugpack.data.text import Stream, hold_out, load_store, open_reading
-from snugpack.errors import SnugpackError
+from snugpack.errors import SnugpackError, say_once
 from snugpack.settings.data import Data
 from snugpack.settings.recipe import Recipe
 from snugpack.trainer.feed import order_seed
@@ -34,7 +34,10 @@ def text_settings(recipe: Recipe) -> tuple[Any, Encoder, Data]:
     tokenizer = models.load_tokenizer(recipe.model) if models.has_tokenizer(recipe.model) else None
     limit, data = models.length_limit(config, tokenizer), recipe.data
     if limit and data.max_length and data.max_length > limit:
-        raise SnugpackError(f"data.max_length={data.max_length} is over the {limit:,} tokens that the model takes.")
+        over = f"data.max_length={data.max_length} is over the {limit:,} tokens that the model was made for."
+        if not getattr(config.get_text_config(), "rope_parameters", None):  # a table of positions simply ends
+            raise SnugpackError(over)
+        say_once(over)
     encoder = Encoder(tokenizer, config.get_text_config().vocab_size)
     return tokenizer, encoder, replace(data, max_length=data.max_length or limit)
 

@@ -1,6 +1,6 @@
 """Carry samples through the stock data loader."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,21 @@ class Collator:
     def __call__(self, rows: list[Any]) -> dict[str, Any]:
         # The stock loops count rows by the first tensor they find.
         return {KEY: Parcel(self.collate(rows) if rows else []), "rows": torch.empty(len(rows), 0)}
+
+
+@dataclass(frozen=True)
+class UsedColumns:
+    """A data set as the stock trainer shows it to a collator: without the columns that the model does not take."""
+
+    dataset: Any
+    names: Collection[str]
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        row = self.dataset[index]
+        return {name: value for name, value in row.items() if name in self.names} if isinstance(row, Mapping) else row
 
 
 @dataclass(frozen=True)

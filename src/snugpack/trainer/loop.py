@@ -1,5 +1,6 @@
 """The ``transformers.Trainer`` subclass."""
 
+import inspect
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import get_last_checkpoint
 
+from snugpack.attention.call import stock_model
 from snugpack.errors import logger, say_once
 from snugpack.objectives.choose import choose_objective
 from snugpack.objectives.protocol import Extent, Objective, Step
@@ -21,7 +23,7 @@ from snugpack.trainer.budget import choose_budget
 from snugpack.trainer.checkpoint import staged, stored_budget
 from snugpack.trainer.compiling import compiled_layers, take_over_compilation
 from snugpack.trainer.engine import Engine
-from snugpack.trainer.feed import KEY, Collator, order_seed, scheduled_loader, step_size
+from snugpack.trainer.feed import KEY, Collator, UsedColumns, order_seed, scheduled_loader, step_size
 from snugpack.trainer.refusals import refuse_inexact
 from snugpack.trainer.tally import Tally
 
@@ -75,6 +77,9 @@ class Trainer(transformers.Trainer):
 
     def get_train_dataloader(self) -> DataLoader:
         dataset, args = self.train_dataset, self.args
+        if self._own_collator is not None and self.args.remove_unused_columns and hasattr(dataset, "__len__"):
+            inputs = inspect.signature(stock_model(self.model).forward).parameters
+            dataset = UsedColumns(dataset, {*inputs, *self.label_names, "label", "label_ids"})
         schedule = None if dataset is None else self._objective.schedule(dataset, step_size(args), order_seed(args))
         if schedule is not None:
             return scheduled_loader(dataset, schedule, self._epoch, Collator(self._objective.collate), args)

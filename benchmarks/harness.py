@@ -1,0 +1,171 @@
+"""What the text benchmarks share: real rows, a model of SmolLM2's shape, and arms that are timed alike."""
+
+import multiprocessing
+import os
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import psutil
+import torch
+import transformers
+
+from snugpack.data.encode import Encoder
+from snugpack.data.store import Store
+from snugpack.data.text import load_store, open_reading
+from snugpack.plan.order import grouped_steps
+from snugpack.plan.prefixes import find_prefixes, sort_keys
+from snugpack.plan.sample import Path as TokenPath
+from snugpack.settings.data import Data
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+LAYERS, VOCABULARY = 30, 49152
+Row = dict[str, list[int]]
+T = TypeVar("T")
+
+
+def data_file(name: str) -> Path:
+    if not os.environ.get("SNUGPACK_DATA"):
+        print("Skipped: SNUGPACK_DATA does not name the folder of real data.")
+        sys.exit(0)
+    return Path(os.environ["SNUGPACK_DATA"], name)
+
+
+@cache
+def smol_tokenizer() -> Any:
+    return transformers.AutoTokenizer.from_pretrained(MODEL)
+
+
+def tokenised(name: str, tokenizer: Any = None, *, pairs: bool = False) -> Store:
+    data = Data(train=str(data_file(name)))
+    tokenizer = tokenizer or smol_tokenizer()
+    return load_store(open_reading(data, Encoder(tokenizer, len(tokenizer)), pairs=pairs))
+
+
+def draw_steps(rows: Store, size: int, count: int, *, grouped: bool = False) -> list[list[int]]:
+    """Steps from the whole file."""
+    if grouped:
+        prefixes = sort_keys([rows.parts(index)[0].tokens for index in range(len(rows))])
+        return grouped_steps(prefixes, size, seed=0, epoch=0)[:count]
+    return np.random.default_rng(0).permutation(len(rows))[: size * count].reshape(count, size).tolist()
+
+
+def token_ratio(steps: Sequence[Sequence[Row]]) -> float:
+    """Real tokens for each token of the steps' prefix trees: the most that sharing can gain."""
+    trees = [find_prefixes([TokenPath.causal(row["input_ids"]) for row in step]) for step in steps]
+    return sum(tree.lengths.sum() for tree in trees) / sum(tree.cost() for tree in trees)
+
+
+def vocabulary(layers: int) -> int:
+    """Cut in proportion with the layers, so that the head keeps its share of the work."""
+    return VOCABULARY * layers // LAYERS
+
+
+def folded(tokens: np.ndarray, labels: np.ndarray, size: int) -> Row:
+    """A row within a smaller vocabulary. Token 0 stays the end token."""
+    return {"input_ids": (tokens % size).tolist(), "labels": np.where(labels < 0, -100, labels % size).tolist()}
+
+
+def smol_shape(layers: int) -> Any:
+    config = transformers.LlamaConfig(
+        vocab_size=vocabulary(layers),
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=layers,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        max_position_embeddings=8192,
+        tie_word_embeddings=True,
+        bos_token_id=0,
+        eos_token_id=0,
+    )
+    torch.manual_seed(0)
+    return transformers.LlamaForCausalLM(config)
+
+
+def arguments(step: int, micro_batch: int, kind: Any = transformers.TrainingArguments, **changes: Any) -> Any:
+    """Rows are taken in order, so that every arm makes the same steps."""
+    settings = {
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": step // micro_batch,
+        "train_sampling_strategy": "sequential",
+        "num_train_epochs": 1,
+        "learning_rate": 5e-5,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        "dataloader_pin_memory": False,
+        "use_cpu": True,
+        "bf16": False,
+    }
+    return kind(output_dir=str(Path(tempfile.gettempdir(), "snugpack-benchmark")), **{**settings, **changes})
+
+
+@dataclass(frozen=True)
+class Result:
+    seconds: float  # of all steps but the first, which warms up
+    losses: list[float]
+    peak: int  # bytes
+
+
+class _Clock(transformers.TrainerCallback):
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def on_step_end(self, args: Any, *_: Any, **__: Any) -> None:
+        if args.device.type == "cuda":
+            torch.cuda.synchronize()
+        self.times.append(time.perf_counter())
+
+
+def timed(make: Callable[[], transformers.Trainer]) -> Result:
+    """Peak memory is the GPU's, or else how far the process grew, model and optimiser included."""
+    before = psutil.Process().memory_info().rss
+    trainer, clock = make(), _Clock()
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.add_callback(clock)
+    if on_gpu := trainer.args.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    trainer.train()
+    peak = torch.cuda.max_memory_allocated() if on_gpu else peak_resident() - before
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    return Result(clock.times[-1] - clock.times[0], losses, peak)
+
+
+def peak_resident() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def isolated(work: Callable[[], T]) -> T:
+    """Run in a forked process, so that no arm inherits another's memory."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=lambda: sender.send(work()))
+    process.start()
+    sender.close()
+    result = receiver.recv()
+    process.join()
+    return result
+
+
+def check_same_losses(results: dict[str, Result], tolerance: float = 1e-4) -> None:
+    first, *others = results.items()
+    for name, result in others:
+        if not np.allclose(result.losses, first[1].losses, rtol=tolerance, atol=0):
+            raise SystemExit(f"{name} and {first[0]} made different runs: {result.losses} and {first[1].losses}")
+
+
+def judge(name: str, value: float, target: float, *, at_most: bool = False) -> bool:
+    met = value <= target if at_most else value >= target
+    print(
+        f"  {name}: {value:.2f} (target: at {'most' if at_most else 'least'} {target:.2f}) {'met' if met else 'MISSED'}"
+    )
+    return met

@@ -1,0 +1,45 @@
+"""The length of every row of a user's own data set, without collating it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from snugpack.data.collate import row_paths
+from snugpack.errors import SnugpackError
+
+
+def numbered_rows(dataset: Any) -> Iterator[tuple[int, Any]]:
+    for start in range(0, len(dataset), 512):
+        indices = list(range(start, min(start + 512, len(dataset))))
+        rows = dataset.__getitems__(indices) if hasattr(dataset, "__getitems__") else [dataset[i] for i in indices]
+        yield from zip(indices, rows, strict=True)
+
+
+def row_lengths(dataset: Any) -> np.ndarray | None:
+    """Each row's longest sample, without padding. ``None`` if only a collator would make ``input_ids`` of them."""
+    if not hasattr(dataset, "__len__") or not len(dataset):
+        return np.zeros(0, dtype=np.int64)
+    first = dataset[0]
+    if isinstance(first, Mapping) and "input_ids" not in first:
+        return None
+    plain_table = hasattr(dataset, "with_format") and dataset.format["type"] != "custom"
+    if plain_table and not {"seq_lengths", "position_ids"} & set(dataset.column_names):
+        return np.concatenate([_arrow_lengths(table) for table in dataset.with_format("arrow").iter(4096)])
+    lengths = np.zeros(len(dataset), dtype=np.int64)
+    for index, row in numbered_rows(dataset):
+        try:
+            lengths[index] = max(map(len, row_paths(row)))
+        except SnugpackError as error:
+            raise SnugpackError(f"Row {index} of the data set: {error}") from None
+    return lengths
+
+
+def _arrow_lengths(table: Any) -> np.ndarray:
+    from pyarrow import compute
+
+    if "attention_mask" not in table.column_names:
+        return compute.list_value_length(table["input_ids"]).to_numpy()
+    masks = table["attention_mask"].combine_chunks()
+    rows = compute.list_parent_indices(masks).to_numpy()
+    return np.bincount(rows[compute.list_flatten(masks).to_numpy(zero_copy_only=False) != 0], minlength=len(table))
