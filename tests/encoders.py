@@ -27,7 +27,7 @@ UNPACKABLE = {
 }
 
 
-def tiny_encoder(name, auto, **changes):
+def tiny_encoder(name, auto, spread=0.15, **changes):
     """Weights are far larger than at initialisation, so that a wrong mask or position shows."""
     kind, fields = {**ENCODERS, **UNPACKABLE}[name]
     config = AutoConfig.for_model(
@@ -37,7 +37,7 @@ def tiny_encoder(name, auto, **changes):
     model = auto.from_config(config, attn_implementation="eager")
     with torch.no_grad():
         for parameter in model.parameters():
-            parameter.add_(torch.randn_like(parameter) * 0.15)
+            parameter.add_(torch.randn_like(parameter) * spread)
     return model
 
 

@@ -2,7 +2,7 @@
 
 import typer
 
-from snugpack.cli import demo, generate, gist, plan, train, verify
+from snugpack.cli import demo, generate, gist, pack, plan, train, verify
 from snugpack.cli.common import RECIPE_WORDS
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app.command(context_settings=RECIPE_WORDS)(plan.plan)
 app.command(context_settings=RECIPE_WORDS)(train.train)
 app.command(context_settings=RECIPE_WORDS)(verify.verify)
 app.command(context_settings=RECIPE_WORDS)(generate.generate)
+app.command(context_settings=RECIPE_WORDS)(pack.pack)
 app.add_typer(gist.app, name="gist")
 
 

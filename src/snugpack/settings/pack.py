@@ -10,10 +10,10 @@ Algorithm = Literal["best", "bfd", "spfhp", "lpfhp", "nnlshp"]
 
 @dataclass(frozen=True, kw_only=True)
 class Pack:
-    out: str | None = None  # packs.parquet in training.output_dir
+    out: str | None = None  # packs.parquet, in training.output_dir if that is set
     algorithm: Algorithm = "best"
     max_per_pack: int | None = None
-    pad: bool = False
+    pad: bool = False  # fill every row to the full length
 
     def __post_init__(self) -> None:
         if self.max_per_pack is not None and self.max_per_pack < 1:

@@ -7,7 +7,9 @@ from snugpack.errors import SnugpackError
 from snugpack.settings.data import Data
 from snugpack.settings.diffusion import Diffusion
 from snugpack.settings.gist import Gist
+from snugpack.settings.mlm import Mlm
 from snugpack.settings.model import Model
+from snugpack.settings.pack import Pack
 from snugpack.settings.packing import Packing
 
 
@@ -50,6 +52,8 @@ class Recipe:
     dpo: Dpo = field(default_factory=Dpo)
     diffusion: Diffusion = field(default_factory=Diffusion)
     gist: Gist = field(default_factory=Gist)
+    mlm: Mlm = field(default_factory=Mlm)
+    pack: Pack = field(default_factory=Pack)
     prompt: str | None = None
     generate: Generate = field(default_factory=Generate)
     wandb: Wandb = field(default_factory=Wandb)

@@ -1,0 +1,74 @@
+"""A classifier's labels: from what people write to the numbers that the loss takes."""
+
+import re
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from snugpack.data.row import Row
+from snugpack.errors import SnugpackError, nearest
+
+MOST_CLASSES = 50_000
+_LONGEST_LABEL = 1000  # characters
+
+_WHOLE = re.compile(r"([+-]?[0-9]{1,18})(\.0*)?")
+_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_FRACTION = re.compile(r"[+-]?[0-9]*[.,][0-9]+")
+
+Where = Callable[[int], str]
+"""Names the row of a label."""
+
+
+def label_text(row: Row, name: str) -> str:
+    """A label is the same whether it was saved as ``1``, ``"1"`` or ``1.0``."""
+    value = row.value(name)
+    if isinstance(value, list | dict):
+        row.fail(f"{name} must be one class or number. For several labels to a sample, use snugpack.Trainer.")
+    text = row.as_text(value).strip()
+    if not 0 < len(text) <= _LONGEST_LABEL:
+        row.fail(f"{name} must have 1 to {_LONGEST_LABEL:,} characters. Mend it, or remove the row.")
+    return str(int(whole[1])) if (whole := _WHOLE.fullmatch(text)) else text
+
+
+def find_classes(labels: Sequence[str], where: Where) -> list[str]:
+    """The distinct labels, sorted; by value if all are whole numbers."""
+    spellings: dict[str, str] = {}
+    for index, label in enumerate(labels):
+        if (first := spellings.setdefault(label.casefold(), label)) != label:
+            raise SnugpackError(
+                f"{where(index)}: the label {label} is spelt {first} in {where(labels.index(first))}. Choose one."
+            )
+    classes = list(spellings.values())
+    if len(classes) > MOST_CLASSES:
+        raise SnugpackError(f"{len(classes):,} classes are over the limit of {MOST_CLASSES:,}. Is it the right column?")
+    if all(_WHOLE.fullmatch(name) for name in classes):
+        return sorted(classes, key=int)
+    if all(_NUMBER.fullmatch(name.replace(",", ".")) for name in classes):
+        for name in filter(_FRACTION.fullmatch, classes):
+            raise SnugpackError(
+                f"{where(labels.index(name))}: the label {name} is a fraction, not a class. "
+                "To predict numbers, set model.config.problem_type=regression."
+            )
+    return sorted(classes, key=str.casefold)
+
+
+def class_ids(classes: Sequence[str]) -> dict[str, int]:
+    """Each class by its name, and by its number too unless some name is a number."""
+    named = {name: index for index, name in enumerate(classes)}
+    return named if any(map(_WHOLE.fullmatch, classes)) else {str(index): index for index in named.values()} | named
+
+
+def as_classes(labels: Sequence[str], classes: Sequence[str], where: Where) -> np.ndarray:
+    ids = class_ids(classes)
+    for index, label in enumerate(labels):
+        if label not in ids:
+            shown = ", ".join(classes[:10]) + ", ..." * (len(classes) > 10)
+            raise SnugpackError(f"{where(index)}: {label} is not one of the classes {shown}.{nearest(label, classes)}")
+    return np.array([ids[label] for label in labels], dtype=np.int64)
+
+
+def as_numbers(labels: Sequence[str], where: Where) -> np.ndarray:
+    for index, label in enumerate(labels):
+        if not _NUMBER.fullmatch(label) or abs(float(label)) > 1e18:
+            raise SnugpackError(f"{where(index)}: regression needs a number such as 2.5 as the label, not {label}.")
+    return np.array(labels, dtype=np.float32)
