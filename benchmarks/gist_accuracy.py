@@ -1,7 +1,7 @@
 """Fine-tune SmolLM2-135M in each mode on the same samples, and score it on SGD's dev split and on SGD-X v5.
 
-    python benchmarks/gist_accuracy.py --out runs/accuracy                 # everything: for a GPU
-    python benchmarks/gist_accuracy.py --out runs/accuracy --train 640 --score 200 training.per_device_train_batch_size=8
+    python benchmarks/gist_accuracy.py --out runs/accuracy  # all samples: for a GPU
+    python benchmarks/gist_accuracy.py --out runs/small --train 256 --score 200 training.per_device_train_batch_size=8
 
 It runs the commands that a user would. Work that is already in --out is kept, so a run that was stopped goes on.
 """

@@ -32,8 +32,6 @@ def requests_for(decoder, cases):
 )
 def test_logits_from_the_compressed_cache_equal_the_full_masked_pass(mode, style, kind, changes, device):
     """The rows share a batch, and are fed answers in which different slots are open at the same moment."""
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     layout = make_layout(mode, style)
     model = make_model(len(layout.tokenizer), kind, **changes)
     paths = [path_of(layout, case) for case in CASES]

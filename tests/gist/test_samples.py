@@ -48,8 +48,6 @@ def gradient(model):
 @pytest.mark.parametrize("reconstruct", [0, 1])
 @pytest.mark.parametrize("mode", MODES)
 def test_packed_loss_and_gradients_equal_those_of_one_sample_at_a_time(mode, reconstruct, device):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     layout = make_layout(mode)
     model = make_model(len(layout.tokenizer))
     expected, wanted = one_at_a_time(model, layout, reconstruct), gradient(model)

@@ -104,7 +104,7 @@ def test_a_definition_we_cannot_express_is_refused_by_name(function, message):
 
 @pytest.mark.parametrize(
     ("call", "message"),
-    [({"seat": 2}, "Did you mean seats"), ({"area": "roof"}, "not an allowed value"), ({"seats": "two"}, "integer")],
+    [({"seat": 2}, "Did you mean seats"), ({"area": "roof"}, "not an allowed value")],
 )
 def test_a_training_call_outside_its_schema_is_refused(call, message):
     with pytest.raises(SnugpackError, match=message):

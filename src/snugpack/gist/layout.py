@@ -6,6 +6,7 @@ In ``hd``, with ``S`` and ``V`` for the gists of a slot and of its values::
     sees      ordinary causal text                 | S and what follows it; while s3 is open, both V too
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ from snugpack.gist.window import Spelling, Window
 from snugpack.plan.sample import Ints, Path, View
 
 _BATCH = 1024
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +56,9 @@ class Layout:
     def encode(self, texts: Sequence[str]) -> list[Ints]:
         """Text that spells a gist or any other special token stays text."""
         options = {"add_special_tokens": False, "split_special_tokens": True, "return_attention_mask": False}
+        for text in texts:
+            if not text.isascii() and (half := _SURROGATE.search(text)):
+                raise SnugpackError(f"This text holds half of a surrogate pair: {text[: half.end()][-60:]!a}")
         return [
             np.array(ids, dtype=np.int64)
             for start in range(0, len(texts), _BATCH)

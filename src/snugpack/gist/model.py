@@ -104,7 +104,7 @@ class GistModel:
             one: replace(one.compressed, states=[_placed(pair, model) for pair in one.compressed.states])
             for one in set(chosen)
         }
-        texts = [dialogue_text(dialogue) for dialogue in dialogues]
+        texts = [dialogue_text(dialogue, number) for number, dialogue in enumerate(dialogues, 1)]
         texts = texts if layout.scheme.cue is None else [f'"{text}"{layout.scheme.cue}' for text in texts]
         requests = [Request(placed[one], tokens) for one, tokens in zip(chosen, layout.dialogues(texts), strict=True)]
         for number, request in enumerate(requests, 1):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from snugpack.data.encode import Part
 from snugpack.errors import SnugpackError, logger
 from snugpack.gist.case import Case
 from snugpack.gist.layout import Layout, Prefix
@@ -15,7 +16,7 @@ from snugpack.objectives.protocol import Schedule
 from snugpack.objectives.text import TextObjective
 from snugpack.plan.order import grouped_steps
 from snugpack.plan.prefixes import sort_keys
-from snugpack.plan.sample import Ints, Sample
+from snugpack.plan.sample import IGNORE, Ints, Sample
 from snugpack.settings.data import Data, TooLong
 from snugpack.settings.packing import Packing
 
@@ -97,6 +98,20 @@ class Rows(Sequence[Row]):
 
     def where(self, index: int) -> str:
         return self.cases[index].where
+
+    def totals(self) -> dict[str, int]:
+        """Without reconstructions, which are drawn anew each epoch."""
+        return {
+            "samples": len(self),
+            "tokens": sum(len(row.prefix.tokens) + len(row.dialogue) + len(row.answer) for row in self._rows),
+            "supervised_tokens": sum(len(row.answer) for row in self._rows),
+        }
+
+    def parts(self, index: int) -> list[Part]:
+        """A sample's tokens and labels, to show."""
+        row = self._rows[index]
+        unsupervised = np.concatenate([row.prefix.tokens, row.dialogue])
+        return [Part(np.append(unsupervised, row.answer), np.append(np.full_like(unsupervised, IGNORE), row.answer))]
 
 
 def _shortened(row: Row, case: Case, limit: Limit, too_long: TooLong) -> Row:

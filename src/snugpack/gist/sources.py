@@ -2,10 +2,12 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from snugpack.data.messages import read_messages, read_tools
 from snugpack.data.row import Row, column_name
 from snugpack.data.rows import find_source
 from snugpack.errors import SnugpackError, logger
@@ -49,15 +51,21 @@ def read_cases(name: str, data: Data, *, split: str, seed: int) -> list[Case]:
     silent = number = 0
     source = find_source(name, split=split, config_name=data.config_name)
     for number, row in enumerate(source.rows([*columns, tools, "instruction", "input", "output"]), 1):
-        try:
-            found, without = _row_cases(row, number, columns, tools, seed)
-            "".join(case.dialogue + case.answer + case.uid for case in found).encode()
-        except SnugpackError as error:
-            row.fail(str(error))
-        except (UnicodeError, RecursionError):
-            row.fail("it holds half of a surrogate pair, or is nested too deeply.")
-        cases += found
-        silent += without
+        if column := next((column for column in columns if row.fields.get(column) is not None), None):
+            messages = read_messages(row, row.fields[column], column)
+            offered = read_tools(row, row.fields.get(tools) or row.fields.get("functions"))
+            uid = row.as_text(row.fields.get("uid") or row.fields.get("id") or number)
+            with _blamed(row):
+                cases += read_conversation(messages, offered, uid=uid, where=row.where, seed=seed)
+            silent += sum(message["role"] == "assistant" and "tool_calls" not in message for message in messages)
+        elif "instruction" in row.fields:
+            with _blamed(row):
+                cases.append(read_record(row.fields, row.where, number))
+        else:
+            row.fail(
+                f"gists need {columns[0]} and {tools}, or a record from `snugpack gist convert`; "
+                f"this row has {', '.join(row.fields)}."
+            )
     if not cases:
         raise SnugpackError(f"{name} has {number:,} rows and no tool call, so there is nothing to learn or score.")
     if silent:
@@ -65,18 +73,14 @@ def read_cases(name: str, data: Data, *, split: str, seed: int) -> list[Case]:
     return cases
 
 
-def _row_cases(row: Row, number: int, columns: Sequence[str], tools: str, seed: int) -> tuple[list[Case], int]:
-    fields = row.fields
-    if column := next((column for column in columns if fields.get(column) is not None), None):
-        uid = str(fields.get("uid") or fields.get("id") or number)
-        offered = fields.get(tools) or fields.get("functions")
-        return read_conversation(fields[column], offered, uid=uid, where=row.where, seed=seed)
-    if "instruction" not in fields:
-        raise SnugpackError(
-            f"gists need {columns[0]} and {tools}, or a record from `snugpack gist convert`; "
-            f"this row has {', '.join(fields)}."
-        )
-    return [read_record(fields, row.where, number)], 0
+@contextmanager
+def _blamed(row: Row) -> Iterator[None]:
+    try:
+        yield
+    except SnugpackError as error:
+        row.fail(str(error))
+    except RecursionError:
+        row.fail("it is nested too deeply.")
 
 
 def some(cases: Sequence[Case], count: int | None) -> list[Case]:

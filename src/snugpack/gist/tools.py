@@ -7,7 +7,7 @@ from typing import Any
 
 from snugpack.errors import SnugpackError, nearest
 from snugpack.gist.documentation import Documentation, Slot, write_answer
-from snugpack.gist.signature import TYPES, Argument, Malformed, Signature, same
+from snugpack.gist.signature import TYPES, Argument, Signature, same
 
 MOST_ARGUMENTS = 1024
 MOST_VALUES = 4096
@@ -38,11 +38,7 @@ class Tool:
             if argument.values and not ids:
                 raise SnugpackError(f"{value!r} is not an allowed value of {name} in {self.signature.name}.")
             written[slots[name]] = ids[0] if ids else value
-        try:
-            self.signature.read(text := write_answer(written))
-        except Malformed as error:
-            raise SnugpackError(f"in the call of {self.signature.name}, {error}.") from None
-        return text
+        return write_answer(written)
 
 
 def definitions(tools: Any) -> dict[str, Json]:

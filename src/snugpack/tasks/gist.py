@@ -1,6 +1,9 @@
 """``task=gist``: learn to write calls from compressed documentation."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from transformers import TrainingArguments
@@ -9,16 +12,20 @@ from snugpack.errors import SnugpackError
 from snugpack.gist.case import Case
 from snugpack.gist.documentation import cue_of
 from snugpack.gist.embeddings import add_rows, trainable_rows
+from snugpack.gist.evaluation import compression
 from snugpack.gist.layout import Layout
 from snugpack.gist.samples import GistObjective, Rows, find_limit
 from snugpack.gist.scheme import add_scheme, read_scheme
 from snugpack.gist.splits import training_cases
-from snugpack.models import add_lora, load_base, load_config, load_tokenizer
+from snugpack.models import add_lora, load_base, load_config, load_tokenizer, merged_model
 from snugpack.settings.gist import Gist
 from snugpack.settings.model import Model
 from snugpack.settings.recipe import Recipe
-from snugpack.tasks.folder import starting_point
+from snugpack.tasks.folder import starting_point, whole_files
 from snugpack.tasks.job import Job, Preview
+from snugpack.tasks.preview import text_preview
+from snugpack.tasks.text import Text
+from snugpack.trainer import Trainer
 
 
 def defaults(recipe: Recipe) -> dict[str, Any]:
@@ -26,7 +33,17 @@ def defaults(recipe: Recipe) -> dict[str, Any]:
 
 
 def preview(recipe: Recipe, args: TrainingArguments) -> Preview:
-    raise NotImplementedError
+    objective, train, held, _ = _samples(recipe, args)
+    layout = objective.layout
+    facts = {
+        "format": f"gist, mode {layout.scheme.mode}",
+        "too_long": {"samples_touched": train.over},
+    }
+    text = Text(layout.tokenizer, train, held, facts)
+    shown = text_preview(
+        recipe, args, text, partial(GistObjective, layout=layout, reconstruct=objective.reconstruct, seed=args.seed)
+    )
+    return replace(shown, figures=shown.figures | compression(train))
 
 
 def job(recipe: Recipe, args: TrainingArguments) -> Job:
@@ -37,13 +54,33 @@ def job(recipe: Recipe, args: TrainingArguments) -> Job:
         if trained is None:
             raise SnugpackError(f"{checkpoint} was not trained with gists, so task=gist cannot resume it.")
         trained.check(Gist(mode=scheme.mode, k=scheme.k), checkpoint)
+    for rows in filter(None, (train, held)):
+        objective.extent(rows, args.device.type).check(recipe.packing.budget, objective.unit)
     model = load_base(recipe.model, args)
     if new or recipe.model.init == "random":
         if hasattr(model, "peft_config"):
             raise SnugpackError(f"{recipe.model.name} is an adapter without gist tokens. Start from a merged model.")
         add_rows(model, scheme)
+    if recipe.model.lora.rank and not hasattr(model, "peft_config") and not recipe.model.quantize:
+        _keep_unnamed_base(model, recipe.model, args)
     model = add_lora(model, recipe.model.lora, trainable_token_indices=trainable_rows(model, scheme))
-    return Job(model=model, objective=objective, train=train, eval=held, tokenizer=tokenizer)
+    finish = partial(_merge, recipe.model) if recipe.model.lora.merge else None
+    return Job(model=model, objective=objective, train=train, eval=held, tokenizer=tokenizer, finish=finish)
+
+
+def _keep_unnamed_base(model: Any, settings: Model, args: TrainingArguments) -> None:
+    """An adapter finds its base by name, and no name leads to random or reshaped weights unless they are saved."""
+    if settings.init == "random" or settings.config:
+        model.name_or_path = str(Path(args.output_dir, "base").absolute())
+        model.save_pretrained(model.name_or_path, is_main_process=args.should_save)
+
+
+def _merge(settings: Model, trainer: Trainer, folder: Path) -> dict[str, Any]:
+    with whole_files(folder) as staging:
+        if trainer.args.should_save:
+            merged_model(replace(settings, config={}), folder).save_pretrained(staging / "merged")
+            trainer.processing_class.save_pretrained(staging / "merged")
+    return {"merged": str(folder / "merged")}
 
 
 def _samples(recipe: Recipe, args: TrainingArguments) -> tuple[GistObjective, Rows, Rows | None, bool]:

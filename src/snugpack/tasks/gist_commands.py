@@ -20,14 +20,14 @@ from snugpack.gist.samples import Rows, find_limit
 from snugpack.gist.splits import evaluation_cases
 from snugpack.gist.store import Gists
 from snugpack.settings.recipe import Recipe
-from snugpack.tasks.folder import output_folder
+from snugpack.tasks.folder import RESULTS, output_folder
 from snugpack.tasks.gist import defaults
 
 
 def with_checkpoint(recipe: Recipe) -> Recipe:
     """The recipe with what it trained as its model, so that one recipe serves training and all that follows."""
     folder = output_folder(replace(recipe, task="gist"), fresh=False)
-    if not (folder / "tokenizer_config.json").is_file():
+    if not (folder / RESULTS).is_file():
         return recipe
     return replace(recipe, model=replace(recipe.model, name=str(folder)))
 
@@ -62,7 +62,8 @@ def score(recipe: Recipe) -> dict[str, Any]:
         draft.write_text("".join(json.dumps(line) + "\n" for line in lines), encoding="utf-8")
     over = {"dropped" if recipe.data.too_long == "drop" else "truncated": rows.over} if rows.over else {}
     about = {"model": recipe.model.name, "mode": layout.scheme.mode, "split": name}
-    return about | scores | over | {"seconds": time.perf_counter() - start, "predictions": str(path)}
+    work = {"processes": state.num_processes, "seconds": time.perf_counter() - start}
+    return about | scores | over | work | {"predictions": str(path)}
 
 
 def compress(recipe: Recipe) -> dict[str, Any]:

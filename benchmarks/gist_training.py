@@ -1,0 +1,74 @@
+"""HD-Gist training on SGD: packed passes against one sample a pass, which is how the method was published.
+
+    python benchmarks/gist_training.py FOLDER/train.json              # SmolLM2's shape, cut to --layers
+    python benchmarks/gist_training.py FOLDER/train.json --layers 30 --steps 20 --gpu
+
+FOLDER comes from `snugpack gist convert --use_index --json_instruction --add_prompt=v1`.
+"""
+
+import argparse
+import sys
+from dataclasses import replace
+from functools import partial
+
+import harness
+
+from snugpack import Packing, Trainer
+from snugpack.gist.layout import Layout
+from snugpack.gist.samples import GistObjective, Limit, Rows
+from snugpack.gist.scheme import add_scheme
+from snugpack.gist.sources import read_cases, some
+from snugpack.objectives.protocol import Step
+from snugpack.settings.data import Data
+from snugpack.settings.gist import Gist
+
+STEP = 32
+
+
+class Folded(GistObjective):
+    """Within the cut vocabulary. Windows are found first, from the real tokens."""
+
+    vocabulary = 0
+
+    def samples(self, collated, **when):
+        size = self.vocabulary
+        return [
+            tuple(replace(path, tokens=path.tokens % size, targets=path.targets % size) for path in sample)
+            for sample in super().samples(collated, **when)
+        ]
+
+
+def trainer(rows, layout, mode, options):
+    objective = Folded(Packing(mode=mode), layout, reconstruct=0.1)
+    objective.vocabulary = harness.vocabulary(options.layers)
+    args = harness.arguments(STEP, STEP, use_cpu=not options.gpu, bf16=options.gpu)
+    model = harness.smol_shape(options.layers)
+    return Trainer(model=model, args=args, train_dataset=rows, packing=objective.packing, _objective=objective)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("file")
+    parser.add_argument("--layers", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=5, help="timed, after one that warms up")
+    parser.add_argument("--gpu", action="store_true")
+    options = parser.parse_args()
+    tokenizer = harness.smol_tokenizer()
+    layout = Layout(tokenizer, add_scheme(tokenizer, Gist(mode="hd")))
+    cases = some(read_cases(options.file, Data(), split="train", seed=0), 8192)
+    everything = Rows(cases, layout, Limit(1500, "1,500 tokens"), rewrite=True)
+    planner = GistObjective(Packing(order="grouped"), layout, reconstruct=0.1)
+    steps = [[everything[index] for index in step] for step in planner.schedule(everything, STEP, 0)(0)]
+    for name, chosen in ("all steps", steps), ("the timed steps", steps[1 : options.steps + 1]):
+        works = [planner.plan(Step(samples=step, budget=2048)) for step in chosen]
+        print(f"Token ratio in {name}: {sum(w.real for w in works) / sum(w.computed for w in works):.2f}")
+    rows = [row for step in steps[: options.steps + 1] for row in step]
+    results = {mode: harness.timed(partial(trainer, rows, layout, mode, options)) for mode in ("off", "auto")}
+    harness.check_same_losses(results, 0.02 if options.gpu else 1e-4)
+    for mode, result in results.items():
+        print(f"packing.mode={mode}: {STEP * options.steps / result.seconds:.2f} samples a second")
+    sys.exit(not harness.judge("Speed-up", results["off"].seconds / results["auto"].seconds, 1.8))
+
+
+if __name__ == "__main__":
+    main()

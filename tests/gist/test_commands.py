@@ -1,0 +1,107 @@
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from snugpack import SnugpackError
+from snugpack.gist import GistModel, Gists
+from snugpack.gist.model import _call
+from snugpack.gist.tools import read_tool
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+TOOLS = EXAMPLES / "gist-tools.json"
+TABLE = {"city": "York", "seats": 2, "area": "terrace"}
+
+
+@pytest.fixture(scope="module")
+def fluent(train, tmp_path_factory):
+    """A model that has learned two calls by heart, under the ids that `compress` gives."""
+    records = []
+    for tool, said, arguments in zip(json.loads(TOOLS.read_text()), "ab", [TABLE, {"size": "large"}], strict=True):
+        read = read_tool(tool["function"], tool["function"]["name"])
+        text = {"input": f'"USER: {said}" Call:', "output": read.answer(arguments)}
+        records.append({"instruction": read.documentation.as_json("")} | text)
+    path = tmp_path_factory.mktemp("calls") / "calls.json"
+    path.write_text(json.dumps(records))
+    return train(f"data.train={path}", "training.max_steps=80", "training.logging_steps=80")
+
+
+@pytest.fixture(scope="module")
+def gist_file(cli, fluent, tmp_path_factory):
+    path = tmp_path_factory.mktemp("gists") / "tools.safetensors"
+    figures = cli("gist", "compress", f"model.name={fluent}", f"tools={TOOLS}", f"gist.file={path}")
+    assert (figures["functions"], figures["stored_gists"]) == (["book_table", "order_shirt"], 5 + 10)
+    return path
+
+
+def test_call_prints_real_names_values_and_types(cli, fluent, gist_file, tmp_path):
+    words = ["gist", "call", f"model.name={fluent}", f"gist.file={gist_file}"]
+    assert cli(*words, "function=book_table", "prompt=a")["arguments"] == TABLE
+    (tmp_path / "chat.json").write_text('[{"role": "user", "content": "b"}]')
+    assert cli(*words, "function=order_shirt", f"dialogue={tmp_path}/chat.json")["arguments"] == {"size": "large"}
+    assert "Name one with function=NAME" in cli.refusal(*words, "prompt=a")
+    assert "Did you mean book_table" in cli.refusal(*words, "prompt=a", "function=booktable")
+    assert "Leave out early turns" in cli.refusal(*words, f"prompt={'z ' * 2000}", "function=book_table")
+    cut = cli(*words, "function=book_table", "prompt=a", "generate.max_new_tokens=3")
+    assert (cut["arguments"], cut["fault"]) == (None, "it is not valid JSON")
+
+
+def test_python_calls_different_tools_in_one_batch(fluent, gist_file):
+    model = GistModel.load(fluent)
+    for gists in Gists.load(gist_file), model.compress(json.loads(TOOLS.read_text())):
+        calls = model.call_batch(gists, ["b", "a", "b"], function=["order_shirt", "book_table", "order_shirt"])
+        assert [call.arguments for call in calls] == [{"size": "large"}, TABLE, {"size": "large"}]
+    with pytest.raises(SnugpackError, match=r"documentation of long has .* tokens"):
+        model.compress({"name": "long", "description": "z " * 2000})
+
+
+def test_no_preference_leaves_an_argument_out_and_missing_ones_are_listed():
+    tool = read_tool(json.loads(TOOLS.read_text())[0]["function"], "")
+    call = _call(tool.signature, json.dumps(dict.fromkeys(tool.signature.arguments, "dontcare")))
+    assert (call.arguments, call.missing) == ({}, ["city"])
+
+
+def test_the_gist_file_holds_no_descriptions_and_serves_only_its_own_model(cli, checkpoint, gist_file):
+    assert b"restaurant" not in gist_file.read_bytes()
+    words = [f"model.name={checkpoint}", f"gist.file={gist_file}", "function=book_table", "prompt=a"]
+    assert "made by another model" in cli.refusal("gist", "call", *words)
+
+
+def test_a_file_that_is_newer_cut_short_or_something_else_is_refused_and_not_replaced(cli, fluent, gist_file, tmp_path):
+    with safe_open(gist_file, "pt") as file:
+        save_file(load_file(gist_file), tmp_path / "newer", file.metadata() | {"version": "2"})
+    (tmp_path / "short").write_bytes(gist_file.read_bytes()[:-9])
+    save_file({"weight": torch.zeros(1)}, tmp_path / "weights")
+    for name, message in (
+        ("newer", "of version 2"),
+        ("short", "damaged"),
+        ("weights", "not a gist file"),
+        ("no", "no gist"),
+    ):
+        with pytest.raises(SnugpackError, match=message):
+            Gists.load(tmp_path / name)
+    words = [f"model.name={fluent}", f"tools={TOOLS}", f"gist.file={tmp_path}/weights"]
+    assert "Choose another gist.file" in cli.refusal("gist", "compress", *words)
+    assert list(load_file(tmp_path / "weights")) == ["weight"]
+
+
+def test_two_processes_give_the_predictions_and_scores_of_one(cli, checkpoint, sgd, tmp_path):
+    words = ["gist", "eval", f"model.name={checkpoint}", f"data.train={sgd}", "training.use_cpu=true"]
+    words += ["generate.max_new_tokens=6", "training.per_device_eval_batch_size=1", "gist.eval_samples=3"]
+    alone = cli(*words)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command = [*launcher, f"--master-port={port}", "-m", "snugpack", *words, f"gist.predictions={tmp_path}/p.jsonl"]
+    shared = json.loads(subprocess.run([*command, "--json"], check=True, stdout=subprocess.PIPE, timeout=600).stdout)
+    lines = Path(alone["predictions"]).read_text().splitlines()
+    assert (tmp_path / "p.jsonl").read_text().splitlines() == lines
+    assert len({json.loads(line)["uid"] for line in lines}) == 3
+    assert (alone["processes"], shared["processes"]) == (1, 2)
+    assert shared["answer_loss"] == pytest.approx(alone["answer_loss"], abs=1e-5)
