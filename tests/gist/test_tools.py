@@ -43,7 +43,8 @@ def test_a_call_survives_the_trip_through_ids(floor):
 
 def test_ids_depend_on_the_key():
     assert len({read_tool(FUNCTION, str(key)).documentation for key in range(5)}) == 5
-    assert read_tool(FUNCTION, "key") == TOOL
+    reordered = PARAMETERS | {"properties": dict(reversed(PARAMETERS["properties"].items()))}
+    assert read_tool(FUNCTION | {"parameters": reordered}, "key") == TOOL
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,8 @@ def read_conversation(messages: list[Message], tools: Any, *, uid: str, where: s
     """A case for each call."""
     functions = definitions(tools)
     read: dict[str, Tool] = {}
-    cases, said = [], []
+    cases: list[Case] = []
+    said: list[str] = []
     for number, message in enumerate(messages):
         lines, calls = _lines(message), _calls(message)
         for place, (name, arguments) in enumerate(calls):

@@ -96,7 +96,8 @@ class Batch:
         self._sees = np.arange(lengths.max()) < lengths[:, None]
         columns = np.zeros(self._sees.shape, dtype=np.int64)
         self.losses: list[float] = []
-        parts, logits, offset = [], {}, 0
+        logits: dict[int, Tensor] = {}
+        parts, offset = [], 0
         for prefill in prefills(requests, 384 if decoder.model.device.type == "cpu" else 2048):
             cache = cache_from(joined([document.states for document in prefill.documents]))
             count, width = prefill.sees.shape

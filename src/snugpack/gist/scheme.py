@@ -7,7 +7,7 @@ does: checkpoints, adapters, merged models and the hub.
 from dataclasses import asdict, dataclass
 from typing import Any, get_args
 
-from snugpack.errors import SnugpackError
+from snugpack.errors import SnugpackError, say_once
 from snugpack.settings.gist import Gist, GistMode
 
 KEY = "snugpack_gist"
@@ -30,7 +30,7 @@ class Scheme:
 
     def check(self, settings: Gist, model: str) -> None:
         """Refuse settings that ask for another mask."""
-        asked = [("mode", settings.mode, self.mode)]
+        asked: list[tuple[str, object, object]] = [("mode", settings.mode, self.mode)]
         asked += [("k", settings.k, self.k)] if self.mode in ("gist", "blind") else []
         for name, wanted, trained in asked:
             if wanted is not None and wanted != trained:
@@ -65,6 +65,8 @@ def add_scheme(tokenizer: Any, settings: Gist, cue: str | None = None) -> Scheme
     slot, value, separator = tokenizer.convert_tokens_to_ids(list(TOKENS))
     mode = settings.mode or "hd"
     k = (settings.k or 0) if mode in ("gist", "blind") else 0
+    if settings.k and not k:
+        say_once(f"gist.k={settings.k} has no effect under gist.mode={mode}. It serves the modes gist and blind.")
     scheme = Scheme(mode=mode, k=k, slot_gist=slot, value_gist=value, separator=separator, cue=cue)
     tokenizer.init_kwargs[KEY] = {"version": VERSION, **asdict(scheme)}
     return scheme

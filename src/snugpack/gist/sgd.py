@@ -58,7 +58,7 @@ def convert(source: Path, out: Path, how: Conversion) -> dict[str, int]:
         )
     variants = VARIANTS if how.dataset_name == "sgd_x" else ("",)
     schemas = {(split, variant): _services(source, split, variant) for split in splits for variant in variants}
-    counts = {}
+    counts: dict[str, int] = {}
     for split in splits:
         counts |= _write(source / split, {out / v / f"{split}.json": schemas[split, v] for v in variants}, how)
     for variant in variants:

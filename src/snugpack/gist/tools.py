@@ -64,7 +64,7 @@ def read_tool(function: Json, key: str) -> Tool:
     try:
         properties, required = _parameters(function)
         slots, arguments = [], {}
-        for n, argument in enumerate(rng.sample(list(properties), len(properties))):
+        for n, argument in enumerate(rng.sample(sorted(properties), len(properties))):
             description, types, allowed = _argument(argument, properties[argument])
             values = {f"s{n}.{m}": value for m, value in enumerate(rng.sample(allowed, len(allowed)))}
             slots.append(Slot(f"s{n}", description, tuple((k, _shown(value)) for k, value in values.items())))
@@ -76,7 +76,7 @@ def read_tool(function: Json, key: str) -> Tool:
 
 def _parameters(function: Json) -> tuple[Json, list[str]]:
     known = ("parameters", "input_schema", "inputSchema")
-    root = next((function[key] for key in known if function.get(key) is not None), {})
+    root: Any = next((function[key] for key in known if function.get(key) is not None), {})
     stray = [key for key, value in function.items() if value and nearest(key.lower(), ["parameters", "properties"])]
     if stray and not root:
         raise SnugpackError(f'it has "{stray[0]}" where "parameters" belongs.')

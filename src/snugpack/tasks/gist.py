@@ -78,7 +78,8 @@ def _keep_unnamed_base(model: Any, settings: Model, args: TrainingArguments) -> 
 def _merge(settings: Model, trainer: Trainer, folder: Path) -> dict[str, Any]:
     with whole_files(folder) as staging:
         if trainer.args.should_save:
-            merged_model(replace(settings, config={}), folder).save_pretrained(staging / "merged")
+            merged: Any = merged_model(replace(settings, config={}), folder)
+            merged.save_pretrained(staging / "merged")
             trainer.processing_class.save_pretrained(staging / "merged")
     return {"merged": str(folder / "merged")}
 

@@ -98,7 +98,7 @@ def call(recipe: Recipe) -> Call:
         raise SnugpackError('Give either prompt="what the user said", or dialogue=FILE.json with a list of messages.')
     gists = Gists.load(Path(gist.file).expanduser())
     gists.choose(gist.function)
-    dialogue = recipe.prompt if gist.dialogue is None else read_json(Path(gist.dialogue).expanduser())
+    dialogue: Any = recipe.prompt if gist.dialogue is None else read_json(Path(gist.dialogue).expanduser())
     return _model(recipe).call(gists, dialogue, function=gist.function, max_new_tokens=recipe.generate.max_new_tokens)
 
 
