@@ -139,7 +139,7 @@ def race(model, images, leftovers, epochs, peer):
 
 def main():
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--epochs", type=int, default=3 if CUDA else 1, help="the fastest one counts")
     parser.add_argument("--width", type=int, default=320 if CUDA else 32, help="channels of the UNet's first level")
     parser.add_argument("--shrink", type=int, default=1 if CUDA else 4, help="divide the sides by this")
     options = parser.parse_args()

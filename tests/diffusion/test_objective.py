@@ -133,6 +133,13 @@ def test_processes_share_a_step_evenly_and_split_few_buckets(rig, processes):
     assert max(work.real for work in works) <= sum(work.real for work in works) / processes + 24 * 16
 
 
+def test_the_state_holds_only_trained_weights_and_loads_strictly(rig):
+    model = rig("sdxl", token="<pet>").model
+    assert [tensor.shape for tensor in model.state_dict().values()] == [(1, 8), (1, 12)]
+    model.load_state_dict({name: tensor * 0 for name, tensor in model.state_dict().items()}, strict=True)
+    assert not any(weight.any() for weight in model.parameters() if weight.requires_grad)
+
+
 def test_a_filler_reaches_every_trained_weight_and_changes_none(rig):
     rig = rig("sdxl", Lora(rank=2), token="<pet>")
     objective = rig.objective()

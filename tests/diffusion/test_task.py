@@ -147,6 +147,7 @@ def test_gradient_checkpointing_changes_nothing_and_bf16_little(train, tmp_path)
         ("pixel", ["diffusion.background=whit"], "is not a colour"),
         ("pixel", ["packing.order=grouped"], "is for text"),
         ("sd1", ["diffusion.token=a"], "already in the vocabulary"),
+        ("sd1", ["diffusion.token=<Pet>", "diffusion.vectors=2"], "Spell it <pet>."),
         ("sd1", ["diffusion.token=<pet>", "diffusion.vectors=30"], "has a caption of 36 tokens"),
     ],
 )

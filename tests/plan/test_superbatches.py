@@ -110,6 +110,13 @@ def test_real_folders_take_21_steps(shared_data, name, snap, fewest):
     assert (len(steps), passes(steps)) == (21, fewest)
 
 
+def test_huge_data_of_mostly_rare_sizes_gives_no_bucket_a_second_pass():
+    counts = np.random.default_rng(3).geometric(0.4, 45_000).tolist()
+    steps = superbatches(expand(counts), 32)
+    check(steps, expand(counts), 32)
+    assert sum(counts) > 100_000 and passes(steps) == len(counts)
+
+
 def test_the_plan_depends_on_seed_and_epoch_alone():
     sizes = expand([11, 13, 6])
     assert superbatches(sizes, 4, seed=3, epoch=2) == superbatches(sizes, 4, seed=3, epoch=2)

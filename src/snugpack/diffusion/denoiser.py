@@ -66,8 +66,8 @@ def _leave_out_frozen(module: Denoiser, state: dict[str, Tensor], prefix: str, m
 
 
 def _fill_in_frozen(module: Denoiser, state: dict[str, Tensor], prefix: str, *_: object) -> None:
-    trained = {(prefix + name, weight.shape) for name, weight in module.named_parameters() if weight.requires_grad}
-    if differing := trained ^ {(name, weight.shape) for name, weight in state.items() if name.startswith(prefix)}:
+    ours, theirs = ({(k, v.shape) for k, v in each.items()} for each in (module.state_dict(prefix=prefix), state))
+    if differing := ours ^ theirs:
         raise SnugpackError(
             f"The checkpoint trained other weights than these settings do, such as {min(differing)[0]}. "
             "Restore model.lora, diffusion.token and diffusion.vectors, or start a new run."
@@ -76,8 +76,7 @@ def _fill_in_frozen(module: Denoiser, state: dict[str, Tensor], prefix: str, *_:
 
 
 def _frozen(module: Denoiser, prefix: str) -> dict[str, Tensor]:
-    everything = *module.named_parameters(), *module.named_buffers()
-    return {prefix + name: tensor for name, tensor in everything if not tensor.requires_grad}
+    return {prefix + name: weight for name, weight in module.named_parameters() if not weight.requires_grad}
 
 
 def load_denoiser(source: Source, settings: Diffusion, prompts: Prompts | None, frozen: torch.dtype) -> Denoiser:

@@ -23,6 +23,10 @@ class Prompts:
             if token in tokenizer.get_vocab():
                 raise SnugpackError(f"diffusion.token={token} is already in the vocabulary. Try '<{token}>'.")
             tokenizer.add_tokens([token])
+            if vectors > 1 and (spelt := tokenizer.tokenize(token)) != [token]:
+                raise SnugpackError(
+                    f"diffusers would use only the first vector of diffusion.token={token}. Spell it {''.join(spelt)}."
+                )
 
     @property
     def room(self) -> int:

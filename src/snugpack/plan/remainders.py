@@ -20,7 +20,6 @@ Groups = Counter[tuple[int, ...]]
 # The problem is NP-hard. These limits count work, not seconds, so that every process arrives at the same plan.
 _MOST_SUBSETS = 100_000
 _MOST_ARCS = 32 * 64
-_MOST_ARCS_WHEN_HUGE = 16 * 32
 _MOST_NODES = 200
 
 
@@ -28,18 +27,18 @@ _MOST_NODES = 200
 def group_remainders(counts: tuple[tuple[int, int], ...], batch_size: int, huge: bool) -> Groups:
     """Group ``(remainder, how many)``, whose total is a multiple of the batch size.
 
-    For ``huge`` data, where a pass more or less is lost among thousands, the search gives up sooner.
+    For ``huge`` data, where a pass more or less is lost among thousands, the integer programme is left out.
     """
     left = Counter(dict(counts))
     groups: Groups = Counter()
     # Some best answer has every pair: the rest of the two groups that a pair is taken from still make a group.
     for remainder in list(left):
         _take(left, groups, (remainder, batch_size - remainder))
-    found = _greedy(left.copy(), batch_size)
+    found = max(_fill_steps(left.copy(), batch_size), _fewest_members(left.copy(), batch_size), key=Counter.total)
     if found.total() < _upper_bound(left, batch_size):
         if prod(count + 1 for count in left.values()) <= _MOST_SUBSETS:
             found = _by_subsets(left, batch_size)
-        elif len(left) * batch_size <= (_MOST_ARCS_WHEN_HUGE if huge else _MOST_ARCS):
+        elif not huge and len(left) * batch_size <= _MOST_ARCS:
             found = max(found, _by_flow(left, batch_size), key=Counter.total)
     return groups + found
 
@@ -61,7 +60,25 @@ def _upper_bound(left: Counter[int], batch_size: int) -> int:
     return min(left.total() // 3, steps, left.total() - steps)
 
 
-def _greedy(left: Counter[int], batch_size: int) -> Groups:
+def _fill_steps(left: Counter[int], batch_size: int) -> Groups:
+    """Fill single steps exactly, with the largest remainders that fit. This is best when small ones abound."""
+    groups: Groups = Counter()
+    while left:
+        group: list[int] = []
+        room = batch_size
+        for remainder in sorted(left, reverse=True):
+            if remainder <= room:
+                times = min(left[remainder], room // remainder)
+                group += [remainder] * times
+                room -= remainder * times
+        if room:
+            break
+        _take(left, groups, tuple(group))
+    return groups + _fewest_members(left, batch_size)
+
+
+def _fewest_members(left: Counter[int], batch_size: int) -> Groups:
+    """Take threes, and then whatever group turns up first."""
     groups: Groups = Counter()
     kinds = sorted(left, reverse=True)
     for at, first in enumerate(kinds):
@@ -145,4 +162,4 @@ def _by_flow(left: Counter[int], batch_size: int) -> Groups:
             hour = (hour + walk[-1]) % batch_size
         groups[tuple(walk)] += 1
         left -= Counter(walk)
-    return groups + _greedy(left, batch_size)
+    return groups + _fewest_members(left, batch_size)

@@ -1,15 +1,14 @@
 """``task=diffusion``: a new word, a LoRA or a whole UNet, from a folder of images."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 import torch
-from platformdirs import user_cache_path
 from rich.console import Console
 from rich.progress import track
 from transformers import TrainingArguments
 
+from snugpack.data.store import cache_folder
 from snugpack.diffusion.denoiser import load_denoiser
 from snugpack.diffusion.examples import Examples, read_examples
 from snugpack.diffusion.export import save_additions, save_pipeline
@@ -63,8 +62,7 @@ def job(recipe: Recipe, args: TrainingArguments) -> Job:
         raise SnugpackError(too_large)
 
     vae = source.vae()
-    cache = Path(os.environ.get("SNUGPACK_CACHE") or user_cache_path("snugpack")) / "latents"
-    latents = Latents(cache, vae, source.unet_config["in_channels"])
+    latents = Latents(cache_folder() / "latents", vae, source.unet_config["in_channels"])
     if photos := latents.missing(example.photo for example in (*train, *held)):
         # Each process starts at its own place, and skips what the others have done by the time it gets there.
         start, console = len(photos) * args.process_index // args.world_size, Console(stderr=True)
