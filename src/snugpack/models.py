@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, TrainingArguments
 
 from snugpack.errors import SnugpackError, nearest
@@ -99,6 +98,13 @@ def load_base(
     return PeftModel.from_pretrained(model, _name(settings), is_trainable=args is not None)
 
 
+def keep_unnamed_base(model: Any, settings: Model, args: TrainingArguments) -> None:
+    """An adapter finds its base by name, and no name leads to random or reshaped weights unless they are saved."""
+    if settings.lora.rank and not _is_adapter(settings) and (settings.init == "random" or settings.config):
+        model.name_or_path = str(Path(args.output_dir, "base").absolute())
+        model.save_pretrained(model.name_or_path, is_main_process=args.should_save)
+
+
 def add_lora(model: Any, lora: Lora, **options: Any) -> Any:
     """``options`` go to PEFT's ``LoraConfig``. A model that already has an adapter keeps it."""
     if not lora.rank or hasattr(model, "peft_config"):
@@ -118,11 +124,10 @@ def add_lora(model: Any, lora: Lora, **options: Any) -> Any:
         raise SnugpackError(f"model.lora.targets: {str(error).splitlines()[0]}") from None
 
 
-def merged_model(settings: Model, adapter: Path, *, auto: Any = AutoModelForCausalLM, **changes: Any) -> nn.Module:
+def merged_model(settings: Model, adapter: Path, *, auto: Any = AutoModelForCausalLM, **changes: Any) -> Any:
     """A saved adapter merged into full-precision weights on the CPU, whatever precision it was trained against."""
     saved = Model(
         name=str(adapter),
-        config=settings.config,
         cache_dir=settings.cache_dir,
         trust_remote_code=settings.trust_remote_code,
     )

@@ -38,7 +38,7 @@ class Fit:
             return {"input_ids": tokens, "attention_mask": send(mask.astype(np.int64), device), **cache}
         return {
             "input_ids": tokens[None],
-            # Runs keep samples apart. With a mask, transformers leaves positions alone and shows each layer's bare rule.
+            # Runs keep samples apart. Given a mask, transformers does not try to, and shows each layer's bare rule.
             "attention_mask": torch.ones_like(tokens)[None],
             "position_ids": send(layout.positions + self.first_position, device)[None],
             RUNS: Runs(layout, causal=self.causal, varlen=self.varlen),
@@ -64,6 +64,12 @@ def called_model(model: nn.Module) -> nn.Module:
     if isinstance(model, FullyShardedDataParallel):
         wrapped = model.module
     return model if wrapped is None else called_model(wrapped)
+
+
+def embedding_rows(model: nn.Module) -> int:
+    """The size of the input vocabulary, also where PEFT has wrapped the embeddings."""
+    layers = stock_model(model).get_input_embeddings().modules()
+    return next(layer.num_embeddings for layer in layers if hasattr(layer, "num_embeddings"))
 
 
 def device_of(model: nn.Module) -> torch.device:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from snugpack.attention.call import Fit, device_of, inspecting, stock_model
+from snugpack.attention.call import Fit, device_of, embedding_rows, inspecting, stock_model
 from snugpack.attention.hook import RUNS
 from snugpack.attention.rule import Unpackable
 from snugpack.errors import say_once
@@ -40,7 +40,7 @@ def probe_paths(model: nn.Module) -> list[Path]:
     """Five paths of ordinary tokens: a lone one, a repeat of it, and three with a common start."""
     stock = stock_model(model)
     special = getattr(stock.config.get_text_config(), "pad_token_id", None)
-    ordinary = [token for token in range(min(stock.get_input_embeddings().num_embeddings, 1000)) if token != special]
+    ordinary = [token for token in range(min(embedding_rows(model), 1000)) if token != special]
     t = np.random.default_rng(0).choice(ordinary[len(ordinary) // 4 :], 26)
     rows = t[:5], t[:5], t[5:10], np.r_[t[5:8], t[10:18]], np.r_[t[5:7], t[18:26]]
     return [Path(row, np.arange(len(row)), row) for row in rows]
@@ -59,8 +59,8 @@ class _Trial:
 
     def check_architecture(self) -> Fit:
         fits = [Fit(causal=self.causal)]
-        if pad_id := getattr(stock_model(self.model).config.get_text_config(), "pad_token_id", None):
-            fits += [Fit(causal=self.causal, first_position=2)] if pad_id == 1 else []  # as RoBERTa counts
+        if getattr(stock_model(self.model).config.get_text_config(), "pad_token_id", None) == 1:
+            fits.append(Fit(causal=self.causal, first_position=2))  # RoBERTa counts from after its pad token
         error, fit = min(((self.error(fit, self.forest), fit) for fit in fits), key=self._rank)
         if not self.layers:
             raise Unpackable("it does not use transformers' attention interface")

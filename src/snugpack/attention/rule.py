@@ -37,10 +37,11 @@ class Rule:
 def read_rule(mask_function: Callable[..., Tensor], size: int | None) -> Rule:
     """Name the rule behind a transformers mask function by asking it about the places where rules differ."""
     rules = [Rule(), Rule(causal=False)]
-    places = [(0, 0), (0, 1), (1, 0), (1 << 20, 0)]
+    places = [(0, 0), (0, 1), (1, 0), (1 << 20, 0), (1 << 20, 1 << 19)]
     if size:
         rules += [Rule(window=size), Rule(chunk=size), Rule(False, window=size + 1), Rule(False, window=size)]
         places += [(size - 1, 0), (size, 0), (size + 1, 0), (size, 1), (size, size - 1), (0, size), (0, size + 1)]
+        places += [(2 * size + 1, key) for key in (0, 1, size + 1, size + 2)]
     queries, keys = torch.tensor(places).unbind(1)
     zero = torch.tensor(0)
     answers = torch.tensor([bool(mask_function(zero, zero, q, k)) for q, k in zip(queries, keys, strict=True)])

@@ -9,7 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from snugpack.attention.call import Fit, called_model, device_of, inspecting, replaced_forward, send, stock_model
+from snugpack.attention.call import (
+    Fit,
+    called_model,
+    device_of,
+    embedding_rows,
+    inspecting,
+    replaced_forward,
+    send,
+    stock_model,
+)
 from snugpack.attention.hook import RUNS, attach_for_recomputation
 from snugpack.attention.probe import probe
 from snugpack.errors import SnugpackError, say_once
@@ -45,7 +54,7 @@ class Reader:
         self, model: nn.Module, inputs: dict[str, Any], layout: Layout, weights: np.ndarray | None
     ) -> tuple[Tensor, Any]:
         reads = layout.reads
-        _check_ids(layout.tokens, stock_model(model).get_input_embeddings().num_embeddings, "input_ids")
+        _check_ids(layout.tokens, embedding_rows(model), "input_ids")
         _check_ids(reads.targets, self.vocabulary, "labels")
 
         def select(values: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -87,8 +96,7 @@ def reader_for(model: nn.Module, *, causal: bool = True, packed: bool = True) ->
     """Probe the model once for each device and precision, and say so if it has to be padded."""
     stock, device = stock_model(model), device_of(model)
     _refuse_other_kinds(model)
-    size = stock.get_input_embeddings().num_embeddings
-    key = (causal, packed, size, device, stock.dtype, torch.is_autocast_enabled(device.type))
+    key = (causal, packed, embedding_rows(model), device, stock.dtype, torch.is_autocast_enabled(device.type))
     known = _READERS.setdefault(called_model(model), {})
     if key not in known:
         fit = probe(model, causal=causal) if packed else Fit(causal=causal, obstacle="packing.mode is off")

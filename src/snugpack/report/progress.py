@@ -37,9 +37,11 @@ class ProgressBar(TrainerCallback):
         if "loss" not in logs:
             return
         text = f"loss {logs['loss']:.4f}"
+        for unit in "tokens", "pixels":
+            if speed := logs.get(f"real_{unit}_per_second"):
+                text += f"  {speed:,.0f} real {unit}/s"
         if "work_saved" in logs:
-            unit = "pixels" if "real_pixels_per_second" in logs else "tokens"
-            text += f"  {logs[f'real_{unit}_per_second']:,.0f} real {unit}/s  {logs['work_saved']:.0%} of work saved"
+            text += f"  {logs['work_saved']:.0%} of work saved"
         self._bar.update(self._task, description=text)
         due = time.monotonic() - self._printed > _QUIET_SECONDS or state.global_step == state.max_steps
         if self._bar.disable and due:

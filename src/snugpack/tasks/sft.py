@@ -13,6 +13,7 @@ from snugpack.data import store
 from snugpack.data.text import Stream, open_reading
 from snugpack.errors import logger
 from snugpack.objectives.text import TextObjective
+from snugpack.settings.model import Model
 from snugpack.settings.recipe import Recipe
 from snugpack.tasks.folder import whole_files
 from snugpack.tasks.job import Job, Preview
@@ -53,8 +54,10 @@ def job(recipe: Recipe, args: TrainingArguments) -> Job:
 def text_job(recipe: Recipe, args: TrainingArguments, text: Text, objective: TextObjective) -> Job:
     for rows in filter(None, (text.train, text.eval)):
         objective.extent(rows, args.device.type).check(recipe.packing.budget, objective.unit)
+    base = models.load_base(recipe.model, args)
+    models.keep_unnamed_base(base, recipe.model, args)
     return Job(
-        model=models.load_model(recipe.model, args),
+        model=models.add_lora(base, recipe.model.lora),
         objective=objective,
         train=text.train,
         eval=text.eval,
@@ -67,11 +70,16 @@ def _finish(recipe: Recipe, text: Text, objective: TextObjective, trainer: Train
     figures: dict[str, Any] = {"packed": not objective.padded}
     if isinstance(text.train, Stream):
         text.train.reading.report()
-    if recipe.model.lora.merge:
-        with whole_files(folder) as staging:
-            if trainer.args.should_save:
-                models.merged_model(recipe.model, folder).save_pretrained(staging / "merged")
-                if text.tokenizer is not None:
-                    text.tokenizer.save_pretrained(staging / "merged")
-        figures["merged"] = str(folder / "merged")
-    return figures
+    return figures | save_merged(recipe.model, trainer, folder)
+
+
+def save_merged(settings: Model, trainer: Trainer, folder: Path) -> dict[str, Any]:
+    """With ``model.lora.merge``, also save the adapter in ``folder`` merged into its base."""
+    if not settings.lora.merge:
+        return {}
+    with whole_files(folder) as staging:
+        if trainer.args.should_save:
+            models.merged_model(settings, folder).save_pretrained(staging / "merged")
+            if trainer.processing_class is not None:
+                trainer.processing_class.save_pretrained(staging / "merged")
+    return {"merged": str(folder / "merged")}

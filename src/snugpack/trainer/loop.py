@@ -119,7 +119,7 @@ class Trainer(transformers.Trainer):
         figures, work, self.budget = engine.run_step(step)
         loss = figures.pop("loss")
         self._figures.add(steps=1 / step.processes, **figures)
-        self._work.add(real=work.real, computed=work.computed, padded=work.padded or work.real)
+        self._work.add(real=work.real, computed=work.computed, padded=work.padded or 0)
         inputs.update(_counted(work.real))
         return loss.to(self.args.device) * step.processes  # the stock loop logs the mean over processes
 
@@ -128,7 +128,8 @@ class Trainer(transformers.Trainer):
             logs.update(_means(self._figures.take()))
             now = time.perf_counter()
             logs[f"real_{self._objective.unit}_per_second"] = work["real"] / (now - self._clock)
-            logs["work_saved"] = 1 - work["computed"] / max(work["padded"], 1)
+            if work["padded"]:
+                logs["work_saved"] = 1 - work["computed"] / work["padded"]
             self._clock = now
         super().log(logs, *args, **kwargs)
 
