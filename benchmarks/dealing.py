@@ -40,8 +40,16 @@ def simulate(pool: list[Path], processes: int, grouped: bool) -> dict[str, float
         seconds = time.perf_counter() - started
         tree, even_share = loads(paths, hands, True), find_prefixes(paths).cost() / processes
         evenness = [load.mean() / load.max() for load in (in_order, flat, tree)]
-        rows.append([*evenness, tree.max() / flat.max(), tree.max() / even_share, 1000 * seconds])
-    names = ("in order", "flat", "tree", "busiest, tree/flat", "busiest/even share", "ms")
+        rows.append(
+            [
+                *evenness,
+                tree.max() / max(map(len, paths)),
+                tree.max() / flat.max(),
+                tree.max() / even_share,
+                1000 * seconds,
+            ]
+        )
+    names = ("in order", "flat", "tree", "busiest/longest sample", "busiest, tree/flat", "busiest/even share", "ms")
     return dict(zip(names, np.mean(rows, axis=0).tolist(), strict=True))
 
 

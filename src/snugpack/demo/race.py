@@ -32,6 +32,7 @@ def race(folder: Path | None, steps: int) -> dict[str, Any]:
     examples = [Plain(plan["prompt"], json.dumps(plan["completion"])) for plan in plans]
     tokenizer = _tokenizer([f"{example.prompt}{example.completion}" for example in examples])
     encoder = Encoder(tokenizer, len(tokenizer))
+    encoder.read_ahead(examples)
     rows = [as_row(encoder.parts(example), branches=True) for example in examples]
     seconds, losses = {}, {}
     for name, kind in ("padded", transformers.Trainer), ("packed", Trainer):
