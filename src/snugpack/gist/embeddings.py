@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from snugpack.attention.call import embedding_rows
 from snugpack.gist.scheme import Scheme
 
 
@@ -13,7 +14,7 @@ def add_rows(model: Any, scheme: Scheme) -> None:
     from peft.utils.integrations import gather_params_ctx  # does nothing unless ZeRO-3 has sharded the weights
 
     old, size = min(scheme.tokens), max(scheme.tokens) + 1
-    if size > (rows := model.get_input_embeddings().num_embeddings):
+    if size > (rows := embedding_rows(model)):
         model.resize_token_embeddings(size, mean_resizing=False)
     for layer in _layers(model):
         for parameter in layer.parameters(recurse=False):

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from transformers import TrainingArguments
@@ -17,15 +16,15 @@ from snugpack.gist.layout import Layout
 from snugpack.gist.samples import GistObjective, Rows, find_limit
 from snugpack.gist.scheme import add_scheme, read_scheme
 from snugpack.gist.splits import training_cases
-from snugpack.models import add_lora, load_base, load_config, load_tokenizer, merged_model
+from snugpack.models import add_lora, keep_unnamed_base, load_base, load_config, load_tokenizer
 from snugpack.settings.gist import Gist
 from snugpack.settings.model import Model
 from snugpack.settings.recipe import Recipe
-from snugpack.tasks.folder import starting_point, whole_files
+from snugpack.tasks.folder import starting_point
 from snugpack.tasks.job import Job, Preview
 from snugpack.tasks.preview import text_preview
+from snugpack.tasks.sft import save_merged
 from snugpack.tasks.text import Text
-from snugpack.trainer import Trainer
 
 
 def defaults(recipe: Recipe) -> dict[str, Any]:
@@ -61,27 +60,10 @@ def job(recipe: Recipe, args: TrainingArguments) -> Job:
         if hasattr(model, "peft_config"):
             raise SnugpackError(f"{recipe.model.name} is an adapter without gist tokens. Start from a merged model.")
         add_rows(model, scheme)
-    if recipe.model.lora.rank and not hasattr(model, "peft_config") and not recipe.model.quantize:
-        _keep_unnamed_base(model, recipe.model, args)
+    keep_unnamed_base(model, recipe.model, args)
     model = add_lora(model, recipe.model.lora, trainable_token_indices=trainable_rows(model, scheme))
-    finish = partial(_merge, recipe.model) if recipe.model.lora.merge else None
+    finish = partial(save_merged, recipe.model)
     return Job(model=model, objective=objective, train=train, eval=held, tokenizer=tokenizer, finish=finish)
-
-
-def _keep_unnamed_base(model: Any, settings: Model, args: TrainingArguments) -> None:
-    """An adapter finds its base by name, and no name leads to random or reshaped weights unless they are saved."""
-    if settings.init == "random" or settings.config:
-        model.name_or_path = str(Path(args.output_dir, "base").absolute())
-        model.save_pretrained(model.name_or_path, is_main_process=args.should_save)
-
-
-def _merge(settings: Model, trainer: Trainer, folder: Path) -> dict[str, Any]:
-    with whole_files(folder) as staging:
-        if trainer.args.should_save:
-            merged: Any = merged_model(replace(settings, config={}), folder)
-            merged.save_pretrained(staging / "merged")
-            trainer.processing_class.save_pretrained(staging / "merged")
-    return {"merged": str(folder / "merged")}
 
 
 def _samples(recipe: Recipe, args: TrainingArguments) -> tuple[GistObjective, Rows, Rows | None, bool]:
