@@ -160,6 +160,14 @@ def test_trainer_repeats_the_stock_classification_run_and_predicts_in_input_orde
     np.testing.assert_allclose(ours.predict(unlabelled).predictions, stock.predict(unlabelled).predictions, atol=1e-4)
 
 
+def test_trainer_takes_a_plain_list_whose_labels_are_classes(tmp_path):
+    model, rows = tiny_encoder("distilbert", Classifier, num_labels=3), classed_rows(8)
+    expected = mean_loss(model, rows).item()
+    listed = [{"input_ids": row["input_ids"], "labels": row["label"]} for row in rows]
+    trainer = snugpack.Trainer(model, arguments(tmp_path, max_steps=1), train_dataset=listed)
+    assert trainer.train().training_loss == pytest.approx(expected, rel=1e-5)
+
+
 @pytest.mark.parametrize("name", ENCODERS)
 def test_packed_logits_come_in_input_order_and_leave_the_model_as_stock(name):
     model, rows = tiny_encoder(name, Classifier, num_labels=3), sentence_pairs(15)

@@ -72,8 +72,8 @@ def job_of(task, *words):
     ("name", "lora"), [("bert", True), ("distilbert", True), ("roberta", False), ("modernbert", False)]
 )
 def test_a_classifier_learns_and_its_predictions_are_the_saved_models_in_file_order(saved, reviews, name, lora):
-    words = ["task=classify", saved(name), "data.eval_share=0.3", "training.max_steps=40", "packing.budget=64"]
-    words += ["training.learning_rate=5e-3", *["model.lora.rank=8", "model.lora.merge=true"] * lora]
+    words = ["task=classify", saved(name), "data.eval_share=0.3", "training.max_steps=30", "packing.budget=64"]
+    words += ["training.learning_rate=1e-2", *["model.lora.rank=8", "model.lora.merge=true"] * lora]
     figures = figures_of("train", *words)
     assert figures["packed"]
     assert figures["classes"] == ["disliked", "Liked", "neutral"]

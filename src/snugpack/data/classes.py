@@ -1,6 +1,8 @@
 """A classifier's labels: from what people write to the numbers that the loss takes."""
 
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -14,6 +16,7 @@ _LONGEST_LABEL = 1000  # characters
 _WHOLE = re.compile(r"([+-]?[0-9]{1,18})(\.0*)?")
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _FRACTION = re.compile(r"[+-]?[0-9]*[.,][0-9]+")
+_MISSING = re.compile(r"nan|n/?a|null|-?inf(inity)?|#.*", re.IGNORECASE)
 
 Where = Callable[[int], str]
 """Names the row of a label."""
@@ -27,7 +30,7 @@ def label_text(row: Row, name: str) -> str:
     text = row.as_text(value).strip()
     if not 0 < len(text) <= _LONGEST_LABEL:
         row.fail(f"{name} must have 1 to {_LONGEST_LABEL:,} characters. Mend it, or remove the row.")
-    return str(int(whole[1])) if (whole := _WHOLE.fullmatch(text)) else text
+    return str(int(whole[1])) if (whole := _WHOLE.fullmatch(unicodedata.normalize("NFKC", text))) else text
 
 
 def find_classes(labels: Sequence[str], where: Where) -> list[str]:
@@ -43,7 +46,14 @@ def find_classes(labels: Sequence[str], where: Where) -> list[str]:
         raise SnugpackError(f"{len(classes):,} classes are over the limit of {MOST_CLASSES:,}. Is it the right column?")
     if all(_WHOLE.fullmatch(name) for name in classes):
         return sorted(classes, key=int)
-    if all(_NUMBER.fullmatch(name.replace(",", ".")) for name in classes):
+    counts = Counter(labels)
+    words = [name for name in classes if not _NUMBER.fullmatch(name.replace(",", "."))]
+    if 2 * sum(counts[word] for word in words) < len(labels):
+        for word in (word for word in words if counts[word] == 1 or _MISSING.fullmatch(word)):
+            raise SnugpackError(
+                f"{where(labels.index(word))}: the label {word} stands among numbers. Mend it, or remove the row."
+            )
+    if not words:
         for name in filter(_FRACTION.fullmatch, classes):
             raise SnugpackError(
                 f"{where(labels.index(name))}: the label {name} is a fraction, not a class. "

@@ -44,11 +44,11 @@ class Passages(store.Store):
         )
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return *super().__getstate__(), self.targets
+        return *super().__getstate__(), self.masking, self.targets
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        super().__setstate__(state[:-1])
-        self.targets = state[-1]
+        super().__setstate__(state[:-2])
+        self.masking, self.targets = state[-2:]
 
     def parts(self, index: int) -> list[Part]:
         """The sample with the labels of the first epoch."""

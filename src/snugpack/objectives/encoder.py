@@ -1,8 +1,7 @@
 """What masked language modelling and classification have in common."""
 
 from collections.abc import Mapping
-from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -22,7 +21,7 @@ class EncoderObjective(TextObjective):
     """Samples are ``Passage`` objects, and every token of a sample sees every other."""
 
     per_token: ClassVar[bool]  # whether a row has a label for each token, or one for all
-    unlabelled: ClassVar[str]  # what to say of a row that has none
+    unlabelled: str | None  # what to say of a row that has none, unless the objective makes its own
 
     def __init__(self, packing: Packing, *, collator: Collator | None = None) -> None:
         if packing.order == "grouped":
@@ -43,17 +42,32 @@ class EncoderObjective(TextObjective):
         return pad_passages(self.collate(rows), self.pad_id, per_token=self.per_token)
 
     def extent(self, dataset: Any, device: str) -> Extent:
-        """Tokenised rows are measured without the collator, whose random masks must stay those of the stock run."""
-        measuring = copy(self)
-        if hasattr(dataset, "__len__") and len(dataset) and isinstance(row := dataset[0], Mapping):
-            measuring.collator = None if "input_ids" in row else copy(self.collator)
-        return TextObjective.extent(measuring, dataset, device)
+        table = getattr(dataset, "format", {}).get("type", "custom") != "custom"  # measured by column, which is quick
+        if hasattr(dataset, "__len__") and not hasattr(dataset, "lengths") and not table:
+            dataset = _TokensOnly(dataset)
+        return super().extent(dataset, device)
 
     def plan(self, step: Step) -> Work:
-        if any(passage.label is None and passage.row is None for passage in step.samples):
+        if self.unlabelled and any(passage.label is None for passage in step.samples):
             raise SnugpackError(self.unlabelled)
         # An encoder's stock evaluation loss is each process's own mean, not one over the tokens of all.
         return replace(super().plan(step), supervised=None)
+
+
+@dataclass(frozen=True)
+class _TokensOnly:
+    """A data set without its labels, which need not be one for each token."""
+
+    rows: Any
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Any:
+        row = self.rows[index]
+        if not isinstance(row, Mapping) or "input_ids" not in row:
+            return row
+        return {name: row.get(name) for name in ("input_ids", "attention_mask")}
 
 
 def further_inputs(one_pass: TextPass, fit: Fit, device: torch.device) -> dict[str, Tensor]:

@@ -16,16 +16,17 @@ from snugpack.plan.masking import Masking
 from snugpack.plan.sample import IGNORE, Sample
 from snugpack.settings.packing import Packing
 
+_UNLABELLED = "A row has no labels. To mask it, give data_collator=DataCollatorForLanguageModeling(tokenizer)."
+
 
 class MlmObjective(EncoderObjective):
     """Rows that come with labels, their own or a collator's, are already masked. ``masking`` does the others."""
 
     per_token = True
-    unlabelled = "A row has no labels. To mask it, give data_collator=DataCollatorForLanguageModeling(tokenizer)."
 
     def __init__(self, packing: Packing, *, collator: Collator | None = None, masking: Masking | None = None) -> None:
         super().__init__(packing, collator=collator)
-        self.masking = masking
+        self.masking, self.unlabelled = masking, None if masking else _UNLABELLED
 
     def samples(self, collated: Sequence[Passage], *, epoch: int, training: bool) -> Sequence[Sample]:
         # Evaluation always asks the same questions, so that its losses can be compared.

@@ -63,7 +63,8 @@ def save_merged(recipe: Recipe, trainer: Trainer, folder: Path, **loading: Any) 
         return {}
     with whole_files(folder) as staging:
         if trainer.args.should_save:
-            models.merged_model(recipe.model, folder, **loading).save_pretrained(staging / "merged")
+            merged: Any = models.merged_model(recipe.model, folder, **loading)
+            merged.save_pretrained(staging / "merged")
             if trainer.processing_class is not None:
                 trainer.processing_class.save_pretrained(staging / "merged")
     return {"merged": str(folder / "merged")}

@@ -21,7 +21,7 @@ def least_squares(histogram: Histogram, capacity: int, depth: int) -> Patterns:
     depth = min(depth, DEEPEST)
     cells = min(capacity, GRID)
     widths = np.arange(cells + 1) * capacity // cells
-    wanted = np.bincount(np.searchsorted(widths, histogram.sizes), histogram.counts, cells + 1)
+    wanted = np.bincount(np.searchsorted(widths, histogram.sizes), histogram.counts, cells + 1).astype(np.float64)
 
     # Every way to write the capacity as a + b + c with a >= b >= c, where 0 is no sample.
     b, c = np.tril_indices(cells // 2 + 1)
