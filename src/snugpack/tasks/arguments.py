@@ -13,7 +13,7 @@ from snugpack.models import best_precision
 from snugpack.settings.recipe import Recipe
 
 # Liger's fused losses would replace the model's forward, and logits are already computed in chunks.
-_LIGER_LAYERS = {"fused_linear_cross_entropy": False, "cross_entropy": False}
+LIGER_LAYERS = {"fused_linear_cross_entropy": False, "cross_entropy": False}
 
 
 def training_arguments(recipe: Recipe, defaults: dict[str, Any]) -> TrainingArguments:
@@ -31,7 +31,7 @@ def training_arguments(recipe: Recipe, defaults: dict[str, Any]) -> TrainingArgu
         and recipe.task in ("sft", "dpo", "gist")
         and not given.get("torch_compile")
     ):
-        values |= {"use_liger_kernel": True, "liger_kernel_config": _LIGER_LAYERS}
+        values |= {"use_liger_kernel": True, "liger_kernel_config": LIGER_LAYERS}
     if "WORLD_SIZE" in os.environ and not torch.cuda.is_available():
         values["use_cpu"] = True  # without it, each CPU process would train alone
     if recipe.wandb.run:

@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test gpu-check
+
+demo: .venv/.ready
+	$(BIN)/snugpack demo
+
+test: .venv/.ready-to-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# Uses whatever Python is active, and installs nothing.
+gpu-check:
+	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu_check
+
+.venv/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable .
+	touch $@
+
+.venv/.ready-to-test: .venv/.ready
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[test]"
+	touch $@

@@ -1,0 +1,24 @@
+"""The CUDA tests and the GPU benchmark, with no network and no optional package.
+
+make gpu-check
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+
+def main() -> None:
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1"}
+    # Only these files are collected, since others import optional packages.
+    tests = [str(path) for path in sorted(Path("tests").rglob("test_*.py")) if "mark.cuda" in path.read_text("utf-8")]
+    commands = ["pytest", "-q", "-m", "cuda", *tests], ["benchmarks.gpu_speed"]
+    codes = [
+        subprocess.run([sys.executable, "-m", *words], env=environment, check=False).returncode for words in commands
+    ]
+    sys.exit(max(codes))
+
+
+if __name__ == "__main__":
+    main()
