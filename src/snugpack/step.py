@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from transformers import GenerationMixin
 
-from snugpack.attention.call import device_of, send
+from snugpack.attention.call import device_of, send, stock_model
 from snugpack.data.collate import collate_rows
 from snugpack.errors import SnugpackError
 from snugpack.objectives.protocol import Step
@@ -64,6 +65,8 @@ def logprobs(model: nn.Module, samples: Iterable[Any], *, packing: Packing = _DE
 
 
 def _start(model: nn.Module, samples: Iterable[Any], packing: Packing) -> tuple[TextObjective, list[Sample], int]:
+    if not isinstance(stock := stock_model(model), GenerationMixin):
+        raise SnugpackError(f"{type(stock).__name__} is not a causal language model. Train it with snugpack.Trainer.")
     objective = TextObjective(packing)
     objective.refuse_inputs_of(model)
     if isinstance(samples, Mapping):

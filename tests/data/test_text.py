@@ -59,6 +59,7 @@ ASKED = "<s><|start|>user\n{}<|stop|>\n<|start|>assistant\n[{}<|stop|>]"
         ),
         ({"instruction": "a", "input": "b", "output": "c", "text": "d"}, ASKED.format("a\n\nb", "c")),
         ({"instruction": "a", "input": "", "output": "c"}, ASKED.format("a", "c")),
+        ({"instruction": "a", "input": float("nan"), "output": "c"}, ASKED.format("a", "c")),
         ({"prompt": chat("a"), "completion": chat("a", "b")[1:]}, ASKED.format("a", "b")),
         ({"messages": json.dumps(chat([{"type": "text", "text": "a"}], "b"))}, ASKED.format("a", "b")),
         ({"conversations": [{"from": "Human", "value": "a"}, {"from": "gpt", "value": "b"}]}, ASKED.format("a", "b")),

@@ -101,6 +101,15 @@ def test_other_ways_to_set_up_a_run_change_nothing(tmp_path, form):
     assert 0 < graphs < 20 if form == "compiled" else graphs == 0
 
 
+@pytest.mark.parametrize("order", ["trainer", "grouped"])
+def test_a_users_collator_never_sees_unused_columns(tmp_path, order):
+    seen = set()
+    rows = datasets.Dataset.from_list([{**row, "text": "left over"} for row in random_rows(5)])
+    options = {"train_dataset": rows, "data_collator": lambda rows: seen.update(*rows) or padding_collator(rows)}
+    packed_trainer(arguments(tmp_path), packing=Packing(order=order), **options).train()
+    assert seen == {"input_ids", "labels"}
+
+
 def test_a_stream_gives_the_stock_run(tmp_path):
     stream = datasets.Dataset.from_list(random_rows(22)).to_iterable_dataset()
     expected = trained(stock_trainer(arguments(tmp_path, max_steps=5), train_dataset=stream))
@@ -109,8 +118,10 @@ def test_a_stream_gives_the_stock_run(tmp_path):
 
 def test_packs_are_split_although_unused_columns_are_removed(tmp_path, steps):
     packs = datasets.Dataset.from_list([{"input_ids": [5, 6, 7, 8, 9], "seq_lengths": [2, 3]}])
-    packed_trainer(arguments(tmp_path, num_train_epochs=1), train_dataset=packs).train()
+    trainer = packed_trainer(arguments(tmp_path, num_train_epochs=1), train_dataset=packs)
+    trainer.train()
     assert steps == [[(5, 6), (7, 8, 9)]]
+    assert next(iter(trainer.get_test_dataloader(packs)))["input_ids"].tolist() == [[5, 6, 0], [7, 8, 9]]
 
 
 def test_grouped_steps_hold_each_sample_once_an_epoch_and_differ_between_epochs(tmp_path, steps):
@@ -182,6 +193,6 @@ def test_a_subclasss_own_loss_is_refused(tmp_path):
 
 def test_a_sample_over_the_budget_stops_the_run_before_its_first_step(tmp_path, steps):
     rows = [*random_rows(30), {"input_ids": [5] * 60}]
-    with pytest.raises(SnugpackError, match="row 30 of the data set: 60 tokens, over packing.budget=50"):
+    with pytest.raises(SnugpackError, match=r"row 30 of the data set: 60 tokens, over packing\.budget=50"):
         packed_trainer(arguments(tmp_path), train_dataset=rows, packing=Packing(budget=50)).train()
     assert not steps

@@ -32,17 +32,17 @@ class Fit:
     def inputs(self, layout: Layout, device: torch.device) -> dict[str, Any]:
         """The model's keyword arguments for a pass. A forest needs ``attached`` around the call."""
         tokens = send(layout.tokens, device)
-        cache = {"use_cache": False} if self.causal else {}
+        options = {"return_dict": True, "use_cache": False} if self.causal else {"return_dict": True}
         if isinstance(layout, Padded):
             mask = np.arange(layout.tokens.shape[1]) < layout.lengths[:, None]
-            return {"input_ids": tokens, "attention_mask": send(mask.astype(np.int64), device), **cache}
+            return {"input_ids": tokens, "attention_mask": send(mask.astype(np.int64), device), **options}
         return {
             "input_ids": tokens[None],
             # Runs keep samples apart. Given a mask, transformers does not try to, and shows each layer's bare rule.
             "attention_mask": torch.ones_like(tokens)[None],
             "position_ids": send(layout.positions + self.first_position, device)[None],
             RUNS: Runs(layout, causal=self.causal, varlen=self.varlen),
-            **cache,
+            **options,
         }
 
 

@@ -1,6 +1,7 @@
 """One row of a user's file, and JSON that keeps every digit."""
 
 import json
+import math
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -43,6 +44,11 @@ def column_name(name: str) -> str:
     return name.strip().casefold()
 
 
+def _unless_nan(value: Any) -> Any:
+    """pandas writes an empty cell as NaN."""
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
 @dataclass(frozen=True, slots=True)
 class Row:
     """``fields`` has its names in lower case. ``number`` is the line for text formats, and counts from 1."""
@@ -55,7 +61,7 @@ class Row:
     def of(cls, fields: Any, file: str, number: int) -> "Row":
         if not isinstance(fields, dict):
             raise SnugpackError(f'{file}, row {number}: a row must be an object with named fields, such as "text".')
-        row = cls({column_name(name): value for name, value in fields.items()}, file, number)
+        row = cls({column_name(name): _unless_nan(value) for name, value in fields.items()}, file, number)
         if len(row.fields) != len(fields):
             row.fail("two fields have the same name, apart from letter case. Rename one.")
         return row

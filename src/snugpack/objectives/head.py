@@ -46,7 +46,7 @@ class Reader:
     def loss(self, model: nn.Module, layout: Layout, weights: np.ndarray) -> Tensor:
         """The negative log-likelihood, with one weight for each of ``layout.reads``."""
         loss, output = self._call(model, self.fit.inputs(layout, device_of(model)), layout, weights)
-        if (balance := output.get("aux_loss")) is not None:
+        if isinstance(balance := output.get("aux_loss"), Tensor):
             loss = loss + balance.to(loss.device) * router_coefficient(model) * float(weights.sum())
         return loss
 

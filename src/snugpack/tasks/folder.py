@@ -1,14 +1,18 @@
 """The output folder: never overwritten, and never left holding half a model."""
 
+import dataclasses
+import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+import yaml
 from accelerate import PartialState
 from transformers.trainer_utils import get_last_checkpoint
 
-from snugpack.errors import SnugpackError, logger
+from snugpack.errors import SnugpackError, say_once
 from snugpack.settings.recipe import Recipe
 from snugpack.trainer.checkpoint import STAGING
 
@@ -64,8 +68,18 @@ def starting_point(recipe: Recipe) -> tuple[Path, str | None]:
         return folder, last
     if is_used(folder) and ((folder / RESULTS).exists() or not (folder / RECIPE).exists()):
         raise SnugpackError(f"{folder} is not empty, and has no checkpoint. Choose another training.output_dir.")
-    logger.info(f"{folder} has no checkpoint yet, so the run starts from the beginning.")
+    say_once(f"{folder} has no checkpoint yet, so the run starts from the beginning.")
     return folder, None
+
+
+def write_recipe(recipe: Recipe, folder: Path) -> None:
+    def without_unset(section: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in section.items() if value is not None and value != {}}
+
+    fields = json.loads(json.dumps(dataclasses.asdict(recipe), default=str), object_hook=without_unset)
+    fields.setdefault("training", {})["output_dir"] = str(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / RECIPE).write_text(yaml.safe_dump(fields, sort_keys=False, allow_unicode=True), encoding="utf-8")
 
 
 @contextmanager

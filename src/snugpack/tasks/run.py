@@ -1,8 +1,8 @@
 """``snugpack train``, for any task."""
 
-import dataclasses
 import json
 import os
+import shutil
 import signal
 import threading
 from collections.abc import Iterator
@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import yaml
 from accelerate.utils import broadcast_object_list, gather_object
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainerControl, set_seed
 
@@ -18,25 +17,44 @@ from snugpack.errors import SnugpackError, logger
 from snugpack.report.progress import ProgressBar
 from snugpack.settings.recipe import Recipe, Wandb
 from snugpack.tasks.arguments import training_arguments
-from snugpack.tasks.folder import RECIPE, RESULTS, starting_point, whole_files
+from snugpack.tasks.folder import RESULTS, is_used, starting_point, whole_files, write_recipe
 from snugpack.tasks.job import Job, find_task
 from snugpack.trainer import Trainer
+from snugpack.trainer.engine import is_out_of_memory
 
 
 def run(recipe: Recipe) -> dict[str, Any]:
     """Train, save, and return the run's figures."""
-    task = find_task(recipe)
-    args = training_arguments(recipe, task.defaults(recipe))
+    args = training_arguments(recipe, find_task(recipe).defaults(recipe))
     folder, checkpoint = broadcast_object_list([starting_point(recipe)])[0]
     args.output_dir = str(folder)
     _tell_wandb(recipe.wandb)
+    new, interrupt = not is_used(folder), _Interrupt()
+    try:
+        return _run(recipe, args, checkpoint, interrupt)
+    except (SnugpackError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not is_out_of_memory(error):
+            raise
+        if new and args.should_save and not interrupt.stepped:  # a refused run leaves its folder free
+            shutil.rmtree(folder, ignore_errors=True)
+        if isinstance(error, SnugpackError):
+            raise
+    raise SnugpackError(
+        "Out of memory outside any pass: the weights and optimiser state alone do not fit. "
+        "These help: LoRA (model.lora.rank=16), model.quantize=4bit, or a smaller model."
+    )
+
+
+def _run(recipe: Recipe, args: Any, checkpoint: str | None, interrupt: "_Interrupt") -> dict[str, Any]:
+    folder, bar = Path(args.output_dir), ProgressBar()
     set_seed(args.seed)  # for weights that start at random
-    job = task.job(recipe, args)
+    job = find_task(recipe).job(recipe, args)
     if job.eval is None and args.eval_strategy != "no":
         raise SnugpackError("training.eval_strategy needs samples to evaluate. Set data.eval or data.eval_share.")
     args.eval_on_start = job.eval is not None and recipe.training.get("eval_on_start", checkpoint is None)
-    bar, interrupt = ProgressBar(), _Interrupt()
-    trainer = _trainer(recipe, job, args, [*job.callbacks, bar, interrupt, _WriteRecipe(recipe, folder)])
+    if args.should_save:
+        write_recipe(recipe, folder)
+    trainer = _trainer(recipe, job, args, [*job.callbacks, bar, interrupt])
     try:
         with interrupt.listening():
             metrics = trainer.train(checkpoint).metrics
@@ -98,28 +116,11 @@ def _tell_wandb(wandb: Wandb) -> None:
     os.environ.update({f"WANDB_{name}": value for name, value in names.items() if value})
 
 
-class _WriteRecipe(TrainerCallback):
-    """Not before the first step has worked, so that a refused run leaves its folder free."""
-
-    def __init__(self, recipe: Recipe, folder: Path) -> None:
-        self._recipe, self._path, self._written = recipe, folder / RECIPE, False
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if args.should_save and not self._written:
-            fields = json.loads(json.dumps(dataclasses.asdict(self._recipe), default=str), object_hook=_without_unset)
-            self._path.write_text(yaml.safe_dump(fields, sort_keys=False, allow_unicode=True), encoding="utf-8")
-            self._written = True
-
-
-def _without_unset(section: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in section.items() if value is not None and value != {}}
-
-
 class _Interrupt(TrainerCallback):
     """Ctrl-C finishes the step and saves a checkpoint. A second one stops at once."""
 
     def __init__(self) -> None:
-        self._asked = self.stopped = False
+        self._asked = self.stepped = self.stopped = False
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -139,5 +140,6 @@ class _Interrupt(TrainerCallback):
         os.write(2, b"\nFinishing this step and saving a checkpoint. Ctrl-C again stops at once.\n")
 
     def on_step_end(self, args: Any, state: Any, control: TrainerControl, **_: Any) -> None:
+        self.stepped = True
         if any(gather_object([self._asked])) and state.global_step < state.max_steps:
             self.stopped = control.should_save = control.should_training_stop = True

@@ -31,6 +31,11 @@ class Engine:
         self.objective, self.accelerator = objective, accelerator
         self.sharded = accelerator.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED)
         with accelerator.autocast():
+            try:
+                return objective.prepare(self.model)
+            except torch.OutOfMemoryError:
+                pass  # the failed call's tensors go only with the exception
+            self.release()
             objective.prepare(self.model)
 
     def run_step(self, step: Step) -> tuple[dict[str, Tensor], Work, int]:

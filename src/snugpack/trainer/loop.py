@@ -12,7 +12,7 @@ import transformers
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers.trainer_utils import get_last_checkpoint
+from transformers.trainer_utils import get_last_checkpoint, has_length
 
 from snugpack.attention.call import stock_model
 from snugpack.errors import logger, say_once
@@ -83,7 +83,7 @@ class Trainer(transformers.Trainer):
         schedule = None if dataset is None else self._objective.schedule(dataset, step_size(args), order_seed(args))
         if schedule is not None:
             return scheduled_loader(dataset, schedule, self._epoch, Collator(self._objective.collate), args)
-        with self._collating():
+        with self._collating(packed=True):
             return super().get_train_dataloader()
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, None]:
@@ -134,17 +134,20 @@ class Trainer(transformers.Trainer):
         super().log(logs, *args, **kwargs)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
-        if self.compute_metrics is not None and not self.args.prediction_loss_only:
-            return super().get_eval_dataloader(eval_dataset)  # metrics want every logit, so the stock path serves them
-        with self._collating():
+        # Metrics want every logit, so the stock path serves them.
+        with self._collating(packed=self.compute_metrics is None or self.args.prediction_loss_only):
             return super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> DataLoader:
+        with self._collating(packed=False):
+            return super().get_test_dataloader(test_dataset)
 
     def evaluation_loop(
         self, dataloader: DataLoader, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any
     ) -> Any:
         if not self.is_in_train:
             self._engine = None
-        self._eval_budget = self.budget or self._measure(dataloader.dataset).ceiling
+        self._eval_budget = self.budget or self._measure(dataloader.dataset if has_length(dataloader) else []).ceiling
         output = super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
         figures = _means(self._eval_figures.take())
         output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in figures.items()})
@@ -189,10 +192,11 @@ class Trainer(transformers.Trainer):
         return extent
 
     @contextmanager
-    def _collating(self) -> Iterator[None]:
-        """Have the stock code build its loader around our collator. Only a user's collator needs columns removed."""
+    def _collating(self, *, packed: bool) -> Iterator[None]:
+        """Have the stock code build a loader of samples, if ``packed``. Only a user's collator needs columns removed."""
         before = self.data_collator, self.args.remove_unused_columns
-        self.data_collator = Collator(self._objective.collate)
+        if packed:
+            self.data_collator = Collator(self._objective.collate)
         self.args.remove_unused_columns &= self._own_collator is not None
         try:
             yield
