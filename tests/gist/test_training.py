@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from snugpack.gist.embeddings import add_rows
 from snugpack.gist.model import load_checkpoint
@@ -49,6 +50,7 @@ def test_under_lora_the_new_rows_train_and_the_old_ones_stay(train, bases, base)
         load_base(Model(name=str(bases[base]))),
         load_checkpoint(Model(name=f"{out}/merged"), Gist()),
     )
+    assert all("lora_" in name or "trainable_tokens" in name for name in load_file(out / "adapter_model.safetensors"))
     for name in "model.embed_tokens.weight", "lm_head.weight":
         old, new = before.get_parameter(name), after.get_parameter(name).cpu()
         assert torch.equal(new[: len(old)], old.float())

@@ -1,11 +1,14 @@
 """Rows for the gist tokens in a model's input and output embeddings."""
 
+from functools import partial
 from typing import Any
 
 import torch
 
 from snugpack.attention.call import embedding_rows
 from snugpack.gist.scheme import Scheme
+from snugpack.models import add_lora
+from snugpack.settings.model import Lora
 
 
 @torch.no_grad()
@@ -17,17 +20,20 @@ def add_rows(model: Any, scheme: Scheme) -> None:
     if size > (rows := embedding_rows(model)):
         model.resize_token_embeddings(size, mean_resizing=False)
     for layer in _layers(model):
-        for parameter in layer.parameters(recurse=False):
-            with gather_params_ctx(parameter):
-                parameter[scheme.tokens] = parameter[: min(old, rows)].mean(0, dtype=torch.float32).to(parameter.dtype)
+        with gather_params_ctx(weight := layer.weight):
+            weight[scheme.tokens] = weight[: min(old, rows)].mean(0, dtype=torch.float32).to(weight.dtype)
 
 
-def trainable_rows(model: Any, scheme: Scheme) -> dict[str, list[int]]:
-    """PEFT's ``trainable_token_indices``, so that the new rows learn under LoRA too."""
+def with_lora(model: Any, lora: Lora, scheme: Scheme) -> Any:
+    """The new rows train too. They are part of the adapter, so PEFT need not save whole embeddings with it."""
     layers = _layers(model)
-    return {name: scheme.tokens for name, module in model.named_modules() if module in layers}
+    rows = {name: scheme.tokens for name, module in model.named_modules() if module in layers}
+    model = add_lora(model, lora, trainable_token_indices=rows)
+    if hasattr(model, "peft_config"):
+        model.save_pretrained = partial(model.save_pretrained, save_embedding_layers=False)
+    return model
 
 
-def _layers(model: Any) -> list[torch.nn.Module]:
+def _layers(model: Any) -> list[Any]:
     inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
     return [inputs] if outputs is None or outputs.weight is inputs.weight else [inputs, outputs]

@@ -10,13 +10,13 @@ from transformers import TrainingArguments
 from snugpack.errors import SnugpackError
 from snugpack.gist.case import Case
 from snugpack.gist.documentation import cue_of
-from snugpack.gist.embeddings import add_rows, trainable_rows
+from snugpack.gist.embeddings import add_rows, with_lora
 from snugpack.gist.evaluation import compression
 from snugpack.gist.layout import Layout
 from snugpack.gist.samples import GistObjective, Rows, find_limit
 from snugpack.gist.scheme import add_scheme, read_scheme
 from snugpack.gist.splits import training_cases
-from snugpack.models import add_lora, keep_unnamed_base, load_base, load_config, load_tokenizer
+from snugpack.models import keep_unnamed_base, load_base, load_config, load_tokenizer
 from snugpack.settings.gist import Gist
 from snugpack.settings.model import Model
 from snugpack.settings.recipe import Recipe
@@ -61,7 +61,7 @@ def job(recipe: Recipe, args: TrainingArguments) -> Job:
             raise SnugpackError(f"{recipe.model.name} is an adapter without gist tokens. Start from a merged model.")
         add_rows(model, scheme)
     keep_unnamed_base(model, recipe.model, args)
-    model = add_lora(model, recipe.model.lora, trainable_token_indices=trainable_rows(model, scheme))
+    model = with_lora(model, recipe.model.lora, scheme)
     finish = partial(save_merged, recipe.model)
     return Job(model=model, objective=objective, train=train, eval=held, tokenizer=tokenizer, finish=finish)
 
