@@ -50,19 +50,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("file")
     parser.add_argument("--layers", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=5, help="timed, after one that warms up")
+    parser.add_argument("--steps", type=int, default=4, help="timed, after one that warms up")
     parser.add_argument("--gpu", action="store_true")
     options = parser.parse_args()
     tokenizer = harness.smol_tokenizer()
     layout = Layout(tokenizer, add_scheme(tokenizer, Gist(mode="hd")))
     cases = some(read_cases(options.file, Data(), split="train", seed=0), 8192)
-    everything = Rows(cases, layout, Limit(1500, "1,500 tokens"), rewrite=True)
+    limit = Limit(1500, "1,500 tokens")
+    everything = Rows(cases, layout, limit, rewrite=True)
     planner = GistObjective(Packing(order="grouped"), layout, reconstruct=0.1)
-    steps = [[everything[index] for index in step] for step in planner.schedule(everything, STEP, 0)(0)]
+    steps = planner.schedule(everything, STEP, 0)(0)
     for name, chosen in ("all steps", steps), ("the timed steps", steps[1 : options.steps + 1]):
-        works = [planner.plan(Step(samples=step, budget=2048)) for step in chosen]
+        works = [planner.plan(Step(samples=[everything[index] for index in step], budget=2048)) for step in chosen]
         print(f"Token ratio in {name}: {sum(w.real for w in works) / sum(w.computed for w in works):.2f}")
-    rows = [row for step in steps[: options.steps + 1] for row in step]
+    rows = Rows([cases[index] for step in steps[: options.steps + 1] for index in step], layout, limit, rewrite=True)
     results = {mode: harness.timed(partial(trainer, rows, layout, mode, options)) for mode in ("off", "auto")}
     harness.check_same_losses(results, 0.02 if options.gpu else 1e-4)
     for mode, result in results.items():

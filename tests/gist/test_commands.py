@@ -61,6 +61,26 @@ def test_python_calls_different_tools_in_one_batch(fluent, gist_file):
         model.compress({"name": "long", "description": "z " * 2000})
 
 
+@pytest.mark.parametrize("mode", ["blind", "off"])
+def test_an_adapters_gist_file_serves_it_after_reloading(train, tmp_path, mode):
+    folder = train("model.lora.rank=2", f"gist.mode={mode}")
+    model = GistModel.load(folder)
+    gists = model.compress([{"name": "now"}, *json.loads(TOOLS.read_text())])
+    gists.save(tmp_path / "gists")
+    asked = {"dialogues": ["a", "b"], "function": ["now", "book_table"], "max_new_tokens": 4}
+    assert GistModel.load(folder).call_batch(Gists.load(tmp_path / "gists"), **asked) == model.call_batch(
+        gists, **asked
+    )
+
+
+def test_convert_takes_the_shuffle_as_a_flag_or_as_a_setting(cli, tmp_path):
+    def written(*words):
+        cli("gist", "convert", EXAMPLES / "sgd", "--out", tmp_path, "--use_index", *words)
+        return (tmp_path / "dev.json").read_text()
+
+    assert written("--shuffle=sample") == written("shuffle=sample") != written()
+
+
 def test_no_preference_leaves_an_argument_out_and_missing_ones_are_listed():
     tool = read_tool(json.loads(TOOLS.read_text())[0]["function"], "")
     call = _call(tool.signature, json.dumps(dict.fromkeys(tool.signature.arguments, "dontcare")))

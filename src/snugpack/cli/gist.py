@@ -19,6 +19,7 @@ app = typer.Typer(help="Compress the documentation of tools into gist tokens.", 
 def convert(
     source: Annotated[Path, typer.Argument(metavar="SGD_DIR", help="The Schema-Guided Dialogue dataset, unpacked.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where train.json, dev.json and test.json go.")],
+    word: Annotated[Literal["shuffle=dialogue", "shuffle=sample"] | None, typer.Argument(hidden=True)] = None,
     dataset_name: Annotated[
         Literal["sgd", "sgd_x"], typer.Option("--dataset_name", help="sgd_x writes the folders v1 to v5.")
     ] = "sgd",
@@ -40,7 +41,7 @@ def convert(
             use_index=use_index,
             json_instruction=json_instruction,
             add_prompt=add_prompt,
-            shuffle=shuffle,
+            shuffle="sample" if word == "shuffle=sample" else shuffle,
             seed=seed,
         )
         counts = sgd.convert(source, out, how)

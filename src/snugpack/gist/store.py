@@ -98,7 +98,8 @@ def fingerprint(model: torch.nn.Module, scheme: Scheme) -> str:
     """
     digest = hashlib.sha256(json.dumps([scheme.mode, scheme.k, scheme.tokens]).encode())
     for parameter in model.parameters():
-        flat = parameter.detach().flatten()
+        # Under an adapter, the base model's rows for the gist tokens are unused, and random.
+        flat = torch.atleast_1d(parameter.detach())[: scheme.slot_gist].flatten()
         # An odd stride does not stay in one column of a matrix.
         sampled = flat[:: len(flat) // _SAMPLED | 1].to(torch.bfloat16).cpu().contiguous()
         digest.update(sampled.view(torch.int16).numpy().tobytes())

@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -48,8 +49,8 @@ def score(recipe: Recipe) -> dict[str, Any]:
     console = Console(stderr=True)
     bar = Progress(console=console, transient=True, disable=not (console.is_terminal and state.is_main_process))
     task, start = bar.add_task("Decoding", total=len(rows)), time.perf_counter()
-    # Each process writes the same lines to its own draft. A path that cannot be written fails before the work.
-    with replacing(path) as draft, bar:
+    # The draft is opened first, so that a path that cannot be written fails before the work.
+    with replacing(path) if state.is_main_process else nullcontext() as draft, bar:
         scores, lines = evaluate(
             Decoder(model, layout, find_limit(model.config).tokens),
             rows,
@@ -59,7 +60,8 @@ def score(recipe: Recipe) -> dict[str, Any]:
             processes=state.num_processes,
             advance=lambda count: bar.advance(task, count),
         )
-        draft.write_text("".join(json.dumps(line) + "\n" for line in lines), encoding="utf-8")
+        if draft:
+            draft.write_text("".join(json.dumps(line) + "\n" for line in lines), encoding="utf-8")
     over = {"dropped" if recipe.data.too_long == "drop" else "truncated": rows.over} if rows.over else {}
     about = {"model": recipe.model.name, "mode": layout.scheme.mode, "split": name}
     work = {"processes": state.num_processes, "seconds": time.perf_counter() - start}
