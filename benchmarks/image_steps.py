@@ -34,6 +34,7 @@ from snugpack.settings.recipe import Recipe
 from snugpack.tasks import diffusion
 
 BATCH = 8
+FOLDERS = ["autocropped:8", "uncropped:8", "uncropped:1"]
 CUDA = torch.cuda.is_available()
 
 
@@ -142,6 +143,7 @@ def main():
     parser.add_argument("--epochs", type=int, default=3 if CUDA else 1, help="the fastest one counts")
     parser.add_argument("--width", type=int, default=320 if CUDA else 32, help="channels of the UNet's first level")
     parser.add_argument("--shrink", type=int, default=1 if CUDA else 4, help="divide the sides by this")
+    parser.add_argument("--only", choices=FOLDERS, help="one folder and snap")
     options = parser.parse_args()
     if "SNUGPACK_DATA" not in os.environ:
         return print("Skipped: SNUGPACK_DATA does not name the folder that holds image-sizes.json.")
@@ -151,8 +153,8 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["SNUGPACK_CACHE"] = scratch
         write_model(model := Path(scratch, "model"), options.width)
-        for name, snap in ("autocropped", 8), ("uncropped", 8), ("uncropped", 1):
-            write_images(images := Path(scratch, f"{name}{snap}"), histograms[name], snap, options.shrink)
+        for name, snap in (folder.split(":") for folder in ([options.only] if options.only else FOLDERS)):
+            write_images(images := Path(scratch, f"{name}{snap}"), histograms[name], int(snap), options.shrink)
             peer = []
             ours = [race(model, images, leftovers, options.epochs, peer) for leftovers in ("mix", "resample")]
             cells = " | ".join(f"{passes} | {min(peer) / seconds:.2f}x" for seconds, passes in ours)

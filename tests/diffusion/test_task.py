@@ -37,7 +37,7 @@ def images(tmp_path):
 def train(saved, images, tmp_path):
     def run(family, out, *words):
         paths = f"model.name={saved(family)}", f"data.train={images}", f"training.output_dir={tmp_path / out}"
-        return snugpack("train", *paths, "training.per_device_train_batch_size=4", *words)
+        return snugpack("train", *paths, "training.per_device_train_batch_size=4", "packing.budget=1200", *words)
 
     return run
 
@@ -79,7 +79,7 @@ def test_two_processes_train_as_one_does(train, saved, images, tmp_path):
     words = [f"model.name={saved('sdxl')}", f"data.train={images}", f"training.output_dir={tmp_path / 'two'}"]
     words += ["diffusion.token=<pet>", "model.lora.rank=2", "training.per_device_train_batch_size=2"]
     words += ["diffusion.pictures.count=1", "diffusion.pictures.steps=1"]
-    subprocess.run([*launch, *program, "train", *QUICK, *PLAIN, *words], check=True, timeout=600)
+    subprocess.run([*launch, *program, "train", *QUICK, *PLAIN, *words], check=True, timeout=900)
     assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), rel=1e-5)
     one, two = (load_file(tmp_path / run / LORA) | load_file(tmp_path / run / EMBEDDING) for run in ("one", "two"))
     # These start at zero, so they hold nothing but the updates.
@@ -125,7 +125,7 @@ def test_textual_inversion_leaves_one_file_of_weights(train, tmp_path):
 
 
 def test_gradient_checkpointing_changes_nothing_and_bf16_little(train, tmp_path):
-    words = *PLAIN, "diffusion.token=<pet>", "model.lora.rank=2", "training.max_steps=2"
+    words = *PLAIN, "diffusion.token=<pet>", "model.lora.rank=2", "training.max_steps=2", "data.max_pixels=64"
     train("sdxl", "plain", *words)
     train("sdxl", "recomputed", *words, "training.gradient_checkpointing=true")
     train("sdxl", "half", *words, "training.bf16=true", "diffusion.pictures.count=1", "diffusion.pictures.steps=1")

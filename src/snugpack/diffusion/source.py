@@ -14,7 +14,7 @@ import transformers
 from snugpack.errors import SnugpackError, nearest
 from snugpack.settings.model import Model
 
-_CPU_FLOATS = 2**20
+_CPU_FLOATS = 3 * 2**18
 _ENCODERS = {
     "DDPMPipeline": {},
     "DDIMPipeline": {},
