@@ -114,6 +114,20 @@ def test_masked_lm_learns_and_gives_the_same_weights_packed_padded_and_resumed(b
     torch.testing.assert_close(load_file("packed/model.safetensors"), expected, atol=0, rtol=0)
 
 
+def test_a_lora_on_random_weights_merges_into_a_stock_masked_lm(bert):
+    words = ["model.init=random", "model.lora.rank=4", "model.lora.merge=true", "training.max_steps=2"]
+    figures = figures_of("train", "task=mlm", bert, *words, "training.learning_rate=0.1")
+    merged, base = (Masked.from_pretrained(f"{figures['output_dir']}/{name}").bert for name in ("merged", "base"))
+    assert torch.equal(merged.embeddings.word_embeddings.weight, base.embeddings.word_embeddings.weight)
+    assert not torch.equal(merged.encoder.layer[0].output.dense.weight, base.encoder.layer[0].output.dense.weight)
+
+
+def test_plan_shows_a_masked_sample_with_its_spaces(bert, reviews):
+    shown = CliRunner().invoke(app, ["plan", "task=mlm", bert, "data.train=reviews.jsonl"]).stdout.splitlines()[1]
+    assert "⟦" in shown
+    assert shown.replace("⟦", "").replace("⟧", "").strip() == f"[CLS] {reviews[0]['text']} [SEP]"
+
+
 def test_a_rows_masks_change_with_the_epoch_but_not_with_its_step_or_in_evaluation(bert):
     job = job_of(mlm, bert, "mlm.probability=0.5")
 

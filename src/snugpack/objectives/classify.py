@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from snugpack.attention.call import Fit, called_model, device_of, inspecting, send, stock_model
+from snugpack.attention.call import Fit, called_model, device_of, embedding_rows, inspecting, send, stock_model
 from snugpack.data.passages import Passage
 from snugpack.errors import SnugpackError, say_once
 from snugpack.objectives.encoder import EncoderObjective, further_inputs
@@ -79,7 +79,7 @@ class ClassifyObjective(EncoderObjective):
 
     def _call(self, model: nn.Module, one_pass: TextPass, **labels: Tensor) -> Any:
         layout, device = one_pass.layout, device_of(model)
-        size = stock_model(model).get_input_embeddings().num_embeddings
+        size = embedding_rows(model)
         if layout.tokens.min() < 0 or layout.tokens.max() >= size:
             raise SnugpackError(
                 f"Some input_ids are outside the model's vocabulary of {size:,}. Is this its tokenizer?"

@@ -13,10 +13,11 @@ from snugpack.data.encoder_store import Passages
 from snugpack.errors import SnugpackError, logger
 from snugpack.objectives.classify import ClassifyObjective
 from snugpack.settings.recipe import Recipe
-from snugpack.tasks.encoder import as_text, check_budget, open_encoder, read_passages, save_merged
+from snugpack.tasks.encoder import as_text, check_budget, open_encoder, read_passages
 from snugpack.tasks.folder import whole_files
 from snugpack.tasks.job import Job, Preview
 from snugpack.tasks.preview import text_preview
+from snugpack.tasks.sft import save_merged
 from snugpack.tasks.text import Text
 from snugpack.trainer import Trainer
 
@@ -45,6 +46,7 @@ def job(recipe: Recipe, args: TrainingArguments) -> Job:
         "problem_type": "single_label_classification" if classes else "regression",
     }
     base = models.load_base(recipe.model, args, **loading)
+    models.keep_unnamed_base(base, recipe.model, args)
     model = models.add_lora(base, recipe.model.lora, task_type="SEQ_CLS", modules_to_save=_head_names(base))
     objective.refuse_inputs_of(model)
 
@@ -54,7 +56,7 @@ def job(recipe: Recipe, args: TrainingArguments) -> Job:
             figures |= _write_predictions(
                 _predictions(trainer, objective, text.eval, classes), trainer, folder, classes
             )
-        return figures | save_merged(recipe, trainer, folder, **loading)
+        return figures | save_merged(recipe.model, trainer, folder, **loading)
 
     return Job(
         model=model, objective=objective, train=text.train, eval=text.eval, tokenizer=text.tokenizer, finish=finish

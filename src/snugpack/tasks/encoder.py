@@ -1,7 +1,6 @@
 """What ``task=mlm`` and ``task=classify`` have in common."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, TrainingArguments
@@ -14,9 +13,7 @@ from snugpack.data.text import hold_out
 from snugpack.errors import SnugpackError
 from snugpack.objectives.encoder import EncoderObjective
 from snugpack.settings.recipe import Recipe
-from snugpack.tasks.folder import whole_files
 from snugpack.tasks.text import Text
-from snugpack.trainer import Trainer
 from snugpack.trainer.feed import order_seed
 
 
@@ -56,18 +53,6 @@ def as_text(recipe: Recipe, args: TrainingArguments, tokenizer: Any, sets: list[
 def check_budget(text: Text, objective: EncoderObjective, args: TrainingArguments) -> None:
     for rows in filter(None, (text.train, text.eval)):
         objective.extent(rows, args.device.type).check(objective.packing.budget, objective.unit)
-
-
-def save_merged(recipe: Recipe, trainer: Trainer, folder: Path, **loading: Any) -> dict[str, Any]:
-    if not recipe.model.lora.merge:
-        return {}
-    with whole_files(folder) as staging:
-        if trainer.args.should_save:
-            merged: Any = models.merged_model(recipe.model, folder, **loading)
-            merged.save_pretrained(staging / "merged")
-            if trainer.processing_class is not None:
-                trainer.processing_class.save_pretrained(staging / "merged")
-    return {"merged": str(folder / "merged")}
 
 
 def _length_limit(config: Any, tokenizer: Any) -> int | None:

@@ -12,9 +12,10 @@ from snugpack.errors import SnugpackError
 from snugpack.objectives.mlm import MlmObjective
 from snugpack.plan.masking import Masking
 from snugpack.settings.recipe import Recipe
-from snugpack.tasks.encoder import as_text, check_budget, open_encoder, read_passages, save_merged
+from snugpack.tasks.encoder import as_text, check_budget, open_encoder, read_passages
 from snugpack.tasks.job import Job, Preview
 from snugpack.tasks.preview import text_preview
+from snugpack.tasks.sft import save_merged
 from snugpack.tasks.text import Text
 from snugpack.trainer import Trainer
 
@@ -32,11 +33,13 @@ def job(recipe: Recipe, args: TrainingArguments) -> Job:
     text = _load(recipe, args)
     objective = MlmObjective(recipe.packing, masking=text.train.masking)
     check_budget(text, objective, args)
-    model = models.load_model(recipe.model, args, auto=AutoModelForMaskedLM)
+    base = models.load_base(recipe.model, args, auto=AutoModelForMaskedLM)
+    models.keep_unnamed_base(base, recipe.model, args)
+    model = models.add_lora(base, recipe.model.lora)
     objective.refuse_inputs_of(model)
 
     def finish(trainer: Trainer, folder: Path) -> dict[str, Any]:
-        return {"packed": not objective.padded, **save_merged(recipe, trainer, folder, auto=AutoModelForMaskedLM)}
+        return {"packed": not objective.padded, **save_merged(recipe.model, trainer, folder, auto=AutoModelForMaskedLM)}
 
     return Job(
         model=model, objective=objective, train=text.train, eval=text.eval, tokenizer=text.tokenizer, finish=finish

@@ -84,8 +84,13 @@ def text_preview(
 def _stretches(part: Part, tokenizer: Any) -> list[tuple[str, bool]]:
     """The sample's text, cut where supervision begins and ends."""
     supervised = [False, *(part.labels[1:] != IGNORE).tolist()]
-    stretches = []
+    stretches: list[tuple[str, bool]] = []
+    before: list[int] = []  # many tokenizers write the space before a word only after another word
     for flag, group in groupby(zip(part.tokens.tolist(), supervised, strict=True), key=lambda pair: pair[1]):
         ids = [token for token, _ in group]
-        stretches.append((" ".join(map(str, ids)) + " " if tokenizer is None else tokenizer.decode(ids), flag))
+        if tokenizer is None:
+            stretches.append((" ".join(map(str, ids)) + " ", flag))
+        else:
+            stretches.append((tokenizer.decode(before + ids)[len(tokenizer.decode(before)) :], flag))
+        before = ids
     return stretches

@@ -73,13 +73,13 @@ def _finish(recipe: Recipe, text: Text, objective: TextObjective, trainer: Train
     return figures | save_merged(recipe.model, trainer, folder)
 
 
-def save_merged(settings: Model, trainer: Trainer, folder: Path) -> dict[str, Any]:
+def save_merged(settings: Model, trainer: Trainer, folder: Path, **loading: Any) -> dict[str, Any]:
     """With ``model.lora.merge``, also save the adapter in ``folder`` merged into its base."""
     if not settings.lora.merge:
         return {}
     with whole_files(folder) as staging:
         if trainer.args.should_save:
-            models.merged_model(settings, folder).save_pretrained(staging / "merged")
+            models.merged_model(settings, folder, **loading).save_pretrained(staging / "merged")
             if trainer.processing_class is not None:
                 trainer.processing_class.save_pretrained(staging / "merged")
     return {"merged": str(folder / "merged")}
