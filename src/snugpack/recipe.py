@@ -125,7 +125,10 @@ def _training(given: Any) -> dict[str, Any]:
         return {}
     from transformers import TrainingArguments
 
-    return _fields(TrainingArguments, given, "training.")
+    fields = _fields(TrainingArguments, given, "training.")
+    if "fsdp" in fields:  # declared as text, but documented as a switch
+        fields["fsdp"] = _BOOLEANS.get(str(fields["fsdp"]).lower(), fields["fsdp"])
+    return fields
 
 
 def _fields(kind: Any, given: Any, prefix: str) -> dict[str, Any]:

@@ -188,6 +188,10 @@ def test_a_bad_row_is_named(load, second, message):
     ("rows", "message"),
     [
         ([], "has no samples"),
+        (
+            [{"instruction": None, "input": "a", "output": "b"}, {"instruction": "c", "input": "a", "output": "b"}],
+            "row 2: this row is Alpaca, but the first is input/output",
+        ),
         ([{"q": "a", "a": "b"}], "row 1: no known layout has the columns q, a"),
         ([{"messages": chat("a")}], "row 1: the chat has no assistant turn"),
         ([{"messages": chat([{"type": "image_url"}], "b")}], "only text can be trained"),

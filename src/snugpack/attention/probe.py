@@ -140,7 +140,7 @@ class _Trial:
 @contextmanager
 def _counting(layers: set[nn.Module], tokens: int) -> Iterator[None]:
     """Refuse attention layers that number the tokens of the pass, as Llama 4's do to scale far queries."""
-    inside = []
+    inside: list[bool] = []
 
     class Watch(TorchFunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

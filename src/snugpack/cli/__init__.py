@@ -1,5 +1,8 @@
 """The ``snugpack`` command. Each command imports what it needs when it runs, so that ``--help`` is quick."""
 
+import io
+import sys
+
 import typer
 
 from snugpack.cli import demo, generate, gist, pack, plan, train, verify
@@ -22,4 +25,6 @@ app.add_typer(gist.app, name="gist")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # users' text may hold what the terminal cannot
     app(prog_name="snugpack")

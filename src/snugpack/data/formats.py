@@ -68,11 +68,17 @@ def with_answer(row: Row) -> Row:
 def with_formats(
     rows: Iterable[Row], data: Data, recognise: Callable[[Row, Data], Format]
 ) -> Iterator[tuple[Row, Format]]:
-    """A file's first row decides its format, so that a later row with a field missing is an error."""
+    """A file's first row decides its format. A later row that lacks a field, or has another format, is an error."""
     file = layout = None
+    shapes: set[tuple[str, ...]] = set()
     for row in rows:
         if layout is None or row.file != file:
-            file, layout = row.file, recognise(row, data)
+            file, layout, shapes = row.file, recognise(row, data), set()
+        if (shape := tuple(name for name, value in row.fields.items() if value is not None)) not in shapes:
+            shapes.add(shape)
+            layout.read(row)
+            if (own := recognise(row, data)).name != layout.name:
+                row.fail(f"this row is {own.name}, but the first is {layout.name}. Is a field missing from that one?")
         yield row, layout
 
 

@@ -119,7 +119,7 @@ def write_store(folder: Path, records: Iterable[Record], facts: Callable[[], dic
                 tokens.write(part.tokens.astype(np.int32, copy=False).tobytes())
                 labels.write(part.labels.astype(np.int32, copy=False).tobytes())
                 offsets.append(offsets[-1] + len(part.tokens))
-                supervised.append(np.count_nonzero(part.labels[1:] >= 0))
+                supervised.append(int(np.count_nonzero(part.labels[1:] >= 0)))
     for name, values in ("offsets", offsets), ("supervised", supervised), ("rows", rows):
         (folder / name).write_bytes(values.tobytes())
     (folder / "facts.json").write_text(json.dumps(facts()))

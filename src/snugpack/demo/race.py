@@ -99,9 +99,11 @@ def _trainer(kind: type, tokenizer: Any, rows: list[Any], folder: Path, steps: i
 def _plot(losses: dict[str, list[float]], seconds: dict[str, float], path: Path) -> None:
     figure = Figure(figsize=(7, 3.2), dpi=110, layout="constrained")
     axes = figure.subplots()
-    styles = {"padded": {"color": "#a9c3e6", "linewidth": 6}, "packed": {"color": "#d9600a", "linewidth": 1.5}}
-    for name, values in losses.items():
-        axes.plot(range(1, len(values) + 1), values, label=f"{name}, {seconds[name]:.1f} s", **styles[name])
+    styles = ("#a9c3e6", 6), ("#d9600a", 1.5)
+    for (name, values), (colour, width) in zip(losses.items(), styles, strict=True):
+        axes.plot(
+            range(1, len(values) + 1), values, label=f"{name}, {seconds[name]:.1f} s", color=colour, linewidth=width
+        )
     axes.set(xlabel="step", ylabel="loss", title="The same run, padded and packed")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)

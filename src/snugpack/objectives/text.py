@@ -107,7 +107,7 @@ class TextObjective:
         # A balancing loss counts every token of every sample, so then none is merged or left out.
         self.every_token = not self.causal or router_coefficient(model) > 0
         pad_id = getattr(stock.config.get_text_config(), "pad_token_id", None)
-        self.pad_id = pad_id if pad_id in range(embedding_rows(model)) else 0
+        self.pad_id = pad_id if isinstance(pad_id, int) and 0 <= pad_id < embedding_rows(model) else 0
 
     def extent(self, dataset: Any, device: str) -> Extent:
         """A data set may offer ``lengths`` (each row's longest path) and ``where(index)`` to save the reading."""

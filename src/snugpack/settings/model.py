@@ -17,7 +17,9 @@ class Lora:
         if self.rank < 0:
             raise SnugpackError(f"model.lora.rank={self.rank} must be 0 (train all weights) or more.")
         if not self.rank and (self.merge or self.targets or self.alpha is not None):
-            raise SnugpackError("model.lora.alpha, targets and merge need LoRA. Set model.lora.rank, for example to 16.")
+            raise SnugpackError(
+                "model.lora.alpha, targets and merge need LoRA. Set model.lora.rank, for example to 16."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -32,7 +32,7 @@ def training_arguments(recipe: Recipe, defaults: dict[str, Any]) -> TrainingArgu
         and not given.get("torch_compile")
     ):
         values |= {"use_liger_kernel": True, "liger_kernel_config": LIGER_LAYERS}
-    if "WORLD_SIZE" in os.environ and not torch.cuda.is_available():
+    if "WORLD_SIZE" in os.environ and not torch.cuda.is_available() and "deepspeed" not in given:
         values["use_cpu"] = True  # without it, each CPU process would train alone
     if recipe.wandb.run:
         values["run_name"] = recipe.wandb.run

@@ -96,7 +96,7 @@ class DpoTrainer(Trainer):
             if not original:
                 raise SnugpackError(f"{count:,} pairs have no reference score. Resume with the first run's settings.")
             logger.info(f"Scoring {count:,} pairs with the original weights.")
-            engine = Engine(model.eval(), Scorer(self.packing), self.accelerator)
+            engine = Engine(model, Scorer(self.packing), self.accelerator)
             for name, indices in missing.items():
                 self._score(engine, self._sets[name], indices)
         if self.args.should_save:

@@ -193,7 +193,7 @@ class Trainer(transformers.Trainer):
 
     @contextmanager
     def _collating(self, *, packed: bool) -> Iterator[None]:
-        """Have the stock code build a loader of samples, if ``packed``. Only a user's collator needs columns removed."""
+        """Have the stock loader yield samples, if ``packed``. Only a user's collator needs columns removed."""
         before = self.data_collator, self.args.remove_unused_columns
         if packed:
             self.data_collator = Collator(self._objective.collate)

@@ -1,0 +1,95 @@
+"""Run under torchrun by test_processes.py. Each case trains once, and the first process writes down what was logged."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import DistributedType
+
+from snugpack import Packing
+from snugpack.recipe import read_recipe
+from snugpack.tasks.run import run
+from tests.oracle import random_rows, tiny_model
+from tests.trainer.runs import arguments, history, packed_trainer, stock_trainer
+from tests.trainer.test_memory import fail_above
+from tests.trainer.test_processes import commands
+
+ENGINES = {
+    "ddp": {},
+    "fsdp": {"fsdp": True, "fsdp_config": {"version": 2}},
+    **{
+        f"zero{stage}": {
+            "use_cpu": False,
+            "optim": "adamw_torch",
+            "deepspeed": {
+                "zero_optimization": {"stage": stage, "stage3_gather_16bit_weights_on_model_save": True},
+                "gradient_accumulation_steps": "auto",
+                "train_micro_batch_size_per_gpu": "auto",
+                "gradient_clipping": "auto",
+            },
+        }
+        for stage in (2, 3)
+    },
+}
+WRAPPERS = {"ddp": "DistributedDataParallel", "fsdp": "FSDPLlamaForCausalLM"}
+# One sample takes a process's whole budget, so that pass counts differ.
+UNEVEN = [*random_rows(21), {"input_ids": list(range(3, 63)), "labels": list(range(3, 63))}]
+# One process has nothing to learn.
+LONELY = [random_rows(1)[0], {"input_ids": [5, 6], "labels": [-100, -100]}]
+
+
+def allow_sharding_on_a_cpu():
+    """FSDP2 and DeepSpeed both work over gloo, but Accelerate turns them on only where it finds a GPU."""
+    PartialState._prepare_backend = lambda *args, **options: ("gloo", DistributedType.MULTI_CPU)
+    start = AcceleratorState.__init__
+
+    def patched(self, *args, fsdp_plugin=None, **options):
+        start(self, *args, fsdp_plugin=fsdp_plugin, **options)
+        if fsdp_plugin is not None:
+            self.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+            self.fsdp_plugin = fsdp_plugin
+
+    AcceleratorState.__init__ = patched
+
+
+def case(folder, engine, make, rows, **options):
+    settings = {"eval_strategy": "epoch", "gradient_accumulation_steps": 2, **json.loads(json.dumps(ENGINES[engine]))}
+    if rows is LONELY:
+        settings |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1}
+    trainer = make(
+        arguments(folder / "out", **settings), train_dataset=rows, eval_dataset=random_rows(11, 1), **options
+    )
+    trainer.train()
+    assert type(trainer.model_wrapped).__name__ == WRAPPERS.get(engine, "DeepSpeedEngine")
+    return history(trainer)
+
+
+def main(folder, engine):
+    torch.set_num_threads(1)
+    allow_sharding_on_a_cpu()
+    results = {
+        name: [
+            case(folder, engine, stock_trainer, rows),
+            case(folder, engine, packed_trainer, rows, packing=Packing(budget=60)),
+        ]
+        for name, rows in (("uneven", UNEVEN), ("lonely", LONELY))
+    }
+    if engine == "ddp":
+        model = fail_above(tiny_model(), 62, "backward") if os.environ["RANK"] == "1" else tiny_model()
+        actual = case(folder, engine, packed_trainer, UNEVEN, model=model, packing=Packing(budget=200))
+        results["one runs out of memory"] = [results["uneven"][0], actual]
+    settings = [f"training.{key}={json.dumps(value).strip(chr(34))}" for key, value in ENGINES[engine].items()]
+    for name, words in commands(folder).items():
+        words = [*words, *settings, f"training.output_dir={folder / name}", "training.per_device_train_batch_size=2"]
+        run(read_recipe([*words, "training.max_steps=3", "training.save_steps=3"]))
+        run(read_recipe([*words, "training.resume_from_checkpoint=true"]))
+    if os.environ["RANK"] == "0":
+        (folder / "results.json").write_text(json.dumps(results))
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])
