@@ -1,6 +1,7 @@
 """Decoding from compressed documentation: batches against one at a time, cache bytes, and time to the first token.
 
-    python benchmarks/gist_decoding.py CHECKPOINT FOLDER/dev.json
+    python benchmarks/gist_decoding.py batch CHECKPOINT FOLDER/dev.json
+    python benchmarks/gist_decoding.py request CHECKPOINT FOLDER/dev.json
 
 CHECKPOINT was trained in the mode hd, as the folder `hd` that gist_accuracy.py leaves.
 """
@@ -28,26 +29,46 @@ from snugpack.settings.model import Model
 BATCH, MOST = 32, 128
 
 
-def decode(decoder, rows, size):
-    """Seconds and answers. Compression is included, and at either size a documentation is compressed once."""
-    start = time.perf_counter()
-    batches = requests_of(decoder, [rows[n : n + size] for n in range(0, len(rows), size)])
-    answers = [a for batch in batches for a in decoder.write([replace(one, target=None) for one in batch], MOST)]
-    return time.perf_counter() - start, answers
+class Replay(Batch):
+    """Computes all logits, then picks the right answer's token. Answers so have their real lengths with any model."""
+
+    def __init__(self, decoder, requests):
+        super().__init__(decoder, [replace(request, target=None) for request in requests])
+        self.left = [request.target.tolist() for request in requests]
+        self.choose()
+
+    @torch.inference_mode()
+    def choose(self):
+        self.logits[range(len(self.left)), [left.pop(0) if left else 0 for left in self.left]] = torch.inf
+
+    def feed(self, tokens):
+        super().feed(tokens)
+        self.choose()
+
+    def keep(self, places):
+        super().keep(places)
+        self.left = [self.left[place] for place in places]
 
 
-def race(name, decoder, rows):
-    (single, expected), (batched, answers) = (decode(decoder, rows, size) for size in (1, BATCH))
-    same = sum(a == b for a, b in zip(expected, answers, strict=True))
-    print(f"{name}: {len(rows)} samples, {np.mean([len(a) for a in answers]):.0f} tokens an answer, {same} the same")
-    print(f"  seconds a sample: {single / len(rows):.3f} one at a time, {batched / len(rows):.3f} at batch {BATCH}")
-    if same < len(rows) and decoder.model.dtype == torch.float32:
+def race(decoder, rows, own):
+    """Compression is timed too, and at either size a documentation is compressed once."""
+    seconds, answers = {}, {}
+    for size in BATCH, 1:
+        start, answers[size] = time.perf_counter(), []
+        for requests in requests_of(decoder, [rows[n : n + size] for n in range(0, len(rows), size)]):
+            batch = Batch(decoder, [replace(r, target=None) for r in requests]) if own else Replay(decoder, requests)
+            answers[size] += decoder.finish(batch, MOST)
+        seconds[size] = (time.perf_counter() - start) / len(rows)
+        print(
+            f"Batch {size}: {seconds[size]:.3f} s a sample, {np.mean([len(a) for a in answers[size]]):.0f} tokens each"
+        )
+    if answers[1] != answers[BATCH] and decoder.model.dtype == torch.float32:
         sys.exit("Batched answers differ from single ones.")
-    return harness.judge("Speed-up", single / batched, 4)
+    return harness.judge("Speed-up", seconds[1] / seconds[BATCH], 4)
 
 
 def cache_bytes(decoder, rows, plain):
-    compressed = decoder.compress(rows[0].prefix)
+    (compressed,) = decoder.compress([rows[0].prefix])
     each = compressed.nbytes / len(compressed.owners) / 1e6
     for name, some_rows in ("uncompressed", plain), ("compressed", rows):
         kept = np.mean([len(row.prefix.kept) for row in some_rows])
@@ -60,7 +81,7 @@ def cache_bytes(decoder, rows, plain):
 def first_token(decoder, pairs):
     model, times = decoder.model, {}
     for row, plain in pairs:
-        whole, gists = decoder.compress(plain.prefix), decoder.compress(row.prefix)
+        whole, gists = decoder.compress([plain.prefix, row.prefix])
         tokens = torch.from_numpy(np.append(plain.prefix.tokens, plain.dialogue))[None].to(model.device)
         for name, request in [
             ("uncompressed, the stock model reads everything", None),
@@ -69,7 +90,7 @@ def first_token(decoder, pairs):
             ("compressed on the spot", row),
         ]:
             start = time.perf_counter()
-            ready = Request(decoder.compress(row.prefix), row.dialogue) if request is row else request
+            ready = Request(decoder.compress([row.prefix])[0], row.dialogue) if request is row else request
             logits = Batch(decoder, [ready]).logits if ready else model(tokens, logits_to_keep=1).logits
             logits.argmax().item()
             times.setdefault(name, []).append(time.perf_counter() - start)
@@ -79,9 +100,12 @@ def first_token(decoder, pairs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("measure", choices=["batch", "request"])
     parser.add_argument("checkpoint")
     parser.add_argument("file")
     parser.add_argument("--samples", type=int, default=BATCH)
+    parser.add_argument("--unrelated", action="store_true", help="turns at random, instead of whole dialogues")
+    parser.add_argument("--own-answers", action="store_true", help="let the model write, instead of replaying targets")
     options = parser.parse_args()
     model, layout = load_checkpoint(Model(name=options.checkpoint), Gist(mode="hd"))
     limit = find_limit(model.config)
@@ -89,11 +113,14 @@ def main():
     cases = some(read_cases(options.file, Data(), split="eval", seed=0), 2048)
     rows, plain = (Rows(cases, Layout(layout.tokenizer, replace(layout.scheme, mode=m)), limit) for m in ("hd", "off"))
     drawn = np.random.default_rng(0).permutation(len(rows))[: options.samples]
-    cache_bytes(decoder, rows, plain)
-    first_token(decoder, [(rows[index], plain[index]) for index in drawn[:8]])
-    met = race("Whole dialogues, as `gist eval` takes them", decoder, Rows(some(cases, options.samples), layout, limit))
-    race("Unrelated turns, which share nothing", decoder, [rows[index] for index in drawn])
-    sys.exit(not met)
+    if options.measure == "request":
+        cache_bytes(decoder, rows, plain)
+        first_token(decoder, [(rows[index], plain[index]) for index in drawn[:8]])
+        return
+    chosen = (
+        [rows[index] for index in drawn] if options.unrelated else Rows(some(cases, options.samples), layout, limit)
+    )
+    sys.exit(not race(decoder, chosen, options.own_answers))
 
 
 if __name__ == "__main__":

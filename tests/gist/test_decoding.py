@@ -13,7 +13,8 @@ from tests.gist.kit import CASES, MODES, make_layout, make_model, masked_logits,
 
 def requests_for(decoder, cases):
     prefixes = decoder.layout.prefixes([case.documentation for case in cases])
-    compressed = {prefix: decoder.compress(prefix) for prefix in set(prefixes)}
+    distinct = list(dict.fromkeys(prefixes))
+    compressed = dict(zip(distinct, decoder.compress(distinct), strict=True))
     dialogues = decoder.layout.dialogues([case.dialogue for case in cases])
     return [Request(compressed[prefix], dialogue) for prefix, dialogue in zip(prefixes, dialogues, strict=True)]
 
@@ -58,7 +59,7 @@ def test_logits_from_the_compressed_cache_equal_the_full_masked_pass(mode, style
 def test_only_the_gists_are_kept_and_positions_run_on(mode, kept):
     layout = make_layout(mode)
     (prefix,) = layout.prefixes([CASES[0].documentation])
-    compressed = Decoder(make_model(len(layout.tokenizer)), layout, 512).compress(prefix)
+    (compressed,) = Decoder(make_model(len(layout.tokenizer)), layout, 512).compress([prefix])
     held = sum(tensor.untyped_storage().nbytes() for pair in compressed.states for tensor in pair)
     assert held == compressed.nbytes == kept * 2 * 2 * 2 * 8 * 4  # layers, keys and values, heads, dim, bytes
     assert compressed.position == len(prefix.tokens) > 40
@@ -94,7 +95,9 @@ def test_decoding_stops_at_the_models_last_position():
 def test_a_function_without_arguments_decodes(mode):
     layout = make_layout(mode)
     decoder = Decoder(make_model(len(layout.tokenizer)), layout, 512)
-    compressed = decoder.compress(layout.prefixes([Documentation("Tell the time", ())])[0])
+    decoder.call_size = 2
+    assert decoder.compress([]) == []
+    (compressed,) = decoder.compress(layout.prefixes([Documentation("Tell the time", ())]))
     assert len(decoder.write([Request(compressed, layout.dialogues(["USER: Now?"])[0])], 3)[0]) == 3
 
 

@@ -16,6 +16,7 @@ from snugpack.gist.cache import Compressed, cache_from, cache_of_rows, joined, s
 from snugpack.gist.layout import Layout, Prefix
 from snugpack.gist.prefill import Prefill, Request, prefills
 from snugpack.gist.window import Window
+from snugpack.plan.bins import fewest_bins
 from snugpack.plan.sample import Ints
 
 
@@ -26,6 +27,7 @@ class Decoder:
         self.model = model
         self.layout = layout
         self.limit = limit
+        self.call_size = 384 if model.device.type == "cpu" else 2048  # tokens that are read under one dense mask
         bare = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._cache_name = "cache" if "cache" in inspect.signature(bare.forward).parameters else "past_key_values"
 
@@ -47,12 +49,22 @@ class Decoder:
         ).logits
 
     @torch.inference_mode()
-    def compress(self, prefix: Prefix) -> Compressed:
-        length, cache = len(prefix.tokens), DynamicCache()
-        self.forward(prefix.tokens[None], np.arange(length)[None], np.tri(length, dtype=bool)[None], cache, [0])
-        kept = torch.from_numpy(prefix.kept)
-        states = [(keys[:, kept], values[:, kept]) for keys, values in states_of(cache)]
-        return Compressed(states, prefix.owners, prefix.slots, length)
+    def compress(self, prefixes: Sequence[Prefix]) -> list[Compressed]:
+        """Documentations are read end to end, a few in each call, and all but their gists is thrown away."""
+        made = {}
+        for members in fewest_bins([len(prefix.tokens) for prefix in prefixes], self.call_size):
+            lengths = [len(prefixes[member].tokens) for member in members]
+            tokens = np.concatenate([prefixes[member].tokens for member in members])
+            positions = np.concatenate([np.arange(length) for length in lengths])
+            owner, cache = np.repeat(members, lengths), DynamicCache()
+            sees = np.tril(owner[:, None] == owner)
+            self.forward(tokens[None], positions[None], sees[None], cache, [0])
+            for member, start in zip(members, np.flatnonzero(positions == 0), strict=True):
+                prefix = prefixes[member]
+                kept = torch.from_numpy(start + prefix.kept)
+                states = [(keys[:, kept], values[:, kept]) for keys, values in states_of(cache)]
+                made[member] = Compressed(states, prefix.owners, prefix.slots, len(prefix.tokens))
+        return [made[member] for member in range(len(prefixes))]
 
     def write(self, requests: Sequence[Request], most: int) -> list[list[int]]:
         """Each request's answer, without its end token. One that does not end stops at ``most`` tokens."""
@@ -98,7 +110,7 @@ class Batch:
         self.losses: list[float] = []
         logits: dict[int, Tensor] = {}
         parts, offset = [], 0
-        for prefill in prefills(requests, 384 if decoder.model.device.type == "cpu" else 2048):
+        for prefill in prefills(requests, decoder.call_size):
             cache = cache_from(joined([document.states for document in prefill.documents]))
             count, width = prefill.sees.shape
             last = [own[-1] - (width - count) for own in prefill.columns.values()]

@@ -44,7 +44,9 @@ def requests_of(decoder: Decoder, batches: Sequence[Sequence[Row]]) -> Iterator[
     """A documentation is compressed once for all the neighbouring rows that have it."""
     held: dict[Prefix, Compressed] = {}
     for batch in batches:
-        held = {p: held.get(p) or decoder.compress(p) for p in dict.fromkeys(row.prefix for row in batch)}
+        wanted = dict.fromkeys(row.prefix for row in batch)
+        new = [prefix for prefix in wanted if prefix not in held]
+        held = {p: one for p, one in held.items() if p in wanted} | dict(zip(new, decoder.compress(new), strict=True))
         yield [Request(held[row.prefix], row.dialogue, row.answer) for row in batch]
 
 

@@ -63,16 +63,17 @@ class GistModel:
             raise SnugpackError(f"{source}{error}") from None
         if not read:
             raise SnugpackError(f"{source}there are no tools to compress.")
-        functions = {}
-        for tool, prefix in zip(read, self._decoder.layout.prefixes([t.documentation for t in read]), strict=True):
+        prefixes = self._decoder.layout.prefixes([tool.documentation for tool in read])
+        for tool, prefix in zip(read, prefixes, strict=True):
             if len(prefix.tokens) >= self._limit.tokens:
                 raise SnugpackError(
                     f"{source}the documentation of {tool.signature.name} has {len(prefix.tokens):,} tokens, "
                     f"which leaves no room within {self._limit.source}. Shorten it."
                 )
-            functions[tool.signature.name] = Function(
-                tool.signature, self._decoder.compress(prefix), prefix.text_tokens
-            )
+        functions = {
+            tool.signature.name: Function(tool.signature, compressed, prefix.text_tokens)
+            for tool, prefix, compressed in zip(read, prefixes, self._decoder.compress(prefixes), strict=True)
+        }
         return Gists(functions, self.name, self._fingerprint)
 
     def call(self, gists: Gists, dialogue: Dialogue, *, function: str | None = None, max_new_tokens: int = 256) -> Call:
