@@ -2,7 +2,7 @@
 
 Both score the reference in advance, which is TRL's fastest way. The times include that.
 
-python -m benchmarks.dpo_speed [--layers 2] [--steps 2]
+python -m benchmarks.dpo_speed [--layers 2] [--steps 3] [--budget 1024]
 """
 
 import argparse
@@ -51,10 +51,17 @@ def peer(pairs: list[list[Row]], layers: int, micro_batch: int) -> Any:
     )
 
 
-def ours(folder: Path, layers: int) -> Any:
+def ours(folder: Path, layers: int, budget: int) -> Any:
     args = harness.arguments(STEP, 8, learning_rate=1e-6)
-    rows, objective = Pairs(Store(folder, ["pairs"])), DpoObjective(Packing())
-    return DpoTrainer(model=harness.smol_shape(layers), args=args, train_dataset=rows, _objective=objective, origin="")
+    rows, objective = Pairs(Store(folder, ["pairs"])), DpoObjective(packing := Packing(budget=budget))
+    return DpoTrainer(
+        model=harness.smol_shape(layers),
+        args=args,
+        train_dataset=rows,
+        packing=packing,
+        _objective=objective,
+        origin="",
+    )
 
 
 def whole_run(make: Any) -> Result:
@@ -67,6 +74,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--budget", type=int, default=1024, help="the default keeps memory under TRL's least")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     datasets.disable_progress_bars()
@@ -80,7 +88,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         parts = ([Part(np.array(row["input_ids"]), np.array(row["labels"])) for row in pair] for pair in pairs)
         write_store(Path(folder), (Record(own, True, 0, number) for number, own in enumerate(parts, 1)), dict)
-        arms = {"snugpack": partial(ours, Path(folder), options.layers)}
+        arms = {"snugpack": partial(ours, Path(folder), options.layers, options.budget)}
         arms |= {f"TRL, {n} a micro-batch": partial(peer, pairs, options.layers, n) for n in (8, 2, 1)}
         for name, make in arms.items():
             result = results[name] = harness.isolated(partial(whole_run, make))
