@@ -6,8 +6,8 @@ data:
   eval_share: 0.05
 training:
   output_dir: runs/floor-plans
-  per_device_train_batch_size: 8
-  num_train_epochs: 2
+  per_device_train_batch_size: 4
+  num_train_epochs: 1
   learning_rate: 3e-4
   warmup_steps: 2
 generate:
