@@ -16,6 +16,7 @@ from snugpack.recipe import read_recipe
 from snugpack.tasks import classify, mlm
 from snugpack.tasks.arguments import training_arguments
 from tests.encoders import tiny_encoder, tiny_tokenizer
+from tests.words import figures, write_rows
 
 NAMES = {"good": "Liked", "bad": "disliked", "fine": "neutral"}
 
@@ -235,3 +236,12 @@ def test_a_mistake_is_refused_with_its_place_before_anything_is_written(bert, re
     assert result.exit_code == 1
     assert message in result.stderr
     assert not list(tmp_path.glob("runs/*/*"))
+
+
+@pytest.mark.parametrize("name", ["distilbert", "modernbert"])
+@pytest.mark.parametrize("task", ["mlm", "classify"])
+def test_pairs_train_on_a_model_that_has_no_segments(saved, tmp_path, name, task):
+    rows = [{"prompt": "good film", "completion": "w1 " * (1 + n), "label": n % 2} for n in range(4)]
+    words = ["train", f"task={task}", saved(name), f"data.train={write_rows(tmp_path / 'pairs.jsonl', rows)}"]
+    packed, padded = (figures(*words, "training.max_steps=2", f"packing.mode={mode}") for mode in ("auto", "off"))
+    assert packed["train_loss"] == pytest.approx(padded["train_loss"], rel=1e-5)

@@ -17,7 +17,7 @@ RUNS = "snugpack_runs"
 """The forward argument that carries a pass's runs."""
 
 # Arguments that reach attention and have no bearing on it once the mask's rule is known.
-_HARMLESS = {"position_ids", "cache_position", "position_embeddings", "logits_to_keep", "layer_idx"}
+_HARMLESS = {"position_ids", "cache_position", "position_embeddings", "logits_to_keep", "layer_idx", "token_type_ids"}
 
 
 def configs_of(modules: Iterable[nn.Module]) -> list[PreTrainedConfig]:

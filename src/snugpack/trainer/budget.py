@@ -24,7 +24,8 @@ def choose_budget(engine: Engine, extent: Extent, optimiser: Any) -> int:
     for buffer, before in buffers.items():
         buffer.copy_(before)
     engine.model.zero_grad()
-    engine.release()
+    if device.type != "cpu":
+        engine.release()
     budget = -engine.most(-budget)
     if not budget:
         raise SnugpackError(
