@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from snugpack.objectives.head import Reader
 from snugpack.objectives.text import TextObjective
+from snugpack.tasks import sft
 from tests.oracle import distance, random_rows, tiny_model
 from tests.trainer.runs import arguments, stock_trainer, trained
 from tests.words import command, figures, logged, model_folder, questions, refusal, write_rows
@@ -117,6 +118,19 @@ def test_an_output_folder_is_never_overwritten(words, tmp_path):
 def test_a_mistake_ends_with_one_message_and_leaves_no_output(words, tmp_path, extra, message):
     assert message in refusal("train", *words, extra)
     assert not [path for path in tmp_path.glob("runs/**/*") if path.is_file()]
+
+
+def test_two_runs_that_start_together_do_not_share_a_folder(words, tmp_path, monkeypatch):
+    job = sft.job
+
+    def overtaken(recipe, args):
+        (tmp_path / "out").mkdir()
+        (tmp_path / "out" / "recipe.yaml").write_text("theirs")
+        return job(recipe, args)
+
+    monkeypatch.setattr(sft, "job", overtaken)
+    assert "Another run" in refusal("train", *words, "training.output_dir=out")
+    assert (tmp_path / "out" / "recipe.yaml").read_text() == "theirs"
 
 
 def test_tensorboard_and_offline_wandb_get_the_losses(words, tmp_path):

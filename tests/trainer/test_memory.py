@@ -4,6 +4,7 @@ import torch
 from snugpack import Packing, SnugpackError
 from snugpack.trainer import budget
 from snugpack.trainer.budget import missing_state_bytes
+from snugpack.trainer.engine import Engine
 from tests.oracle import random_rows, tiny_model
 from tests.trainer.runs import arguments, assert_same_history, packed_trainer, stock_trainer, trained
 
@@ -38,6 +39,13 @@ def test_a_sample_that_never_fits_ends_the_run_with_remedies(tmp_path):
     )
     with pytest.raises(SnugpackError, match=r"one sample in a pass.*gradient_checkpointing"):
         trainer.train()
+
+
+def test_a_sharded_process_that_runs_out_of_memory_stops_instead_of_trying_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(Engine, "sharded", property(lambda self: True, lambda self, value: None), raising=False)
+    model = fail_above(tiny_model(), 45, "backward")
+    with pytest.raises(SnugpackError, match="sharded step cannot be done again"):
+        packed_trainer(arguments(tmp_path), model=model, packing=Packing(budget=160)).train()
 
 
 def chosen_budget(tmp_path, monkeypatch, free, **settings):

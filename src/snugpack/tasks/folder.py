@@ -72,7 +72,11 @@ def starting_point(recipe: Recipe) -> tuple[Path, str | None]:
     return folder, None
 
 
-def write_recipe(recipe: Recipe, folder: Path) -> None:
+def claim(folder: Path, recipe: Recipe, *, new: bool) -> None:
+    """Write the recipe into the folder. ``new`` says that the folder was free when the run began to load."""
+    if new and (folder / RECIPE).exists():
+        raise SnugpackError(f"Another run has just begun in {folder}. Choose another training.output_dir.")
+
     def without_unset(section: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in section.items() if value is not None and value != {}}
 

@@ -7,7 +7,6 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from accelerate.utils import broadcast_object_list, gather_object
@@ -17,7 +16,7 @@ from snugpack.errors import SnugpackError, logger
 from snugpack.report.progress import ProgressBar
 from snugpack.settings.recipe import Recipe, Wandb
 from snugpack.tasks.arguments import training_arguments
-from snugpack.tasks.folder import RESULTS, is_used, starting_point, whole_files, write_recipe
+from snugpack.tasks.folder import RESULTS, claim, is_used, starting_point, whole_files
 from snugpack.tasks.job import Job, find_task
 from snugpack.trainer import Trainer
 from snugpack.trainer.engine import is_out_of_memory
@@ -25,19 +24,10 @@ from snugpack.trainer.engine import is_out_of_memory
 
 def run(recipe: Recipe) -> dict[str, Any]:
     """Train, save, and return the run's figures."""
-    args = training_arguments(recipe, find_task(recipe).defaults(recipe))
-    folder, checkpoint = broadcast_object_list([starting_point(recipe)])[0]
-    args.output_dir = str(folder)
-    _tell_wandb(recipe.wandb)
-    new, interrupt = not is_used(folder), _Interrupt()
     try:
-        return _run(recipe, args, checkpoint, interrupt)
-    except (SnugpackError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not is_out_of_memory(error):
-            raise
-        if new and args.should_save and not interrupt.stepped:  # a refused run leaves its folder free
-            shutil.rmtree(folder, ignore_errors=True)
-        if isinstance(error, SnugpackError):
+        return _run(recipe)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
             raise
     raise SnugpackError(
         "Out of memory outside any pass: the weights and optimiser state alone do not fit. "
@@ -45,19 +35,28 @@ def run(recipe: Recipe) -> dict[str, Any]:
     )
 
 
-def _run(recipe: Recipe, args: Any, checkpoint: str | None, interrupt: "_Interrupt") -> dict[str, Any]:
-    folder, bar = Path(args.output_dir), ProgressBar()
+def _run(recipe: Recipe) -> dict[str, Any]:
+    task = find_task(recipe)
+    args = training_arguments(recipe, task.defaults(recipe))
+    folder, checkpoint = broadcast_object_list([starting_point(recipe)])[0]
+    args.output_dir, new = str(folder), not is_used(folder)
+    _tell_wandb(recipe.wandb)
     set_seed(args.seed)  # for weights that start at random
-    job = find_task(recipe).job(recipe, args)
+    job = task.job(recipe, args)
     if job.eval is None and args.eval_strategy != "no":
         raise SnugpackError("training.eval_strategy needs samples to evaluate. Set data.eval or data.eval_share.")
     args.eval_on_start = job.eval is not None and recipe.training.get("eval_on_start", checkpoint is None)
     if args.should_save:
-        write_recipe(recipe, folder)
-    trainer = _trainer(recipe, job, args, [*job.callbacks, bar, interrupt])
+        claim(folder, recipe, new=new)
+    bar, interrupt = ProgressBar(), _Interrupt()
     try:
+        trainer = _trainer(recipe, job, args, [*job.callbacks, bar, interrupt])
         with interrupt.listening():
             metrics = trainer.train(checkpoint).metrics
+    except (SnugpackError, RuntimeError):
+        if new and args.should_save and not interrupt.stepped:  # a run that never began leaves its folder free
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
     finally:
         bar.close()
     figures = {"output_dir": str(folder), "steps": trainer.state.global_step, "budget": trainer.budget}
