@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# pip compiles nothing, to keep the install short; modules are compiled when first used, and that has to be kept.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test gpu-check
 
 demo: .venv/.ready
@@ -20,6 +23,7 @@ gpu-check:
 .venv/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable .
+	$(BIN)/snugpack --help > /dev/null
 	touch $@
 
 .venv/.ready-to-test: .venv/.ready
