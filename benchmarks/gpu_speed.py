@@ -116,7 +116,8 @@ def main() -> None:
         tokens = sum(len(row["input_ids"]) for row in rows[name][STEP:])
         print(f"{name}: token ratio {harness.token_ratio(steps[name][1:]):.2f}")
         for arm, result in own.items():
-            print(f"  {arm:12}{tokens / result.seconds:10,.0f} real tokens/s{result.peak / 1e9:7.1f} GB", flush=True)
+            memory = f"{result.peak / 1e9:7.1f} GB" if GPU else ""
+            print(f"  {arm:12}{tokens / result.seconds:10,.0f} real tokens/s{memory}", flush=True)
         if GPU:
             outcomes.append(
                 harness.judge("against flattening", own["flattened"].seconds / own["snugpack"].seconds, target)
