@@ -1,0 +1,33 @@
+"""What a release stored opens with the result that it gave then. ``write.py`` made the files."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.release.write import RUNS, USES, use
+from tests.words import command, logged
+
+RELEASE = Path(__file__).with_name("0.1.0")
+EXPECTED = json.loads((RELEASE / "expected.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "release"))
+
+
+@pytest.mark.parametrize("task", RUNS)
+def test_a_checkpoint_resumes_to_the_same_losses_dropout_included(task):
+    result = command("train", *RUNS[task], f"training.output_dir={task}", "training.resume_from_checkpoint=true")
+    assert result.exit_code == 0, result.output
+    assert logged(Path(task)) == pytest.approx(EXPECTED[task], rel=1e-5)
+    assert "Scoring" not in result.stderr  # DPO found its stored reference scores
+
+
+@pytest.mark.parametrize("name", USES)
+def test_a_stored_file_gives_the_same_result(name):
+    actual = use(name)
+    for key, value in EXPECTED[name].items():
+        assert actual[key] == (pytest.approx(value, rel=1e-5) if isinstance(value, float) else value), key
