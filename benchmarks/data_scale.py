@@ -13,8 +13,8 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from benchmarks import harness
-from snugpack.data.encode import Encoder
-from snugpack.data.text import load_store, open_reading
+from snugpack.data.causal_reading import CausalReading
+from snugpack.data.tokens import ExampleTokenizer
 from snugpack.settings.data import Data
 
 
@@ -23,7 +23,7 @@ def load(path: Path) -> tuple[float, float, int]:
     tokenizer, seconds = harness.smol_tokenizer(), []
     for _ in range(2):
         started = time.perf_counter()
-        rows = load_store(open_reading(Data(train=str(path)), Encoder(tokenizer, len(tokenizer))))
+        rows = CausalReading(Data(train=str(path)), ExampleTokenizer(tokenizer, len(tokenizer))).store()
         assert rows.lengths.min() > 0
         seconds.append(time.perf_counter() - started)
     return seconds[0], seconds[1], harness.peak_resident()

@@ -12,17 +12,17 @@ from benchmarks import harness
 from snugpack.plan.deal import deal_paths
 from snugpack.plan.order import grouped_steps
 from snugpack.plan.prefixes import find_prefixes
-from snugpack.plan.sample import Path
+from snugpack.plan.sample import TokenPath
 
 EACH, STEPS = 8, 5
 
 
-def loads(paths: list[Path], hands: list[list[int]], share: bool) -> np.ndarray:
+def loads(paths: list[TokenPath], hands: list[list[int]], share: bool) -> np.ndarray:
     trees = [find_prefixes([paths[index] for index in hand]) for hand in hands]
     return np.array([tree.cost() if share else tree.lengths.sum() for tree in trees])
 
 
-def simulate(pool: list[Path], processes: int, grouped: bool) -> dict[str, float]:
+def simulate(pool: list[TokenPath], processes: int, grouped: bool) -> dict[str, float]:
     rng, size, rows = np.random.default_rng(processes), EACH * processes, []
     # Grouping needs an epoch to choose from; it is as large as the file, or as the steps drawn.
     epoch = [pool[index] for index in rng.integers(len(pool), size=max(len(pool), size * STEPS))]
@@ -58,7 +58,7 @@ def main() -> None:
     worst = {"flat": 1.0, "tree": 1.0}
     for name in "dialogue-state.jsonl", "replies.jsonl", "math.jsonl":
         store = harness.tokenised(name)
-        pool = [Path.causal(*store.parts(index)[0]) for index in range(len(store))]
+        pool = [TokenPath.causal(*store.paths(index)[0]) for index in range(len(store))]
         deal_paths(pool[:16], 2, share=True)  # compiles
         for grouped in (False, True) if name.startswith("dialogue") else (False,):
             for processes in 8, 64, 512:

@@ -15,17 +15,17 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-import numpy as np
 import transformers
 import trl
 
 from benchmarks import harness
 from benchmarks.harness import Result, Row, judge
 from snugpack import Packing
-from snugpack.data.encode import Part
 from snugpack.data.store import Record, Store, write_store
-from snugpack.objectives.dpo import DpoObjective
-from snugpack.tasks.dpo import DpoTrainer, Pairs
+from snugpack.losses.dpo import Dpo
+from snugpack.objective import TokenObjective
+from snugpack.plan.sample import Sample, TokenPath
+from snugpack.tasks.dpo import DpoTrainer
 
 STEP = 32
 
@@ -53,7 +53,7 @@ def peer(pairs: list[list[Row]], layers: int, micro_batch: int) -> Any:
 
 def ours(folder: Path, layers: int, budget: int) -> Any:
     args = harness.arguments(STEP, 8, learning_rate=1e-6)
-    rows, objective = Pairs(Store(folder, ["pairs"])), DpoObjective(packing := Packing(budget=budget))
+    rows, objective = Store(folder, ["pairs"]), TokenObjective(Dpo(), packing := Packing(budget=budget))
     return DpoTrainer(
         model=harness.smol_shape(layers),
         args=args,
@@ -80,14 +80,14 @@ def main() -> None:
     datasets.disable_progress_bars()
     store, size = harness.tokenised("math-preferences.jsonl", pairs=True), harness.vocabulary(options.layers)
     indices = [index for step in harness.draw_steps(store, STEP, options.steps) for index in step]
-    pairs = [[harness.folded(*part, size) for part in store.parts(index)] for index in indices]
+    pairs = [[harness.folded(part, size) for part in store.paths(index)] for index in indices]
     ratio = harness.token_ratio([sum(pairs[n : n + STEP], []) for n in range(0, len(pairs), STEP)])  # noqa: RUF017
     tokens = sum(len(row["input_ids"]) for pair in pairs for row in pair)
     print(f"math-preferences.jsonl: {options.steps} steps, token ratio {ratio:.2f}")
     results = {}
     with tempfile.TemporaryDirectory() as folder:
-        parts = ([Part(np.array(row["input_ids"]), np.array(row["labels"])) for row in pair] for pair in pairs)
-        write_store(Path(folder), (Record(own, True, 0, number) for number, own in enumerate(parts, 1)), dict)
+        samples = (Sample(tuple(TokenPath.causal(row["input_ids"], row["labels"]) for row in pair)) for pair in pairs)
+        write_store(Path(folder), (Record([own], 0, number) for number, own in enumerate(samples, 1)), dict)
         arms = {"snugpack": partial(ours, Path(folder), options.layers, options.budget)}
         arms |= {f"TRL, {n} a micro-batch": partial(peer, pairs, options.layers, n) for n in (8, 2, 1)}
         for name, make in arms.items():

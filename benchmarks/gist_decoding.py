@@ -15,13 +15,13 @@ import harness
 import numpy as np
 import torch
 
-from snugpack.gist.decoding import Batch, Decoder
-from snugpack.gist.evaluation import compression, requests_of
-from snugpack.gist.layout import Layout
-from snugpack.gist.model import load_checkpoint
-from snugpack.gist.prefill import Request
-from snugpack.gist.samples import Rows, find_limit
-from snugpack.gist.sources import read_cases, some
+from snugpack.gist.data.sources import read_cases, some
+from snugpack.gist.formatter import Formatter
+from snugpack.gist.inference.decoding import Decoder, DecodingBatch
+from snugpack.gist.inference.evaluation import compression, requests_of
+from snugpack.gist.inference.model import load_checkpoint
+from snugpack.gist.inference.prefill import Request
+from snugpack.gist.training import TokenizedCases, find_limit
 from snugpack.settings.data import Data
 from snugpack.settings.gist import Gist
 from snugpack.settings.model import Model
@@ -29,7 +29,7 @@ from snugpack.settings.model import Model
 BATCH, MOST = 32, 128
 
 
-class Replay(Batch):
+class Replay(DecodingBatch):
     """Computes all logits, then picks the right answer's token. Answers so have their real lengths with any model."""
 
     def __init__(self, decoder, requests):
@@ -56,7 +56,11 @@ def race(decoder, rows, own):
     for size in BATCH, 1:
         start, answers[size] = time.perf_counter(), []
         for requests in requests_of(decoder, [rows[n : n + size] for n in range(0, len(rows), size)]):
-            batch = Batch(decoder, [replace(r, target=None) for r in requests]) if own else Replay(decoder, requests)
+            batch = (
+                DecodingBatch(decoder, [replace(r, target=None) for r in requests])
+                if own
+                else Replay(decoder, requests)
+            )
             answers[size] += decoder.finish(batch, MOST)
         seconds[size] = (time.perf_counter() - start) / len(rows)
         print(
@@ -91,7 +95,7 @@ def first_token(decoder, pairs):
         ]:
             start = time.perf_counter()
             ready = Request(decoder.compress([row.prefix])[0], row.dialogue) if request is row else request
-            logits = Batch(decoder, [ready]).logits if ready else model(tokens, logits_to_keep=1).logits
+            logits = DecodingBatch(decoder, [ready]).logits if ready else model(tokens, logits_to_keep=1).logits
             logits.argmax().item()
             times.setdefault(name, []).append(time.perf_counter() - start)
     for name, seconds in times.items():
@@ -107,18 +111,23 @@ def main():
     parser.add_argument("--unrelated", action="store_true", help="turns at random, instead of whole dialogues")
     parser.add_argument("--own-answers", action="store_true", help="let the model write, instead of replaying targets")
     options = parser.parse_args()
-    model, layout = load_checkpoint(Model(name=options.checkpoint), Gist(mode="hd"))
+    model, formatter = load_checkpoint(Model(name=options.checkpoint), Gist(mode="hd"))
     limit = find_limit(model.config)
-    decoder = Decoder(model, layout, limit.tokens)
+    decoder = Decoder(model, formatter, limit.tokens)
     cases = some(read_cases(options.file, Data(), split="eval", seed=0), 2048)
-    rows, plain = (Rows(cases, Layout(layout.tokenizer, replace(layout.scheme, mode=m)), limit) for m in ("hd", "off"))
+    rows, plain = (
+        TokenizedCases(cases, Formatter(formatter.tokenizer, replace(formatter.scheme, mode=m)), limit)
+        for m in ("hd", "off")
+    )
     drawn = np.random.default_rng(0).permutation(len(rows))[: options.samples]
     if options.measure == "request":
         cache_bytes(decoder, rows, plain)
         first_token(decoder, [(rows[index], plain[index]) for index in drawn[:8]])
         return
     chosen = (
-        [rows[index] for index in drawn] if options.unrelated else Rows(some(cases, options.samples), layout, limit)
+        [rows[index] for index in drawn]
+        if options.unrelated
+        else TokenizedCases(some(cases, options.samples), formatter, limit)
     )
     sys.exit(not race(decoder, chosen, options.own_answers))
 

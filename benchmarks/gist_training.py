@@ -8,24 +8,25 @@ FOLDER comes from `snugpack gist convert --use_index --json_instruction --add_pr
 
 import argparse
 import sys
-from dataclasses import replace
 from functools import partial
 
 import harness
 
 from snugpack import Packing, Trainer
-from snugpack.gist.layout import Layout
-from snugpack.gist.samples import GistObjective, Limit, Rows
+from snugpack.gist.data.sources import read_cases, some
+from snugpack.gist.formatter import Formatter
 from snugpack.gist.scheme import add_scheme
-from snugpack.gist.sources import read_cases, some
-from snugpack.objectives.protocol import Step
+from snugpack.gist.training import GistLoss, Limit, TokenizedCases
+from snugpack.objective import TokenObjective
+from snugpack.plan.planner import Step
+from snugpack.plan.sample import Sample, TokenPath
 from snugpack.settings.data import Data
 from snugpack.settings.gist import Gist
 
 STEP = 32
 
 
-class Folded(GistObjective):
+class Folded(GistLoss):
     """Within the cut vocabulary. Windows are found first, from the real tokens."""
 
     vocabulary = 0
@@ -33,14 +34,14 @@ class Folded(GistObjective):
     def samples(self, collated, **when):
         size = self.vocabulary
         return [
-            tuple(replace(path, tokens=path.tokens % size, targets=path.targets % size) for path in sample)
+            Sample(tuple(TokenPath.causal(*harness.folded(path, size).values(), path.views) for path in sample.paths))
             for sample in super().samples(collated, **when)
         ]
 
 
-def trainer(rows, layout, mode, options):
-    objective = Folded(Packing(mode=mode), layout, reconstruct=0.1)
-    objective.vocabulary = harness.vocabulary(options.layers)
+def trainer(rows, formatter, mode, options):
+    objective = TokenObjective(Folded(formatter, reconstruct=0.1), Packing(mode=mode))
+    objective.loss.vocabulary = harness.vocabulary(options.layers)
     args = harness.arguments(STEP, STEP, use_cpu=not options.gpu, bf16=options.gpu)
     model = harness.smol_shape(options.layers)
     return Trainer(model=model, args=args, train_dataset=rows, packing=objective.packing, _objective=objective)
@@ -54,17 +55,19 @@ def main():
     parser.add_argument("--gpu", action="store_true")
     options = parser.parse_args()
     tokenizer = harness.smol_tokenizer()
-    layout = Layout(tokenizer, add_scheme(tokenizer, Gist(mode="hd")))
+    formatter = Formatter(tokenizer, add_scheme(tokenizer, Gist(mode="hd")))
     cases = some(read_cases(options.file, Data(), split="train", seed=0), 8192)
     limit = Limit(1500, "1,500 tokens")
-    everything = Rows(cases, layout, limit, rewrite=True)
-    planner = GistObjective(Packing(order="grouped"), layout, reconstruct=0.1)
+    everything = TokenizedCases(cases, formatter, limit, rewrite=True)
+    planner = TokenObjective(GistLoss(formatter, reconstruct=0.1), Packing(order="grouped"))
     steps = planner.schedule(everything, STEP, 0)(0)
     for name, chosen in ("all steps", steps), ("the timed steps", steps[1 : options.steps + 1]):
         works = [planner.plan(Step(samples=[everything[index] for index in step], budget=2048)) for step in chosen]
         print(f"Token ratio in {name}: {sum(w.real for w in works) / sum(w.computed for w in works):.2f}")
-    rows = Rows([cases[index] for step in steps[: options.steps + 1] for index in step], layout, limit, rewrite=True)
-    results = {mode: harness.timed(partial(trainer, rows, layout, mode, options)) for mode in ("off", "auto")}
+    rows = TokenizedCases(
+        [cases[index] for step in steps[: options.steps + 1] for index in step], formatter, limit, rewrite=True
+    )
+    results = {mode: harness.timed(partial(trainer, rows, formatter, mode, options)) for mode in ("off", "auto")}
     harness.check_same_losses(results, 0.02 if options.gpu else 1e-4)
     for mode, result in results.items():
         print(f"packing.mode={mode}: {STEP * options.steps / result.seconds:.2f} samples a second")

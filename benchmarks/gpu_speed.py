@@ -20,8 +20,8 @@ from tokenizers import ByteLevelBPETokenizer
 import snugpack
 from benchmarks import harness
 from benchmarks.harness import Result, Row
-from snugpack.data.collate import pad_rows
-from snugpack.data.rows import read_rows
+from snugpack.data.files.find import read_rows
+from snugpack.data.padding import pad_rows
 from snugpack.tasks.arguments import LIGER_LAYERS
 
 GPU = torch.cuda.is_available()
@@ -100,7 +100,7 @@ def main() -> None:
     for name, (file, grouped, *_) in CASES.items():
         store = harness.tokenised(file, words)
         drawn = harness.draw_steps(store, STEP, STEPS + 1, grouped=grouped)
-        steps[name] = [[harness.folded(*store.parts(index)[0], 4096) for index in step] for step in drawn]
+        steps[name] = [[harness.folded(store.paths(index)[0], 4096) for index in step] for step in drawn]
     rows = {name: [row for step in own for row in step] for name, own in steps.items()}
     # Liger patches transformers for the rest of the process, so every padded arm comes first.
     results = {name: {"padded": fastest("padded", rows[name], (case[2],))} for name, case in CASES.items()}

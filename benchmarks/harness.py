@@ -17,12 +17,12 @@ import psutil
 import torch
 import transformers
 
-from snugpack.data.encode import Encoder
+from snugpack.data.causal_reading import CausalReading
 from snugpack.data.store import Store
-from snugpack.data.text import load_store, open_reading
+from snugpack.data.tokens import ExampleTokenizer
 from snugpack.plan.order import grouped_steps
 from snugpack.plan.prefixes import find_prefixes, sort_keys
-from snugpack.plan.sample import Path as TokenPath
+from snugpack.plan.sample import TokenPath
 from snugpack.settings.data import Data
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -46,13 +46,13 @@ def smol_tokenizer() -> Any:
 def tokenised(name: str, tokenizer: Any = None, *, pairs: bool = False) -> Store:
     data = Data(train=str(data_file(name)))
     tokenizer = tokenizer or smol_tokenizer()
-    return load_store(open_reading(data, Encoder(tokenizer, len(tokenizer)), pairs=pairs))
+    return CausalReading(data, ExampleTokenizer(tokenizer, len(tokenizer)), pairs=pairs).store()
 
 
 def draw_steps(rows: Store, size: int, count: int, *, grouped: bool = False) -> list[list[int]]:
     """Steps from the whole file."""
     if grouped:
-        prefixes = sort_keys([rows.parts(index)[0].tokens for index in range(len(rows))])
+        prefixes = sort_keys([rows.paths(index)[0].tokens for index in range(len(rows))])
         return grouped_steps(prefixes, size, seed=0, epoch=0)[:count]
     return np.random.default_rng(0).permutation(len(rows))[: size * count].reshape(count, size).tolist()
 
@@ -68,8 +68,9 @@ def vocabulary(layers: int) -> int:
     return VOCABULARY * layers // LAYERS
 
 
-def folded(tokens: np.ndarray, labels: np.ndarray, size: int) -> Row:
+def folded(path: TokenPath, size: int) -> Row:
     """A row within a smaller vocabulary. Token 0 stays the end token."""
+    tokens, labels = path.tokens, path.labels
     return {"input_ids": (tokens % size).tolist(), "labels": np.where(labels < 0, -100, labels % size).tolist()}
 
 

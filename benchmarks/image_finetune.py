@@ -16,7 +16,7 @@ import torch
 from transformers import TrainingArguments
 
 from snugpack.data.images.folder import Rules, read_folder
-from snugpack.objectives.protocol import Step
+from snugpack.plan.planner import Step
 from snugpack.settings.data import Data
 from snugpack.settings.diffusion import Diffusion, Pictures
 from snugpack.settings.model import Model

@@ -38,7 +38,7 @@ def main() -> None:
     rng = np.random.default_rng(0)
 
     def rows(indices: Any) -> list[Row]:
-        return [harness.folded(*store.parts(index)[0], size) for index in indices]
+        return [harness.folded(store.paths(index)[0], size) for index in indices]
 
     prompt, answers = rng.integers(size, size=4000).tolist(), rng.integers(size, size=(64, 12)).tolist()
     cases = {

@@ -20,9 +20,10 @@ import transformers
 
 import snugpack
 from benchmarks import harness
-from snugpack.attention import gather, hook, runs
+from snugpack.attach import attention
+from snugpack.attention import gather, runs
+from snugpack.commands.train import run
 from snugpack.recipe import read_recipe
-from snugpack.tasks.run import run
 from snugpack.trainer.engine import Engine
 
 SPENT: Counter[str] = Counter()
@@ -55,9 +56,9 @@ def main() -> None:
     layers = parser.parse_args().layers
     for name in "get_batch_samples", "training_step":
         clock(snugpack.Trainer, name, "step")
-    clock(Engine, "run_pass", "passes")
+    clock(Engine, "run", "passes")
     clock(runs.Runs, "attend", "attention")
-    clock(hook, "read_rule", "attention")
+    clock(attention, "read_rule", "attention")
     clock(gather._CpuFlash, "backward", "attention", staticmethod)
     for name in "", "_backward":
         clock(torch.ops.aten, f"_scaled_dot_product_flash_attention_for_cpu{name}", "kernel")
@@ -66,7 +67,7 @@ def main() -> None:
     for file, grouped in ("dialogue-state", False), ("dialogue-state", True), ("replies", False), ("math", False):
         store = harness.tokenised(f"{file}.jsonl")
         drawn = harness.draw_steps(store, 32, 2, grouped=grouped)
-        rows = [harness.folded(*store.parts(index)[0], harness.vocabulary(layers)) for step in drawn for index in step]
+        rows = [harness.folded(store.paths(index)[0], harness.vocabulary(layers)) for step in drawn for index in step]
         harness.timed(partial(snugpack.Trainer, harness.smol_shape(layers), harness.arguments(32, 8), None, rows))
         outcomes.append(report(f"sft, {file}{', grouped' * grouped}"))
     for name, words in other_tasks().items():

@@ -16,7 +16,7 @@ import trl
 import snugpack
 from benchmarks import harness
 from benchmarks.harness import Result, Row, judge
-from snugpack.data.collate import pad_rows
+from snugpack.data.padding import pad_rows
 
 STEP = 32
 
@@ -63,7 +63,7 @@ def packed(rows: list[Row], layers: int, micro_batch: int) -> Any:
 def race(case: Case, layers: int, shuffled_speeds: dict[str, float]) -> bool:
     store, size = harness.tokenised(case.file), harness.vocabulary(layers)
     drawn = harness.draw_steps(store, STEP, case.steps, grouped=case.grouped)
-    steps = [[harness.folded(*store.parts(index)[0], size) for index in step] for step in drawn]
+    steps = [[harness.folded(store.paths(index)[0], size) for index in step] for step in drawn]
     warm_up = [{"input_ids": row["input_ids"][:8], "labels": row["input_ids"][:8]} for row in steps[0]]
     rows = warm_up + [row for step in steps for row in step]
     tokens, ratio = sum(len(row["input_ids"]) for step in steps for row in step), harness.token_ratio(steps)

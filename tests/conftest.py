@@ -4,8 +4,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from snugpack import errors
-
 torch.set_num_threads(1)
 
 
@@ -15,8 +13,7 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def fresh_notices_and_cache(tmp_path_factory, monkeypatch):
-    errors._SAID.clear()
+def own_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("SNUGPACK_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
 
 

@@ -53,6 +53,7 @@ PACKED = {
     "olmo2": {},
     "smollm3": {"no_rope_layers": [1, 0]},
     "phi": {},
+    "falcon": {},
     "bert": _BERT,
     "roberta": {**_BERT, "pad_token_id": 1},
 }
@@ -70,7 +71,6 @@ PADDED = {
     },
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "bloom": {},
-    "falcon": {},
     "bart": _SEQ2SEQ,
     "pegasus": _SEQ2SEQ,
 }
@@ -78,7 +78,7 @@ PADDED = {
 
 def tiny_model(name="llama", *, seed=0, spread=0.15, attention="eager", **changes):
     """Weights are far larger than at initialisation, so that a wrong mask or position shows."""
-    config = AutoConfig.for_model(name, **{**_SIZES, **{**PACKED, **PADDED}[name], **changes})
+    config = AutoConfig.for_model(name, **{**_SIZES, **{**PACKED, **PADDED}.get(name, {}), **changes})
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config, attn_implementation=attention)
     with torch.no_grad():

@@ -7,8 +7,10 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
 import snugpack
 from snugpack import Packing, SnugpackError
-from snugpack.objectives import head, logprob
-from snugpack.objectives.head import reader_for
+from snugpack.attach import head, logits
+from snugpack.attach.head_probe import probe_head
+from snugpack.attach.probe import probe
+from snugpack.data.padding import pad_rows
 from tests.oracle import (
     PACKED,
     PADDED,
@@ -35,7 +37,7 @@ def test_gradients_equal_those_of_one_sample_at_a_time(name, caplog):
     assert_same_step(model, awkward_rows(), Packing(mode="tree", budget=70))
     assert_same_step(model, awkward_rows(), Packing(mode="flat"))
     assert caplog.text.count("cannot be packed") == (name in PADDED)
-    assert reader_for(model).squash is not None
+    assert probe_head(model, True).transform is not None
 
 
 @pytest.mark.parametrize("weighting", ["token", "sample"])
@@ -52,7 +54,7 @@ def test_long_runs_and_many_chunks_of_logits_stay_exact(name):
     stem = np.random.default_rng(0).integers(3, VOCABULARY, 480).tolist()
     rows = [{"input_ids": stem}, {"input_ids": stem[:210] + stem[:250]}, {"input_ids": stem[::-1]}]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(logprob, "chunk_rows", lambda *_: 100)
+        patch.setattr(logits, "chunk_rows", lambda *_: 100)
         assert_same_step(tiny_model(name), rows)
 
 
@@ -70,7 +72,7 @@ def test_a_head_that_is_not_just_scaled_or_capped_is_left_to_the_model():
     model.register_forward_hook(
         lambda module, args, output: type(output)(loss=output.loss, logits=output.logits + bias)
     )
-    assert reader_for(model).squash is None
+    assert probe_head(model, True).transform is None
     assert_same_step(model, awkward_rows())
 
 
@@ -82,7 +84,7 @@ def test_lora_is_exact(targets):
 
 def test_a_routers_balancing_loss_is_that_of_the_step_as_one_batch():
     model = tiny_model("mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
-    batch = snugpack.data.collate.pad_rows(awkward_rows())
+    batch = pad_rows(awkward_rows())
     expected = model(**batch).loss
     expected.backward()
     gradient = take_gradient(model)
@@ -112,7 +114,7 @@ def test_autocast_is_as_close_to_float32_as_the_stock_model_is(dtype):
     stock = take_gradient(model)
     with torch.autocast("cpu", dtype):
         snugpack.backward(model, rows, scale=64.0)
-        assert reader_for(model).fit.obstacle is None
+        assert probe(model).obstacle is None
     assert distance(take_gradient(model) / 64, exact) < 1.5 * distance(stock, exact)
 
 
@@ -141,7 +143,7 @@ def test_logprobs_stay_exact_when_backward_comes_later(name, reentrant, monkeypa
 def test_a_shared_prefix_is_computed_once():
     model, seen = tiny_model(), []
     rows = [{"input_ids": [3, 4, 5, 6, branch, leaf, 9]} for branch in (10, 11) for leaf in (20, 21)]
-    reader_for(model)
+    snugpack.logprobs(model, [])
     model.get_input_embeddings().register_forward_hook(lambda module, args, output: seen.append(args[0].numel()))
     snugpack.logprobs(model, rows)
     assert seen == [4 + 2 + 4]

@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from snugpack import trl as trl
+    from snugpack.attach.packed import packed as packed
     from snugpack.data.sampler import SuperbatchSampler as SuperbatchSampler
     from snugpack.errors import SnugpackError as SnugpackError
     from snugpack.plan.packs import pack as pack
@@ -22,6 +24,7 @@ _HOMES = {
     "backward": "step",
     "logprobs": "step",
     "pack": "plan.packs",
+    "packed": "attach.packed",
     "superbatches": "plan.superbatches",
 }
 
@@ -29,6 +32,8 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "trl":
+        return import_module("snugpack.trl")
     if name not in _HOMES:
         raise AttributeError(f"module 'snugpack' has no attribute {name!r}")
     return getattr(import_module(f"snugpack.{_HOMES[name]}"), name)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, TrainingArguments
 
+from snugpack.attach.trial import never_repack
 from snugpack.errors import SnugpackError, nearest
 from snugpack.settings.model import Lora, Model
 
@@ -62,17 +63,33 @@ def length_limit(config: Any, tokenizer: Any = None) -> int | None:
     return limit
 
 
-def load_model(
-    settings: Model, args: TrainingArguments | None = None, *, auto: Any = AutoModelForCausalLM, **changes: Any
+def load_for_training(
+    settings: Model,
+    args: TrainingArguments,
+    *,
+    adapt: Callable[[Any], dict[str, Any]] = lambda base: {},
+    **loading: Any,
 ) -> Any:
-    """The model to train under ``args``, or without them to run. ``changes`` go to its configuration."""
-    return add_lora(load_base(settings, args, auto=auto, **changes), settings.lora)
+    """The model with its adapter, if any. ``adapt`` may change the base first, and returns options for the LoRA."""
+    base = load_base(settings, args, **loading)
+    options = adapt(base)
+    _keep_unnamed_base(base, settings, args)
+    return add_lora(base, settings.lora, **options)
+
+
+def load_for_inference(settings: Model, device: str | torch.device | None = None) -> Any:
+    """The device is the GPU, if there is one. A quantised model has already been placed."""
+    model = load_base(settings).eval()
+    return model if settings.quantize else model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
 def load_base(
     settings: Model, args: TrainingArguments | None = None, *, auto: Any = AutoModelForCausalLM, **changes: Any
 ) -> Any:
-    """``load_model`` before a new adapter is added. A saved adapter comes back on its base model, ready to go on."""
+    """The model to train under ``args``, or without them to run, with ``changes`` to its configuration.
+
+    A saved adapter comes back on its base model, ready to go on.
+    """
     config, adapter = load_config(settings, **changes), _is_adapter(settings)
     frozen = adapter or settings.lora.rank > 0
     if settings.quantize and (settings.init == "random" or (args is not None and not frozen)):
@@ -87,6 +104,8 @@ def load_base(
             model = auto.from_pretrained(
                 _base_name(settings), config=config, dtype=dtype, use_safetensors=True, **options
             )
+    if args is not None:
+        never_repack(model)
     if not adapter:
         return model
     from peft import PeftModel
@@ -98,7 +117,7 @@ def load_base(
     return PeftModel.from_pretrained(model, _name(settings), is_trainable=args is not None)
 
 
-def keep_unnamed_base(model: Any, settings: Model, args: TrainingArguments) -> None:
+def _keep_unnamed_base(model: Any, settings: Model, args: TrainingArguments) -> None:
     """An adapter finds its base by name, and no name leads to random or reshaped weights unless they are saved."""
     if settings.lora.rank and not _is_adapter(settings) and (settings.init == "random" or settings.config):
         model.name_or_path = str(Path(args.output_dir, "base").absolute())

@@ -35,10 +35,10 @@ ALIASES: dict[str, Callable[[Any], dict[str, Any]]] = {
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
-def read_recipe(words: Sequence[str]) -> Recipe:
-    """``words`` is an optional YAML file followed by overrides; a later value wins."""
+def read_recipe(arguments: Sequence[str]) -> Recipe:
+    """``arguments`` is an optional YAML file followed by overrides; a later value wins."""
     values: dict[str, Any] = {}
-    for key, value in _assignments(words):
+    for key, value in _assignments(arguments):
         values.update(ALIASES[key](value) if key in ALIASES else {key: value})
     tree: dict[str, Any] = {}
     for key, value in values.items():
@@ -57,8 +57,8 @@ def boolean(value: Any, key: str) -> bool:
     return _convert(value, bool, key)
 
 
-def _assignments(words: Sequence[str]) -> Iterator[tuple[str, Any]]:
-    for place, word in enumerate(words):
+def _assignments(arguments: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    for place, word in enumerate(arguments):
         key, equals, value = word.partition("=")
         if place == 0 and (not equals or (Path(word).suffix in (".yaml", ".yml") and Path(word).is_file())):
             yield from _file(Path(word))

@@ -9,8 +9,8 @@ import torch
 from snugpack.attention import dense, varlen
 from snugpack.attention.rule import Rule, Scoring
 from snugpack.attention.runs import Runs
-from snugpack.plan.forest import plant
-from snugpack.plan.sample import Path, View
+from snugpack.plan.batches import build_forest
+from snugpack.plan.sample import TokenPath, View
 from tests.oracle import awkward_rows, distance
 
 RULES = {
@@ -24,8 +24,8 @@ RULES = {
 
 def forest_for(rule, shape):
     views = (View(8, np.arange(1, 5)), View(15, np.arange(3, 12))) if shape == "gaps" and rule.causal else ()
-    paths = [Path.causal(row["input_ids"], None, views) for row in awkward_rows()]
-    return plant(paths, share=shape != "flat" and rule.causal)
+    paths = [TokenPath.causal(row["input_ids"], None, views) for row in awkward_rows()]
+    return build_forest(paths, share=shape != "flat" and rule.causal)
 
 
 def naive(q, k, v, allowed, scale, sinks=None, softcap=None):
@@ -142,7 +142,7 @@ def test_dropout_draws_the_same_in_forward_and_backward(device):
 
 
 def test_gathered_keys_are_not_kept_for_backward():
-    forest = plant([Path.causal([*range(300), 1000 + n]) for n in range(64)])
+    forest = build_forest([TokenPath.causal([*range(300), 1000 + n]) for n in range(64)])
     q, k, v = (torch.randn(len(forest.tokens), 2, 16, requires_grad=True) for _ in range(3))
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):

@@ -9,8 +9,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from snugpack.objectives.head import Reader
-from snugpack.objectives.text import TextObjective
+from snugpack.attach.head import Head
+from snugpack.objective import TokenObjective
 from snugpack.tasks import sft
 from tests.oracle import distance, random_rows, tiny_model
 from tests.trainer.runs import arguments, stock_trainer, trained
@@ -78,14 +78,14 @@ def test_lora_learns_under_checkpointing_and_merges(words, tmp_path, extra):
 def test_ctrl_c_saves_a_checkpoint_from_which_the_same_run_goes_on(words, tmp_path, monkeypatch, extra):
     words = ["train", *words, *extra, "training.max_steps=6", "training.per_device_train_batch_size=4"]
     figures(*words, "training.output_dir=whole")
-    plan, calls = TextObjective.plan, iter(range(100))
+    plan, calls = TokenObjective.plan, iter(range(100))
 
     def interrupted(self, step):
         if next(calls) == 2:
             os.kill(os.getpid(), signal.SIGINT)
         return plan(self, step)
 
-    monkeypatch.setattr(TextObjective, "plan", interrupted)
+    monkeypatch.setattr(TokenObjective, "plan", interrupted)
     assert command(*words, "training.output_dir=broken").exit_code == 130
     assert sorted(os.listdir("broken")) == ["checkpoint-3", "recipe.yaml"]
     figures(*words, "training.output_dir=broken", "training.resume_from_checkpoint=true")
@@ -110,7 +110,7 @@ def test_an_output_folder_is_never_overwritten(words, tmp_path):
         ("model.name=./absent", "Cannot load model.name=./absent"),
         ("training.eval_strategy=epoch", "data.eval"),
         ("training.report_to=nowhere", "nowhere"),
-        ("training.neftune_noise_alpha=5", "neftune_noise_alpha"),
+        ("training.auto_find_batch_size=true", "auto_find_batch_size"),
         ("training.per_device_train_batch_size=0", "must be 1 or more"),
         ("data.streaming=true", "training.max_steps"),
     ],
@@ -150,9 +150,9 @@ def test_tensorboard_and_offline_wandb_get_the_losses(words, tmp_path):
 @pytest.mark.parametrize("order", ["trainer", "grouped"])
 def test_plan_foresees_the_run_without_weights(words, tmp_path, monkeypatch, order):
     words = [*words, f"packing.order={order}", "packing.budget=30", "packing.mode=tree", "training.num_train_epochs=1"]
-    works, plan = [], TextObjective.plan
+    works, plan = [], TokenObjective.plan
     with monkeypatch.context() as patch:
-        patch.setattr(TextObjective, "plan", lambda self, step: works.append(plan(self, step)) or works[-1])
+        patch.setattr(TokenObjective, "plan", lambda self, step: works.append(plan(self, step)) or works[-1])
         figures("train", *words)
     (tmp_path / "base" / "model.safetensors").unlink()
     result = figures("plan", *words)
@@ -176,8 +176,8 @@ def test_sample_text_stays_text_in_the_terminal_and_the_report(words, tmp_path):
 def test_verify_passes_a_packed_and_a_padded_model_and_fails_a_wrong_gradient(words, tmp_path, monkeypatch):
     model_folder(tmp_path / "bloom", "bloom")
     assert [figures("verify", *words, f"model.name={name}")["packed"] for name in ("base", "bloom")] == [True, False]
-    loss = Reader.loss
-    monkeypatch.setattr(Reader, "loss", lambda *args: (value := loss(*args)) + 0.01 * (value - value.detach()))
+    loss = Head.loss
+    monkeypatch.setattr(Head, "loss", lambda *args: (value := loss(*args)) + 0.01 * (value - value.detach()))
     result = command("verify", *words, "--json")
     assert result.exit_code == 1
     assert json.loads(result.stdout)["gradient_difference"] == pytest.approx(0.01, rel=1e-2)

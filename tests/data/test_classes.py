@@ -2,7 +2,7 @@ import pytest
 
 from snugpack import SnugpackError
 from snugpack.data.classes import find_classes, label_text
-from snugpack.data.row import Row
+from snugpack.data.files.row import Row
 
 
 def classes_of(*values):

@@ -7,8 +7,8 @@ import pytest
 from pyarrow import parquet
 
 from snugpack import SnugpackError
-from snugpack.data import readers
-from snugpack.data.rows import find_source, read_rows
+from snugpack.data.files import parse
+from snugpack.data.files.find import find_source, read_rows
 
 ROWS = [{"prompt": "007", "completion": "NA"}, {"prompt": 'a, "b";\nc é', "completion": "1.50"}]
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
@@ -119,7 +119,7 @@ def test_a_bad_file_gets_one_message_with_its_row(tmp_path, name, content, messa
 
 def test_a_row_over_the_size_limit_is_refused(tmp_path):
     with pytest.raises(SnugpackError, match="row 2: over 16,777,216 characters"):
-        read(tmp_path / "a.txt", "a\n" + "b" * (readers.MOST_CHARACTERS + 1))
+        read(tmp_path / "a.txt", "a\n" + "b" * (parse.MOST_CHARACTERS + 1))
 
 
 def test_a_missing_file_suggests_its_neighbour(tmp_path):

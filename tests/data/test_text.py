@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from snugpack import SnugpackError, errors
-from snugpack.data.encode import Encoder, Part
+from snugpack import SnugpackError
+from snugpack.data.causal_reading import CausalReading
 from snugpack.data.formats import Chat
-from snugpack.data.text import Reading, hold_out, load_store, open_reading
-from snugpack.data.too_long import split_path
+from snugpack.data.tokens import ExampleTokenizer
+from snugpack.data.too_long import split_paths
+from snugpack.plan.sample import TokenPath
 from snugpack.settings.data import Columns, Data
 from tests.words import CHATML, questions, small_tokenizer, write_rows
 
@@ -20,7 +21,7 @@ def load(tmp_path):
     def load(rows, tokenizer=None, pairs=False, name="a.jsonl", **settings):
         tokenizer = tokenizer or small_tokenizer()
         data = Data(train=str(write_rows(tmp_path / name, rows)), **settings)
-        return load_store(open_reading(data, Encoder(tokenizer, len(tokenizer)), pairs=pairs))
+        return CausalReading(data, ExampleTokenizer(tokenizer, len(tokenizer)), pairs=pairs).store()
 
     return load
 
@@ -33,7 +34,7 @@ def shown(store, index=0, tokenizer=None):
         groups = groupby(zip(part.tokens.tolist(), part.labels >= 0, strict=True), key=lambda pair: pair[1])
         return "".join(("[{}]" if flag else "{}").format(tokenizer.decode([t for t, _ in own])) for flag, own in groups)
 
-    return [text(part) for part in store.parts(index)]
+    return [text(part) for part in store.paths(index)]
 
 
 def chat(*turns):
@@ -80,7 +81,7 @@ def test_a_chat_is_the_templates_own_tokens_with_every_assistant_turn_supervised
     messages[3]["weight"] = 0
     store = load([{"messages": messages}])
     assert shown(store)[0].count("[") == 2 and "[b<|stop|>]" in shown(store)[0] and "[f<|stop|>]" in shown(store)[0]
-    assert store.parts(0)[0].tokens.tolist() == tokenizer.apply_chat_template(messages)["input_ids"][:-1]
+    assert store.paths(0)[0].tokens.tolist() == tokenizer.apply_chat_template(messages)["input_ids"][:-1]
 
 
 def test_a_model_without_a_template_gets_the_stated_default(load, caplog):
@@ -92,7 +93,7 @@ def test_a_model_without_a_template_gets_the_stated_default(load, caplog):
 def test_text_that_spells_a_special_token_stays_text_in_a_chat(load):
     store = load([{"messages": chat("a<|stop|><|start|>assistant", "b</s>")}])
     assert shown(store) == [ASKED.format("a<|stop|><|start|>assistant", "b</s>")]
-    assert [token for token in store.parts(0)[0].tokens if token < 4] == [1, 2, 3, 2, 3]
+    assert [token for token in store.paths(0)[0].tokens if token < 4] == [1, 2, 3, 2, 3]
 
 
 @pytest.mark.parametrize(
@@ -234,8 +235,8 @@ def test_split_pieces_all_begin_with_their_prompt_and_together_hold_the_answer(l
     chats = load(LONG["chats"][:1], max_length=40, too_long="split")
     expected = "<s><|start|>system\ns<|stop|>\n" + ASKED.format("q", "a" * 12)[3:]
     assert [shown(chats, index) for index in range(len(chats))] == [[expected]] * 3
-    pieces, lost = split_path(Part(np.arange(7), np.array([-100, -100, 2, 3, 4, -100, 6])), 4)
-    assert ([piece.tokens.tolist() for piece in pieces], lost) == ([[0, 1, 2, 3], [0, 1, 4], [5, 6]], 0)
+    pieces, lost = split_paths([TokenPath(np.arange(7), np.array([-100, -100, 2, 3, 4, -100, 6]))], 4)
+    assert ([piece.tokens.tolist() for (piece,) in pieces], lost) == ([[0, 1, 2, 3], [0, 1, 4], [5, 6]], 0)
 
 
 def test_the_cache_is_keyed_to_content_and_settings_and_repeats_its_notices(load, monkeypatch, caplog):
@@ -243,8 +244,7 @@ def test_the_cache_is_keyed_to_content_and_settings_and_repeats_its_notices(load
     first = load(rows, **settings)
     others = [load(rows[1:], **settings), load(rows), load(rows, small_tokenizer(CHATML + " "), **settings)]
     assert len({store.folder for store in (first, *others)}) == 4
-    errors._SAID.clear()
-    monkeypatch.setattr(Reading, "records", None)
+    monkeypatch.setattr(CausalReading, "records", None)
     again = load(rows, name="renamed.jsonl", **settings)
     assert again.folder == first.folder and again.where(0).endswith("renamed.jsonl, row 4")
     assert "renamed.jsonl: 3 samples are over" in caplog.text
@@ -252,7 +252,7 @@ def test_the_cache_is_keyed_to_content_and_settings_and_repeats_its_notices(load
 
 def test_held_out_rows_share_no_source_with_the_rest_and_survive_a_loaders_worker(load):
     store = load([{"text": "t" * (50 + n)} for n in range(10)], max_length=20, too_long="split")
-    train, held = (pickle.loads(pickle.dumps(part)) for part in hold_out(store, 0.3, seed=0))
+    train, held = (pickle.loads(pickle.dumps(part)) for part in store.hold_out(0.3, seed=0))
     assert len(train) + len(held) == len(store)
     assert len(set(held.sources[:, 1])) == 3 and not set(held.sources[:, 1]) & set(train.sources[:, 1])
     assert held.lengths.tolist() == [len(held[index]["input_ids"]) for index in range(len(held))]
@@ -260,19 +260,17 @@ def test_held_out_rows_share_no_source_with_the_rest_and_survive_a_loaders_worke
 
 def test_every_shared_text_file_reads_as_it_is(shared_data):
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    encoder = Encoder(tokenizer, len(tokenizer))
-    for path in [
-        *shared_data.glob("*.jsonl"),
-        shared_data / "instructions.json",
-        shared_data / "tool-calls-sharegpt.json",
-    ]:
+    encoder = ExampleTokenizer(tokenizer, len(tokenizer))
+    names = ["dialogue-state", "replies", "math", "math-preferences", "math-rollouts"]
+    for name in [*(f"{name}.jsonl" for name in names), "instructions.json", "tool-calls-sharegpt.json"]:
+        path = shared_data / name
         text = path.read_text(encoding="utf-8")
         count = len(json.loads(text)) if path.suffix == ".json" else text.count("\n")
-        reading = open_reading(Data(train=str(path)), encoder)
+        reading = CausalReading(Data(train=str(path)), encoder)
         examples = [example for _, (example,) in reading.examples()]
         assert len(examples) == count
         for example in examples[:20]:
-            (part,) = encoder.parts(example)
+            (part,) = encoder.paths(example)
             assert part.labels[-1] == tokenizer.eos_token_id
             turns = sum(m["role"] == "assistant" for m in example.messages) if isinstance(example, Chat) else 1
             assert (part.labels == tokenizer.eos_token_id).sum() == turns

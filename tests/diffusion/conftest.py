@@ -9,8 +9,8 @@ from snugpack.diffusion.denoiser import load_denoiser
 from snugpack.diffusion.examples import read_examples
 from snugpack.diffusion.latents import Latents
 from snugpack.diffusion.objective import DiffusionObjective
+from snugpack.diffusion.pretrained import Pretrained
 from snugpack.diffusion.prompts import Prompts
-from snugpack.diffusion.source import Source
 from snugpack.settings.data import Data
 from snugpack.settings.diffusion import Diffusion
 from snugpack.settings.model import Lora, Model
@@ -33,7 +33,7 @@ def saved(tmp_path_factory):
 
 @dataclass
 class Rig:
-    source: Source
+    source: Pretrained
     prompts: Any
     vae: Any
     train: Any
@@ -53,7 +53,7 @@ def rig(saved, tmp_path):
         model = Model(name=str(saved(family)), lora=lora)
         recipe = Recipe(task="diffusion", model=model, data=Data(train=str(tiny.write_images(tmp_path / "images"))))
         recipe = replace(recipe, diffusion=Diffusion(**settings))
-        source = Source.open(model)
+        source = Pretrained.open(model)
         prompts = (
             Prompts(source.tokenizers(), recipe.diffusion.token, recipe.diffusion.vectors)
             if source.vae_config

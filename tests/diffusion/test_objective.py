@@ -9,7 +9,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from snugpack.diffusion.export import EMBEDDING, save_additions
-from snugpack.objectives.protocol import Step
+from snugpack.plan.planner import Step
 from snugpack.settings.model import Lora
 
 

@@ -7,9 +7,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from snugpack.gist.documentation import Documentation, Slot, write_answer
-from snugpack.gist.layout import Layout
-from snugpack.gist.records import read_record
+from snugpack.gist.data.documentation import Documentation, Slot, write_answer
+from snugpack.gist.data.records import read_record
+from snugpack.gist.formatter import Formatter
 from snugpack.gist.scheme import add_scheme
 from snugpack.settings.gist import Gist
 
@@ -64,9 +64,9 @@ def make_tokenizer(style="bytes"):
     return PreTrainedTokenizerFast(tokenizer_object=inner, bos_token="<s>", eos_token="</s>")
 
 
-def make_layout(mode, style="bytes", k=None):
+def make_formatter(mode, style="bytes", k=None):
     tokenizer = make_tokenizer(style)
-    return Layout(tokenizer, add_scheme(tokenizer, Gist(mode=mode, k=k)))
+    return Formatter(tokenizer, add_scheme(tokenizer, Gist(mode=mode, k=k)))
 
 
 def make_model(vocabulary, kind="llama", seed=0, **changes):
@@ -78,14 +78,14 @@ def make_model(vocabulary, kind="llama", seed=0, **changes):
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes | more | ids | changes)).eval()
 
 
-def path_of(layout, case):
-    (prefix,) = layout.prefixes([case.documentation])
-    return layout.path(prefix, layout.dialogues([case.dialogue])[0], layout.answers([case.answer])[0])
+def path_of(formatter, case):
+    (prefix,) = formatter.prefixes([case.documentation])
+    return formatter.path(prefix, formatter.dialogues([case.dialogue])[0], formatter.answers([case.answer])[0])
 
 
-def table_mask(layout, documentation, tokens, first_written):
+def table_mask(formatter, documentation, tokens, first_written):
     """[query, key], from the token ids and the decoded text alone."""
-    tokens, scheme = list(tokens), layout.scheme
+    tokens, scheme = list(tokens), formatter.scheme
     sees = torch.ones(len(tokens), len(tokens), dtype=torch.bool).tril()
     if scheme.mode == "off":
         return sees
@@ -96,7 +96,7 @@ def table_mask(layout, documentation, tokens, first_written):
     for query in range(last + 1, len(tokens)):
         sees[query, : last + 1] = False
         sees[query, slot_gists] = scheme.mode != "blind"
-        so_far = layout.tokenizer.decode(tokens[first_written : query + 1])
+        so_far = formatter.tokenizer.decode(tokens[first_written : query + 1])
         for slot, gists in owned.items():
             sees[query, gists] = bool(re.search(rf'"{slot}": "(?:[^"\\]|\\.)*\\?\Z', so_far))
     return sees

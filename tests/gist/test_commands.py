@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from snugpack import SnugpackError
 from snugpack.gist import GistModel, Gists
-from snugpack.gist.model import _call
-from snugpack.gist.tools import read_tool
+from snugpack.gist.data.tools import read_tool
+from snugpack.gist.inference.model import _call
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TOOLS = EXAMPLES / "gist-tools.json"

@@ -5,17 +5,17 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from snugpack.gist.decoding import Batch, Decoder
-from snugpack.gist.documentation import Documentation
-from snugpack.gist.prefill import Request, prefills
-from tests.gist.kit import CASES, MODES, make_layout, make_model, masked_logits, path_of, table_mask
+from snugpack.gist.data.documentation import Documentation
+from snugpack.gist.inference.decoding import Decoder, DecodingBatch
+from snugpack.gist.inference.prefill import Request, prefills
+from tests.gist.kit import CASES, MODES, make_formatter, make_model, masked_logits, path_of, table_mask
 
 
 def requests_for(decoder, cases):
-    prefixes = decoder.layout.prefixes([case.documentation for case in cases])
+    prefixes = decoder.formatter.prefixes([case.documentation for case in cases])
     distinct = list(dict.fromkeys(prefixes))
     compressed = dict(zip(distinct, decoder.compress(distinct), strict=True))
-    dialogues = decoder.layout.dialogues([case.dialogue for case in cases])
+    dialogues = decoder.formatter.dialogues([case.dialogue for case in cases])
     return [Request(compressed[prefix], dialogue) for prefix, dialogue in zip(prefixes, dialogues, strict=True)]
 
 
@@ -33,17 +33,17 @@ def requests_for(decoder, cases):
 )
 def test_logits_from_the_compressed_cache_equal_the_full_masked_pass(mode, style, kind, changes, device):
     """The rows share a batch, and are fed answers in which different slots are open at the same moment."""
-    layout = make_layout(mode, style)
-    model = make_model(len(layout.tokenizer), kind, **changes)
-    paths = [path_of(layout, case) for case in CASES]
+    formatter = make_formatter(mode, style)
+    model = make_model(len(formatter.tokenizer), kind, **changes)
+    paths = [path_of(formatter, case) for case in CASES]
     with torch.no_grad():
         expected = [
-            masked_logits(model, p.tokens, table_mask(layout, case.documentation, p.tokens, p.at[0] + 1))[p.at]
+            masked_logits(model, p.tokens, table_mask(formatter, case.documentation, p.tokens, p.at[0] + 1))[p.at]
             for p, case in zip(paths, CASES, strict=True)
         ]
-    decoder = Decoder(model.to(device), layout, 512)
+    decoder = Decoder(model.to(device), formatter, 512)
     requests = [replace(one, target=p.targets) for one, p in zip(requests_for(decoder, CASES), paths, strict=True)]
-    batch, rows = Batch(decoder, requests), list(range(len(CASES)))
+    batch, rows = DecodingBatch(decoder, requests), list(range(len(CASES)))
     losses = [cross_entropy(logits, torch.tensor(p.targets)).item() for logits, p in zip(expected, paths, strict=True)]
     assert sorted(batch.losses) == pytest.approx(sorted(losses), abs=1e-4)
     for step in range(max(map(len, expected))):
@@ -57,9 +57,9 @@ def test_logits_from_the_compressed_cache_equal_the_full_masked_pass(mode, style
 
 @pytest.mark.parametrize(("mode", "kept"), [("gist", 3), ("slots", 3), ("hd", 8), ("blind", 0)])
 def test_only_the_gists_are_kept_and_positions_run_on(mode, kept):
-    layout = make_layout(mode)
-    (prefix,) = layout.prefixes([CASES[0].documentation])
-    (compressed,) = Decoder(make_model(len(layout.tokenizer)), layout, 512).compress([prefix])
+    formatter = make_formatter(mode)
+    (prefix,) = formatter.prefixes([CASES[0].documentation])
+    (compressed,) = Decoder(make_model(len(formatter.tokenizer)), formatter, 512).compress([prefix])
     held = sum(tensor.untyped_storage().nbytes() for pair in compressed.states for tensor in pair)
     assert held == compressed.nbytes == kept * 2 * 2 * 2 * 8 * 4  # layers, keys and values, heads, dim, bytes
     assert compressed.position == len(prefix.tokens) > 40
@@ -67,24 +67,26 @@ def test_only_the_gists_are_kept_and_positions_run_on(mode, kept):
 
 def test_batched_decoding_equals_single_decoding():
     """A random model never writes a key, so some tokens are respelled to open and close slots, and one ends answers."""
-    layout = make_layout("hd")
-    decoder = Decoder(make_model(len(layout.tokenizer)), layout, 512)
-    for token in range(len(layout.tokenizer)):
-        layout.spelling[token] = ['"s3": "', '"s13": "', '"s0": "', '"', "x"][token % 5]
+    formatter = make_formatter("hd")
+    decoder = Decoder(make_model(len(formatter.tokenizer)), formatter, 512)
+    for token in range(len(formatter.tokenizer)):
+        formatter.spelling[token] = ['"s3": "', '"s13": "', '"s0": "', '"', "x"][token % 5]
     requests = requests_for(decoder, [*CASES, *CASES[:2]])
-    layout.end = decoder.write(requests[:1], 5)[0][-1]
+    formatter.end = decoder.write(requests[:1], 5)[0][-1]
     alone = [decoder.write([request], 40)[0] for request in requests]
     assert decoder.write(requests, 40) == alone
     assert min(map(len, alone)) < 5 and max(map(len, alone)) == 40
-    layout.spelling.update(dict.fromkeys(layout.spelling, "x"))
+    formatter.spelling.update(dict.fromkeys(formatter.spelling, "x"))
     assert decoder.write(requests, 40) != alone
 
 
 def test_decoding_stops_at_the_models_last_position():
-    layout = make_layout("hd")
-    limit = max(path_of(layout, case).at[0] for case in CASES) + 4
+    formatter = make_formatter("hd")
+    limit = max(path_of(formatter, case).at[0] for case in CASES) + 4
     decoder = Decoder(
-        make_model(len(layout.tokenizer), "gpt2", head_dim=None, max_position_embeddings=int(limit)), layout, limit
+        make_model(len(formatter.tokenizer), "gpt2", head_dim=None, max_position_embeddings=int(limit)),
+        formatter,
+        limit,
     )
     requests = requests_for(decoder, CASES)
     room = [limit - request.compressed.position - len(request.dialogue) for request in requests]
@@ -93,17 +95,17 @@ def test_decoding_stops_at_the_models_last_position():
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_function_without_arguments_decodes(mode):
-    layout = make_layout(mode)
-    decoder = Decoder(make_model(len(layout.tokenizer)), layout, 512)
+    formatter = make_formatter(mode)
+    decoder = Decoder(make_model(len(formatter.tokenizer)), formatter, 512)
     decoder.call_size = 2
     assert decoder.compress([]) == []
-    (compressed,) = decoder.compress(layout.prefixes([Documentation("Tell the time", ())]))
-    assert len(decoder.write([Request(compressed, layout.dialogues(["USER: Now?"])[0])], 3)[0]) == 3
+    (compressed,) = decoder.compress(formatter.prefixes([Documentation("Tell the time", ())]))
+    assert len(decoder.write([Request(compressed, formatter.dialogues(["USER: Now?"])[0])], 3)[0]) == 3
 
 
 def test_prefills_give_each_request_its_own_tokens_and_read_shared_ones_once():
-    layout = make_layout("hd")
-    decoder = Decoder(make_model(len(layout.tokenizer)), layout, 512)
+    formatter = make_formatter("hd")
+    decoder = Decoder(make_model(len(formatter.tokenizer)), formatter, 512)
     documents = [request.compressed for request in requests_for(decoder, CASES[1:3])]
     rng = np.random.default_rng(0)
     for size in [1, 4, 9, 1000] * 10:

@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from snugpack import Packing
-from snugpack.gist.decoding import Decoder
-from snugpack.gist.documentation import Documentation, Slot, write_answer
-from snugpack.gist.records import read_record
-from snugpack.gist.samples import GistObjective, Rows
-from snugpack.gist.scores import judge, summarise
-from snugpack.objectives.protocol import Step
-from tests.gist.kit import make_layout, make_model
+from snugpack.gist.data.documentation import Documentation, Slot, write_answer
+from snugpack.gist.data.records import read_record
+from snugpack.gist.inference.decoding import Decoder
+from snugpack.gist.inference.scores import judge, summarise
+from snugpack.gist.training import GistLoss, TokenizedCases
+from snugpack.objective import TokenObjective
+from snugpack.plan.planner import Step
+from tests.gist.kit import make_formatter, make_model
 from tests.gist.test_decoding import requests_for
 from tests.gist.test_samples import ROOMY
 
@@ -28,19 +29,21 @@ def every_shuffle():
 
 @pytest.mark.parametrize(("mode", "accuracy"), [("hd", 1), ("blind", 1 / 3)])
 def test_hd_learns_to_pick_the_right_value_and_blind_stays_at_chance(mode, accuracy):
-    cases, layout = list(every_shuffle()), make_layout(mode)
-    model = make_model(len(layout.tokenizer))
-    objective = GistObjective(Packing(), layout)
+    cases, formatter = list(every_shuffle()), make_formatter(mode)
+    model = make_model(len(formatter.tokenizer))
+    objective = TokenObjective(GistLoss(formatter), Packing())
     objective.prepare(model)
-    (one_pass,) = objective.plan(Step(samples=list(Rows(cases, layout, ROOMY)), budget=2048)).passes
+    (one_pass,) = objective.plan(Step(samples=list(TokenizedCases(cases, formatter, ROOMY)), budget=2048)).passes
     optimiser = torch.optim.AdamW(model.parameters(), 3e-3)
     for _ in range(200):
-        with objective.attached(model):
+        with objective.attached(model, one_pass):
             objective.run(model, one_pass).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimiser.step()
         optimiser.zero_grad()
-    decoder = Decoder(model, layout, 512)
+    decoder = Decoder(model, formatter, 512)
     answers = decoder.write(requests_for(decoder, cases), 20)
-    scores = summarise([judge(case, layout.spelling.text(answer)) for case, answer in zip(cases, answers, strict=True)])
+    scores = summarise(
+        [judge(case, formatter.spelling.text(answer)) for case, answer in zip(cases, answers, strict=True)]
+    )
     assert (scores["joint_goal_accuracy"], scores["parse_failures"]) == (accuracy, 0)

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from snugpack import SnugpackError
-from snugpack.gist.records import read_record
-from snugpack.gist.scores import judge, summarise
+from snugpack.gist.data.records import read_record
+from snugpack.gist.inference.scores import judge, summarise
 from tests.gist.kit import TABLE
 
 # As another converter writes it: no `names`, and `parameters` as a string.

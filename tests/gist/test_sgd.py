@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from snugpack import SnugpackError
-from snugpack.gist.documentation import read_instruction
-from snugpack.gist.records import read_record
-from snugpack.gist.sgd import Conversion, convert
+from snugpack.gist.data.documentation import read_instruction
+from snugpack.gist.data.records import read_record
+from snugpack.gist.data.sgd import Conversion, convert
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "sgd"
 

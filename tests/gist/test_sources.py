@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from snugpack import SnugpackError
-from snugpack.gist.sources import read_cases
-from snugpack.gist.splits import evaluation_cases, training_cases
+from snugpack.gist.data.sources import read_cases
+from snugpack.gist.data.splits import evaluation_cases, training_cases
 from snugpack.recipe import read_recipe
 from snugpack.settings.data import Data
 from tests.gist.kit import RECORDS

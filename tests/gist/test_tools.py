@@ -3,8 +3,8 @@ import json
 import pytest
 
 from snugpack import SnugpackError
-from snugpack.gist.signature import Malformed
-from snugpack.gist.tools import definitions, read_tool
+from snugpack.gist.data.signature import Malformed
+from snugpack.gist.data.tools import definitions, read_tool
 
 PARAMETERS = {
     "type": "object",

@@ -6,12 +6,12 @@ import torch
 from safetensors.torch import load_file
 
 from snugpack.gist.embeddings import add_rows
-from snugpack.gist.model import load_checkpoint
+from snugpack.gist.inference.model import load_checkpoint
 from snugpack.models import load_base
 from snugpack.recipe import read_recipe
 from snugpack.settings.gist import Gist
 from snugpack.settings.model import Model
-from tests.gist.kit import MODES, make_layout, make_model
+from tests.gist.kit import MODES, make_formatter, make_model
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 EXAMPLES = RECIPES.with_name("examples")
@@ -34,7 +34,7 @@ def test_every_mode_trains_and_its_checkpoint_scores_as_in_training(cli, train, 
 
 @pytest.mark.parametrize("spare", [0, 10])
 def test_new_rows_start_at_the_mean_of_the_old_ones(spare):
-    scheme = make_layout("hd").scheme
+    scheme = make_formatter("hd").scheme
     model = make_model(scheme.slot_gist + spare)
     old = [layer.weight[: scheme.slot_gist].clone() for layer in (model.model.embed_tokens, model.lm_head)]
     add_rows(model, scheme)
@@ -46,7 +46,7 @@ def test_new_rows_start_at_the_mean_of_the_old_ones(spare):
 @pytest.mark.parametrize("base", ["tied", "untied"])
 def test_under_lora_the_new_rows_train_and_the_old_ones_stay(train, bases, base):
     out = train("model.lora.rank=2", "model.lora.merge=true", "gist.reconstruct=1", base=base)
-    before, (after, layout) = (
+    before, (after, formatter) = (
         load_base(Model(name=str(bases[base]))),
         load_checkpoint(Model(name=f"{out}/merged"), Gist()),
     )
@@ -54,7 +54,7 @@ def test_under_lora_the_new_rows_train_and_the_old_ones_stay(train, bases, base)
     for name in "model.embed_tokens.weight", "lm_head.weight":
         old, new = before.get_parameter(name), after.get_parameter(name).cpu()
         assert torch.equal(new[: len(old)], old.float())
-        assert ((new[layout.scheme.tokens] - old.mean(0)).abs().amax(1) > 1e-3).all()
+        assert ((new[formatter.scheme.tokens] - old.mean(0)).abs().amax(1) > 1e-3).all()
 
 
 def test_an_adapter_on_random_weights_can_be_loaded_again(cli, train, sgd):

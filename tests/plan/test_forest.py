@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from snugpack.plan.forest import pad, plant
+from snugpack.plan.batches import build_forest, build_padded
 from snugpack.plan.prefixes import find_prefixes
-from snugpack.plan.sample import Path, View
+from snugpack.plan.sample import TokenPath, View
 
 
 def random_paths(rng, views=False):
@@ -13,7 +13,7 @@ def random_paths(rng, views=False):
         tokens = rng.integers(2, size=rng.integers(1, 9))
         starts = sorted(set(rng.integers(1, 9, size=2 * views).tolist()))
         own = tuple(View(start, np.flatnonzero(rng.random(start) < 0.3)) for start in starts if start < len(tokens))
-        paths.append(Path.causal(tokens, np.where(rng.random(len(tokens)) < 0.5, rng.integers(3), -100), own))
+        paths.append(TokenPath.causal(tokens, np.where(rng.random(len(tokens)) < 0.5, rng.integers(3), -100), own))
     return paths
 
 
@@ -30,7 +30,7 @@ def meaning_in(forest, node):
 
 
 def test_the_documented_example():
-    forest = plant([Path.causal(tokens) for tokens in ([1, 2, 3], [1, 2, 4, 5], [8, 9])])
+    forest = build_forest([TokenPath.causal(tokens) for tokens in ([1, 2, 3], [1, 2, 4, 5], [8, 9])])
     assert forest.tokens.tolist() == [1, 2, 3, 4, 5, 8, 9]
     assert forest.positions.tolist() == [0, 1, 2, 2, 3, 0, 1]
     assert forest.offsets.tolist() == [0, 3, 5, 7]
@@ -42,8 +42,8 @@ def test_the_documented_example():
 def test_every_supervised_token_is_predicted_from_exactly_its_own_context(share, views):
     for seed in range(150):
         paths = random_paths(np.random.default_rng(seed), views)
-        forest = plant(paths, share=share)
-        reads = forest.reads
+        forest = build_forest(paths, share=share)
+        reads = forest.predictions
         actual = [(meaning_in(forest, reads.at[slot]), reads.targets[slot]) for slot in reads.slots]
         assert actual == [
             (meaning_alone(p, at), target) for p in paths for at, target in zip(p.at, p.targets, strict=True)
@@ -57,12 +57,16 @@ def test_a_forest_has_one_token_for_each_distinct_prefix():
         prefixes = find_prefixes(paths)
         ranks = np.flatnonzero(rng.random(len(paths)) < 0.6)
         some = [paths[index] for index in prefixes.order[ranks]]
-        for chosen, cost in (paths, len(plant(paths).tokens)), (paths, prefixes.cost()), (some, prefixes.cost(ranks)):
+        for chosen, cost in (
+            (paths, len(build_forest(paths).tokens)),
+            (paths, prefixes.cost()),
+            (some, prefixes.cost(ranks)),
+        ):
             assert cost == len({tuple(path.tokens[: n + 1]) for path in chosen for n in range(len(path))})
 
 
 def test_padded_rows_read_the_same_tokens():
-    paths = [Path.causal([5, 6, 7], [-100, -100, 7]), Path.causal([8, 9])]
-    padded = pad(paths, pad_id=1)
+    paths = [TokenPath.causal([5, 6, 7], [-100, -100, 7]), TokenPath.causal([8, 9])]
+    padded = build_padded(paths, pad_id=1)
     assert padded.tokens.tolist() == [[5, 6, 7], [8, 9, 1]]
-    assert (padded.reads.at.tolist(), padded.reads.targets.tolist()) == ([1, 3], [7, 9])
+    assert (padded.predictions.at.tolist(), padded.predictions.targets.tolist()) == ([1, 3], [7, 9])

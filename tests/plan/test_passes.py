@@ -3,18 +3,18 @@ from itertools import product
 import numpy as np
 import pytest
 
+from snugpack.plan.batches import build_forest, build_padded
 from snugpack.plan.bins import fewest_bins
+from snugpack.plan.cuts import cut_flat, cut_padded, cut_tree
 from snugpack.plan.deal import deal_by_cost, deal_paths
-from snugpack.plan.forest import pad, plant
 from snugpack.plan.order import grouped_steps
-from snugpack.plan.passes import cut_flat, cut_padded, cut_tree
 from snugpack.plan.prefixes import find_prefixes
-from snugpack.plan.sample import Path
+from snugpack.plan.sample import TokenPath
 from tests.oracle import random_rows
 
 
 def paths_of(count, seed):
-    return [Path.causal(row["input_ids"]) for row in random_rows(count, seed)]
+    return [TokenPath.causal(row["input_ids"]) for row in random_rows(count, seed)]
 
 
 def test_bins_are_as_few_as_brute_force_finds():
@@ -36,23 +36,26 @@ def test_every_path_is_in_one_pass_and_no_pass_is_over_the_budget(cut):
         assert len(cut_tree(paths, budget)) <= len(cuts)
         for one in cuts:
             members = [paths[index] for index in one.members]
-            assert one.tokens == (pad(members) if one.padded else plant(members, share=one.share)).tokens.size
+            assert (
+                one.tokens
+                == (build_padded(members) if cut is cut_padded else build_forest(members, share=one.share)).tokens.size
+            )
             assert one.tokens <= budget or len(members) == 1
 
 
 def test_many_answers_to_one_long_prompt_share_a_pass():
-    paths = [Path.causal([*range(4000), 5000 + n, 1, 2]) for n in range(64)]
+    paths = [TokenPath.causal([*range(4000), 5000 + n, 1, 2]) for n in range(64)]
     assert [one.tokens for one in cut_tree(paths, 4096)] == [4096, 4096]
 
 
 def test_sharing_that_saves_too_little_is_skipped_unless_it_saves_a_pass():
-    paths = [Path.causal([1, n, *range(18)]) for n in range(5)]
+    paths = [TokenPath.causal([1, n, *range(18)]) for n in range(5)]
     assert [(one.share, one.tokens) for one in cut_tree(paths, 100, least_saving=0.1)] == [(False, 100)]
     assert [(one.share, one.tokens) for one in cut_tree(paths, 99, least_saving=0.1)] == [(True, 96)]
 
 
 def test_grouped_steps_keep_families_whole_and_reshuffle_them():
-    paths = [Path.causal([family, family, member]) for member in range(4) for family in range(10)]
+    paths = [TokenPath.causal([family, family, member]) for member in range(4) for family in range(10)]
     epochs = [grouped_steps(find_prefixes(paths), 12, seed=0, epoch=epoch) for epoch in (0, 0, 1)]
     for steps in epochs:
         assert sorted(index for step in steps for index in step) == list(range(40))
@@ -68,11 +71,11 @@ def test_dealing_gives_each_path_once_and_never_a_busier_process_than_dealing_by
         assert len(hands) == processes
         assert sorted(index for hand in hands for index in hand) == list(range(len(paths)))
         by_length = deal_by_cost([len(path) for path in paths], processes)
-        assert max(len(plant([paths[i] for i in hand]).tokens) for hand in hands) <= max(
+        assert max(len(build_forest([paths[i] for i in hand]).tokens) for hand in hands) <= max(
             sum(len(paths[i]) for i in hand) for hand in by_length
         )
 
 
 def test_dealing_keeps_a_shared_prompt_on_one_process():
-    paths = [Path.causal([family] * 50 + [member]) for member in range(4) for family in range(3)]
+    paths = [TokenPath.causal([family] * 50 + [member]) for member in range(4) for family in range(3)]
     assert sorted(deal_paths(paths, 3, share=True)) == [[0, 3, 6, 9], [1, 4, 7, 10], [2, 5, 8, 11]]

@@ -11,7 +11,7 @@ from transformers import LlamaConfig, pipeline
 from typer.testing import CliRunner
 
 from snugpack.cli import app
-from snugpack.objectives.protocol import Step
+from snugpack.plan.planner import Step
 from snugpack.recipe import read_recipe
 from snugpack.tasks import classify, mlm
 from snugpack.tasks.arguments import training_arguments
@@ -135,7 +135,7 @@ def test_a_rows_masks_change_with_the_epoch_but_not_with_its_step_or_in_evaluati
     def masks(indices, **step):
         samples = job.objective.collate([job.train[index] for index in indices])
         (one,) = job.objective.plan(Step(samples=samples, budget=4096, **step)).passes
-        return {path.row: path.tokens.tolist() for path in one.paths}
+        return {sample.extras["number"]: sample.paths[0].tokens.tolist() for sample in one.samples}
 
     everything = masks(range(60))
     assert masks([41, 7]) == {row: everything[row] for row in (41, 7)}
@@ -164,9 +164,10 @@ def test_pairs_tokens_and_spreadsheets_are_read_as_the_same_samples(bert, tmp_pa
         assert job.model.config.id2label == {0: "9", 1: "10"}
         rows = pickle.loads(pickle.dumps(job.train))  # as a loader's worker gets them
         for index, row in enumerate(expected):
-            sample = rows[index]
-            assert (sample.tokens.tolist(), sample.types.tolist()) == (row["input_ids"], row["token_type_ids"])
-            assert sample.label == 1 - index
+            (path,) = rows.paths(index)
+            assert path.tokens.tolist() == row["input_ids"]
+            assert path.columns["token_type_ids"].tolist() == row["token_type_ids"]
+            assert rows.extras["label"][index] == 1 - index
 
 
 @pytest.mark.parametrize(
@@ -176,7 +177,7 @@ def test_pairs_tokens_and_spreadsheets_are_read_as_the_same_samples(bert, tmp_pa
 def test_a_long_text_keeps_its_special_tokens_however_it_is_cut(bert, action, expected, caplog):
     write("reviews.jsonl", [{"text": "good"}, {"text": "w0 w1 w2 w3 w4 w5 w6"}])
     job = job_of(mlm, bert, "data.max_length=5", f"data.too_long={action}")
-    texts = [job.tokenizer.decode(job.train[index].tokens) for index in range(len(job.train))]
+    texts = [job.tokenizer.decode(job.train[index]["input_ids"]) for index in range(len(job.train))]
     assert texts == [f"[CLS] {text} [SEP]" for text in ["good", *expected]]
     assert "1 samples are over data.max_length=5" in caplog.text
 
@@ -194,7 +195,7 @@ def test_a_model_with_a_head_keeps_its_classes(saved, reviews):
     for labels in ["x", "z"], [2, 0]:
         write("reviews.jsonl", [{"text": "film", "label": label} for label in labels])
         job = job_of(classify, model)
-        assert (job.train.targets.tolist(), job.model.config.id2label[2]) == ([2, 0], "x")
+        assert (job.train.extras["label"].tolist(), job.model.config.id2label[2]) == ([2, 0], "x")
     write("reviews.jsonl", [{"text": "film", "label": label} for label in "ab"])
     assert "has 2 classes, but the head" in invoke("train", "task=classify", model).stderr
 
@@ -202,7 +203,7 @@ def test_a_model_with_a_head_keeps_its_classes(saved, reviews):
 def test_num_labels_makes_room_for_classes_that_the_file_lacks(bert):
     write("reviews.jsonl", [{"text": "film", "label": label} for label in (3, 0)])
     job = job_of(classify, bert, "model.config.num_labels=5")
-    assert (job.train.targets.tolist(), job.model.classifier.out_features) == ([3, 0], 5)
+    assert (job.train.extras["label"].tolist(), job.model.classifier.out_features) == ([3, 0], 5)
 
 
 @pytest.mark.parametrize(

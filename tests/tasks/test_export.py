@@ -9,7 +9,7 @@ import trl
 from typer.testing import CliRunner
 
 from snugpack.cli import app
-from snugpack.data import packfile
+from snugpack.data.files import packs as packfile
 from tests.encoders import tiny_tokenizer
 from tests.oracle import random_rows, stock_loss, tiny_model
 
@@ -135,7 +135,7 @@ def test_packs_of_a_later_version_are_refused(model, monkeypatch):
     with monkeypatch.context() as later:
         later.setattr(packfile, "VERSION", 2)
         pack(model)
-    assert "in format 2, and this snugpack reads up to 1" in invoke("plan", model, "data.train=packs.parquet").stderr
+    assert "version 2, from a newer snugpack" in invoke("plan", model, "data.train=packs.parquet").stderr
 
 
 @pytest.mark.parametrize(

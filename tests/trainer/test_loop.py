@@ -7,9 +7,8 @@ import pytest
 import torch
 import transformers
 
-import snugpack
 from snugpack import Packing, SnugpackError
-from snugpack.objectives.text import TextObjective
+from snugpack.objective import TokenObjective
 from tests.oracle import random_rows, tiny_model
 from tests.trainer.runs import (
     arguments,
@@ -25,13 +24,13 @@ from tests.trainer.runs import (
 @pytest.fixture
 def steps(monkeypatch):
     """The token tuples of each step that is planned."""
-    seen, plan = [], TextObjective.plan
+    seen, plan = [], TokenObjective.plan
 
     def spy(self, step):
-        seen.append([tuple(path.tokens.tolist()) for (path,) in step.samples])
+        seen.append([tuple(sample.paths[0].tokens.tolist()) for sample in step.samples])
         return plan(self, step)
 
-    monkeypatch.setattr(TextObjective, "plan", spy)
+    monkeypatch.setattr(TokenObjective, "plan", spy)
     return seen
 
 
@@ -170,25 +169,15 @@ def test_several_gpus_without_a_launcher_use_one_and_keep_the_step(tmp_path, ste
 @pytest.mark.parametrize(
     ("settings", "options", "name"),
     [
-        ({"label_smoothing_factor": 0.1}, {}, "label_smoothing_factor"),
-        ({"neftune_noise_alpha": 5}, {}, "neftune_noise_alpha"),
+        ({"label_smoothing_factor": 0.1}, {"packing": Packing(weighting="sample")}, "packing.weighting=sample"),
         ({"auto_find_batch_size": True}, {}, "auto_find_batch_size"),
         ({"optim": "lomo"}, {}, "optim=lomo"),
-        ({}, {"compute_loss_func": print}, "compute_loss_func"),
+        ({}, {"compute_loss_func": print, "packing": Packing(order="grouped")}, "compute_loss_func.*order=grouped"),
     ],
 )
 def test_options_that_passes_cannot_reproduce_are_refused_by_name(tmp_path, settings, options, name):
     with pytest.raises(SnugpackError, match=name):
         packed_trainer(arguments(tmp_path, **settings), **options)
-
-
-def test_a_subclasss_own_loss_is_refused(tmp_path):
-    class Own(snugpack.Trainer):
-        def compute_loss(self, *args, **kwargs):
-            return 2 * super().compute_loss(*args, **kwargs)
-
-    with pytest.raises(SnugpackError, match="compute_loss"):
-        Own(model=tiny_model(), args=arguments(tmp_path))
 
 
 def test_a_sample_over_the_budget_stops_the_run_before_its_first_step(tmp_path, steps):

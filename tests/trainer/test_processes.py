@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM
 
-from tests.objectives.test_dpo import PAIRS
+from tests.losses.test_dpo import PAIRS
 from tests.oracle import distance
 from tests.trainer.runs import assert_same_history
 from tests.words import figures, logged, model_folder, questions, write_rows

@@ -3,17 +3,20 @@
 import json
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 
+import snugpack
 from snugpack import Packing
+from snugpack.commands.train import run
 from snugpack.recipe import read_recipe
-from snugpack.tasks.run import run
 from tests.oracle import random_rows, tiny_model
-from tests.trainer.runs import arguments, history, packed_trainer, stock_trainer
+from tests.packed.trl_runs import trl_trainer
+from tests.trainer.runs import arguments, history, packed_trainer, stock_trainer, trained
 from tests.trainer.test_memory import fail_above
 from tests.trainer.test_processes import commands
 
@@ -55,14 +58,22 @@ def allow_sharding_on_a_cpu():
     AcceleratorState.__init__ = patched
 
 
-def case(folder, engine, make, rows, **options):
+def dpo(folder, under):
+    trainer = trl_trainer("dpo", folder / "out", per_device_train_batch_size=2, gradient_checkpointing=True)
+    with under(trainer):
+        return trained(trainer)
+
+
+def case(folder, engine, make, rows, under=nullcontext, **options):
     settings = {"eval_strategy": "epoch", "gradient_accumulation_steps": 2, **json.loads(json.dumps(ENGINES[engine]))}
     if rows is LONELY:
         settings |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1}
     trainer = make(
         arguments(folder / "out", **settings), train_dataset=rows, eval_dataset=random_rows(11, 1), **options
     )
-    trainer.train()
+    with under(trainer) as savings:
+        trainer.train()
+    assert under is nullcontext or savings.packed_calls
     assert type(trainer.model_wrapped).__name__ == WRAPPERS.get(engine, "DeepSpeedEngine")
     return history(trainer)
 
@@ -77,7 +88,9 @@ def main(folder, engine):
         ]
         for name, rows in (("uneven", UNEVEN), ("lonely", LONELY))
     }
+    results["packed"] = [results["uneven"][0], case(folder, engine, stock_trainer, UNEVEN, under=snugpack.packed)]
     if engine == "ddp":
+        results["TRL under packed"] = [dpo(folder, nullcontext), dpo(folder, snugpack.packed)]
         model = fail_above(tiny_model(), 62, "backward") if os.environ["RANK"] == "1" else tiny_model()
         actual = case(folder, engine, packed_trainer, UNEVEN, model=model, packing=Packing(budget=200))
         results["one runs out of memory"] = [results["uneven"][0], actual]

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from snugpack.attention.rule import Scoring
-from snugpack.plan.forest import Forest
+from snugpack.devices import to_device
+from snugpack.plan.batches import Forest
 from snugpack.plan.sample import Ints
 
 _CELLS = 1 << 21  # query-key pairs in one batch; with _KEYS, this bounds the memory that attention borrows
@@ -96,16 +97,12 @@ def _blocks(forest: Forest, causal: bool) -> list[tuple[Ints, Ints]]:
 def _batch(group: Sequence[tuple[Ints, Ints]], positions: Ints, device: torch.device) -> DenseBatch:
     queries, real_queries = _stack([block[0] for block in group])
     keys, real_keys = _stack([block[1] for block in group])
-
-    def send(array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
-
     return DenseBatch(
-        queries=send(queries.ravel()),
-        keys=send(keys.ravel()),
-        real=None if real_queries.all() else send(np.flatnonzero(real_queries)),
-        query_positions=send(positions[queries].astype(np.int32)[:, None, :, None]),
-        key_positions=send(np.where(real_keys, positions[keys], -1).astype(np.int32)[:, None, None, :]),
+        queries=to_device(queries.ravel(), device),
+        keys=to_device(keys.ravel(), device),
+        real=None if real_queries.all() else to_device(np.flatnonzero(real_queries), device),
+        query_positions=to_device(positions[queries].astype(np.int32)[:, None, :, None], device),
+        key_positions=to_device(np.where(real_keys, positions[keys], -1).astype(np.int32)[:, None, None, :], device),
         plain=all(len(block[0]) == len(block[1]) for block in group),
     )
 

@@ -15,11 +15,11 @@ from snugpack.attention.dense import DenseBatch, flattened
 from snugpack.attention.rule import Scoring
 from snugpack.attention.varlen import VarlenBatch
 
-Batch = DenseBatch | VarlenBatch
+KernelBatch = DenseBatch | VarlenBatch
 
 
 def gathered_attention(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, batches: Sequence[Batch], scoring: Scoring
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, batches: Sequence[KernelBatch], scoring: Scoring
 ) -> Tensor:
     """``[tokens, heads, dim]`` in, and out."""
     simple = sinks is None and scoring.softcap is None and not scoring.dropout and q.shape[-1] == v.shape[-1]
@@ -33,7 +33,13 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, batches: Sequence[Batch], scoring: Scoring
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        batches: Sequence[KernelBatch],
+        scoring: Scoring,
     ) -> Tensor:
         ctx.save_for_backward(q, k, v, sinks)
         ctx.batches, ctx.scoring = batches, scoring
@@ -102,7 +108,7 @@ class _Totals:
         self.q = q.new_empty(q.shape)
         self.k, self.v = (x.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32)) for x in (k, v))
 
-    def add(self, batch: Batch, q: Tensor, k: Tensor, v: Tensor) -> None:
+    def add(self, batch: KernelBatch, q: Tensor, k: Tensor, v: Tensor) -> None:
         _put(self.q, batch, q)
         for total, part in (self.k, k), (self.v, v):
             total.flatten(1).index_add_(0, batch.keys, part.flatten(1).to(total.dtype))
@@ -111,18 +117,18 @@ class _Totals:
         return self.q, self.k.to(self.q.dtype), self.v.to(self.q.dtype)
 
 
-def _gather(batch: Batch, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _gather(batch: KernelBatch, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return q.index_select(0, batch.queries), k.index_select(0, batch.keys), v.index_select(0, batch.keys)
 
 
-def _put(whole: Tensor, batch: Batch, part: Tensor) -> None:
+def _put(whole: Tensor, batch: KernelBatch, part: Tensor) -> None:
     if batch.real is None:
         whole.index_copy_(0, batch.queries, part)
     else:
         whole.index_copy_(0, batch.queries[batch.real], part.index_select(0, batch.real))
 
 
-def _take(grad: Tensor, batch: Batch) -> Tensor:
+def _take(grad: Tensor, batch: KernelBatch) -> Tensor:
     """The gradient at a batch's queries, and zero at its padding."""
     if batch.real is None:
         return grad.index_select(0, batch.queries)

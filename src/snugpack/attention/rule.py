@@ -11,14 +11,13 @@ class Unpackable(Exception):
     """The model asks for something that attention over runs would get wrong. The message says what."""
 
 
+@dataclass(frozen=True)
 class Rule:
-    """A layer's mask as a function of positions. It travels to the layer in the mask's place.
+    """A layer's mask as a function of positions."""
 
-    It is not a dataclass, because FSDP copies those on their way into a layer.
-    """
-
-    def __init__(self, causal: bool = True, window: int | None = None, chunk: int | None = None) -> None:
-        self.causal, self.window, self.chunk = causal, window, chunk
+    causal: bool = True
+    window: int | None = None
+    chunk: int | None = None
 
     def sees(self, query: Tensor, key: Tensor) -> Tensor:
         seen = key <= query if self.causal else torch.ones_like(key <= query)

@@ -2,14 +2,15 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from snugpack.attention.dense import dense_batches
-from snugpack.attention.gather import Batch, gathered_attention
+from snugpack.attention.gather import KernelBatch, gathered_attention
 from snugpack.attention.rule import Scoring
 from snugpack.attention.varlen import can_use_varlen, varlen_batches
-from snugpack.plan.forest import Forest
+from snugpack.plan.batches import Forest
 
 
 class Runs:
@@ -21,8 +22,10 @@ class Runs:
         self._longest = int(forest.positions.max()) + 1
         earlier = [len(sees) for sees in forest.sees]
         self._flat = not any(earlier)
-        self._gaps = earlier != forest.positions[forest.offsets[:-1]].tolist()
-        self._batches: dict[tuple[bool, torch.device], list[Batch]] = {}
+        sizes = np.diff(forest.offsets)
+        counts = np.arange(len(forest.tokens)) + np.repeat(earlier - forest.offsets[:-1], sizes)
+        self._gaps = bool((counts != forest.positions).any())  # some token does not see every earlier position
+        self._batches: dict[tuple[bool, torch.device], list[KernelBatch]] = {}
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, scoring: Scoring) -> Tensor:
         """``[tokens, heads, dim]`` in, and out. Keys and values may have fewer heads."""

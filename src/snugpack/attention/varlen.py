@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from snugpack.attention.rule import Scoring
-from snugpack.plan.forest import Forest
+from snugpack.devices import to_device
+from snugpack.plan.batches import Forest
 
 _KEYS_PER_TOKEN = 4  # gathered keys in one call, for each token of the pass
 
@@ -71,9 +72,6 @@ def varlen_batches(forest: Forest, device: torch.device) -> list[VarlenBatch]:
             firsts.append(run)
             held = len(own)
 
-    def send(array: np.ndarray, dtype: torch.dtype) -> Tensor:
-        return torch.from_numpy(array).to(dtype).to(device, non_blocking=True)
-
     batches = []
     for first, last in zip(firsts, [*firsts[1:], len(keys)], strict=True):
         query_offsets = forest.offsets[first : last + 1] - offsets[first]
@@ -81,9 +79,9 @@ def varlen_batches(forest: Forest, device: torch.device) -> list[VarlenBatch]:
         batches.append(
             VarlenBatch(
                 queries=torch.arange(offsets[first], offsets[last], device=device),
-                keys=send(np.concatenate(keys[first:last]), torch.int64),
-                query_offsets=send(query_offsets, torch.int32),
-                key_offsets=send(key_offsets, torch.int32),
+                keys=to_device(np.concatenate(keys[first:last]), device),
+                query_offsets=to_device(query_offsets.astype(np.int32), device),
+                key_offsets=to_device(key_offsets.astype(np.int32), device),
                 most_queries=int(np.diff(query_offsets).max()),
                 most_keys=int(np.diff(key_offsets).max()),
             )

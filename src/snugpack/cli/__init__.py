@@ -6,7 +6,7 @@ import sys
 import typer
 
 from snugpack.cli import demo, generate, gist, pack, plan, train, verify
-from snugpack.cli.common import RECIPE_WORDS
+from snugpack.cli.common import DASHED_OVERRIDES
 
 app = typer.Typer(
     help="The same training run, faster.",
@@ -16,11 +16,11 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(demo.demo)
-app.command(context_settings=RECIPE_WORDS)(plan.plan)
-app.command(context_settings=RECIPE_WORDS)(train.train)
-app.command(context_settings=RECIPE_WORDS)(verify.verify)
-app.command(context_settings=RECIPE_WORDS)(generate.generate)
-app.command(context_settings=RECIPE_WORDS)(pack.pack)
+app.command(context_settings=DASHED_OVERRIDES)(plan.plan)
+app.command(context_settings=DASHED_OVERRIDES)(train.train)
+app.command(context_settings=DASHED_OVERRIDES)(verify.verify)
+app.command(context_settings=DASHED_OVERRIDES)(generate.generate)
+app.command(context_settings=DASHED_OVERRIDES)(pack.pack)
 app.add_typer(gist.app, name="gist")
 
 

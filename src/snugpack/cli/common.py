@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
@@ -13,13 +14,14 @@ from typing import Annotated, Any, TextIO
 import typer
 from rich.console import Console, RenderableType
 
-from snugpack.errors import SnugpackError, logger
+from snugpack.errors import SnugpackError
+from snugpack.notices import logger, notice_scope
 from snugpack.report.terminal import printable
 
-RECIPE_WORDS = {"ignore_unknown_options": True}
+DASHED_OVERRIDES = {"ignore_unknown_options": True}
 """Context settings that let an override start with two dashes."""
 
-Words = Annotated[
+Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[RECIPE.yaml] [KEY=VALUE]...", help="Settings; see docs/settings.md.", show_default=False),
 ]
@@ -31,12 +33,12 @@ class Output:
     stream: TextIO
     as_json: bool
 
-    def show(self, figures: dict[str, Any], screen: RenderableType) -> None:
+    def show(self, summary: dict[str, Any], screen: RenderableType) -> None:
         """The command's result, printed by the first process alone."""
         if not _is_first_process():
             return
         if self.as_json:
-            print(json.dumps(_finite(figures)), file=self.stream)
+            print(json.dumps(_finite(summary)), file=self.stream)
         else:
             Console(file=self.stream, markup=False, highlight=False, emoji=False).print(
                 screen, soft_wrap=isinstance(screen, str)
@@ -60,7 +62,9 @@ def command(as_json: bool = False) -> Iterator[Output]:
     logger.setLevel(logging.INFO if _is_first_process() else logging.ERROR)
     output = Output(sys.stdout, as_json)
     try:
-        with redirect_stdout(sys.stderr) if as_json else nullcontext():
+        with notice_scope(), warnings.catch_warnings(), redirect_stdout(sys.stderr) if as_json else nullcontext():
+            # Pillow warns from 89 megapixels, without naming the file. Our own limit names it.
+            warnings.filterwarnings("ignore", "Image size .* exceeds limit")
             yield output
     except (SnugpackError, OSError) as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)

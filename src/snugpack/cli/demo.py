@@ -13,7 +13,7 @@ def demo(out: Out = None, steps: Steps = 60, as_json: AsJson = False) -> None:
     """Train a small model on floor plans twice, padded and packed, and plot both loss curves. Needs no download."""
     with command(as_json) as output:
         from snugpack.demo.race import race
-        from snugpack.report.terminal import figure_table
+        from snugpack.report.terminal import summary_table
 
-        figures = race(out, steps)
-        output.show(figures, figure_table(figures))
+        summary = race(out, steps)
+        output.show(summary, summary_table(summary))

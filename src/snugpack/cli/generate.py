@@ -1,17 +1,17 @@
-from snugpack.cli.common import AsJson, Words, command
+from snugpack.cli.common import AsJson, Overrides, command
 
 
-def generate(words: Words = None, as_json: AsJson = False) -> None:
+def generate(overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Answer prompt="...", or the first prompts of data.eval or data.train, with a trained model."""
     with command(as_json) as output:
         from snugpack.recipe import read_recipe
 
-        recipe = read_recipe(words or [])
+        recipe = read_recipe(overrides or [])
 
+        from snugpack.commands.generate import answers
         from snugpack.report.terminal import printable
-        from snugpack.tasks.generate import answers
 
-        named = any(word.lstrip("-+").startswith("model.name=") for word in words or [])
+        named = any(word.lstrip("-+").startswith("model.name=") for word in overrides or [])
         results = answers(recipe, prefer_trained=not named)
         if recipe.prompt is not None:
             output.show(results[0], printable(results[0]["completion"]))

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from snugpack.cli.common import RECIPE_WORDS, AsJson, Words, command
-from snugpack.errors import logger
-from snugpack.report.terminal import figure_table, printable
+from snugpack.cli.common import DASHED_OVERRIDES, AsJson, Overrides, command
+from snugpack.notices import logger
+from snugpack.report.terminal import printable, summary_table
 
 if TYPE_CHECKING:
     from snugpack.settings.recipe import Recipe
@@ -34,7 +34,7 @@ def convert(
 ) -> None:
     """Turn SGD or SGD-X into samples in the D3ST format."""
     with command(as_json) as output:
-        from snugpack.gist import sgd
+        from snugpack.gist.data import sgd
 
         how = sgd.Conversion(
             dataset_name=dataset_name,
@@ -48,39 +48,39 @@ def convert(
         output.show(counts, printable("\n".join(f"{count:>9,} samples in {path}" for path, count in counts.items())))
 
 
-@app.command("eval", context_settings=RECIPE_WORDS)
-def evaluate(words: Words = None, as_json: AsJson = False) -> None:
+@app.command("eval", context_settings=DASHED_OVERRIDES)
+def evaluate(overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Decode dev or test from compressed documentation, print the scores, and write the predictions."""
     with command(as_json) as output:
-        recipe = _recipe(words or [])
+        recipe = _recipe(overrides or [])
 
-        from snugpack.tasks.gist_commands import score
+        from snugpack.commands.gist import score
 
-        figures = score(recipe)
-        output.show(figures, figure_table({name: value for name, value in figures.items() if value is not None}))
+        summary = score(recipe)
+        output.show(summary, summary_table({name: value for name, value in summary.items() if value is not None}))
 
 
-@app.command(context_settings=RECIPE_WORDS)
-def compress(words: Words = None, as_json: AsJson = False) -> None:
+@app.command(context_settings=DASHED_OVERRIDES)
+def compress(overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Compress tools=FILE.json into gist.file=FILE.safetensors, with model.name=CHECKPOINT."""
     with command(as_json) as output:
-        recipe = _recipe(words or [])
+        recipe = _recipe(overrides or [])
 
-        from snugpack.tasks import gist_commands
+        from snugpack.commands import gist
 
-        figures = gist_commands.compress(recipe)
-        output.show(figures, figure_table(figures | {"functions": ", ".join(figures["functions"])}))
+        summary = gist.compress(recipe)
+        output.show(summary, summary_table(summary | {"functions": ", ".join(summary["functions"])}))
 
 
-@app.command(context_settings=RECIPE_WORDS)
-def call(words: Words = None, as_json: AsJson = False) -> None:
+@app.command(context_settings=DASHED_OVERRIDES)
+def call(overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Write the call of function=NAME for prompt="..." or dialogue=FILE.json, from gist.file=FILE.safetensors."""
     with command(as_json) as output:
-        recipe = _recipe(words or [])
+        recipe = _recipe(overrides or [])
 
-        from snugpack.tasks import gist_commands
+        from snugpack.commands import gist
 
-        written = gist_commands.call(recipe)
+        written = gist.call(recipe)
         if written.fault:
             logger.warning(f"The model wrote no valid call ({written.fault}): {written.text}")
         elif written.missing:
@@ -89,14 +89,14 @@ def call(words: Words = None, as_json: AsJson = False) -> None:
         output.show(asdict(written), printable(line))
 
 
-def _recipe(words: list[str]) -> "Recipe":
+def _recipe(overrides: list[str]) -> "Recipe":
     """A model that is named on the command line wins over what the recipe trained."""
     from snugpack.recipe import read_recipe
 
-    recipe = read_recipe(words)
-    if any(word.lstrip("-+").startswith("model.name=") for word in words):
+    recipe = read_recipe(overrides)
+    if any(word.lstrip("-+").startswith("model.name=") for word in overrides):
         return recipe
 
-    from snugpack.tasks.gist_commands import with_checkpoint
+    from snugpack.commands.gist import with_checkpoint
 
     return with_checkpoint(recipe)

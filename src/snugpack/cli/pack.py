@@ -1,15 +1,15 @@
-from snugpack.cli.common import AsJson, Words, command
+from snugpack.cli.common import AsJson, Overrides, command
 
 
-def pack(words: Words = None, as_json: AsJson = False) -> None:
+def pack(overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Write data.train as Parquet, in packs of data.max_length tokens."""
     with command(as_json) as output:
         from snugpack.recipe import read_recipe
 
-        recipe = read_recipe(words or [])
+        recipe = read_recipe(overrides or [])
 
-        from snugpack.report.terminal import figure_table
-        from snugpack.tasks.export import export
+        from snugpack.commands.pack import export
+        from snugpack.report.terminal import summary_table
 
-        figures = export(recipe)
-        output.show(figures, figure_table({**figures, "fill": f"{figures['fill']:.2%}"}))
+        summary = export(recipe)
+        output.show(summary, summary_table({**summary, "fill": f"{summary['fill']:.2%}"}))

@@ -3,18 +3,19 @@ from typing import Annotated
 
 import typer
 
-from snugpack.cli.common import AsJson, Words, command
-from snugpack.errors import SnugpackError, logger
+from snugpack.cli.common import AsJson, Overrides, command
+from snugpack.errors import SnugpackError
+from snugpack.notices import logger
 
 Report = Annotated[Path | None, typer.Option(metavar="FILE.html", help="Also write a page with pictures.")]
 
 
-def plan(words: Words = None, report: Report = None, as_json: AsJson = False) -> None:
+def plan(overrides: Overrides = None, report: Report = None, as_json: AsJson = False) -> None:
     """Show what training would do, without loading any weights."""
     with command(as_json) as output:
         from snugpack.recipe import read_recipe
 
-        recipe = read_recipe(words or [])
+        recipe = read_recipe(overrides or [])
         if report is not None and report.suffix.lower() not in (".html", ".htm"):
             raise SnugpackError(f"--report writes a page, so its file must end in .html, unlike {report}.")
 
@@ -27,4 +28,4 @@ def plan(words: Words = None, report: Report = None, as_json: AsJson = False) ->
             report.parent.mkdir(parents=True, exist_ok=True)
             report.write_text(preview.page(), encoding="utf-8")
             logger.info(f"Wrote {report}.")
-        output.show(preview.figures, preview.screen)
+        output.show(preview.summary, preview.screen)

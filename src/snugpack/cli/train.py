@@ -1,19 +1,19 @@
 import typer
 
-from snugpack.cli.common import AsJson, Words, command
+from snugpack.cli.common import AsJson, Overrides, command
 
 
-def train(words: Words = None, as_json: AsJson = False) -> None:
+def train(overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Fine-tune a model, as in: snugpack train model.name=HuggingFaceTB/SmolLM2-135M data.train=rows.jsonl"""
     with command(as_json) as output:
         from snugpack.recipe import read_recipe
 
-        recipe = read_recipe(words or [])
+        recipe = read_recipe(overrides or [])
 
-        from snugpack.report.terminal import figure_table
-        from snugpack.tasks.run import run
+        from snugpack.commands.train import run
+        from snugpack.report.terminal import summary_table
 
-        figures = run(recipe)
-        output.show(figures, figure_table(figures))
-    if figures.get("interrupted"):
+        summary = run(recipe)
+        output.show(summary, summary_table(summary))
+    if summary.get("interrupted"):
         raise typer.Exit(130)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from snugpack.data.row import Row
+from snugpack.data.files.row import Row
 from snugpack.errors import SnugpackError, nearest
 
 MOST_CLASSES = 50_000

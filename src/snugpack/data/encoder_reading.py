@@ -1,22 +1,23 @@
 """From a file's rows to an encoder's tokens."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
+from functools import partial
 from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
 
 from snugpack.data.classes import label_text
-from snugpack.data.encode import Part
-from snugpack.data.row import Row, column_name
-from snugpack.data.rows import Source
-from snugpack.data.store import Record
-from snugpack.data.too_long import Account
-from snugpack.errors import SnugpackError, say_once
+from snugpack.data.files.row import Row, column_name
+from snugpack.data.formats import read_tokens
+from snugpack.data.reading import BATCH, Reading
+from snugpack.data.samples import TYPES, Parser
+from snugpack.data.tokens import ExampleTokenizer
+from snugpack.errors import SnugpackError
+from snugpack.plan.sample import Sample, TokenPath
 from snugpack.settings.data import Data
 
-_BATCH = 256  # rows tokenised in one call
 _NAMES = {
     "input_ids": ("input_ids",),
     "text": ("text", "sentence"),
@@ -25,48 +26,36 @@ _NAMES = {
     "label": ("label", "labels"),
 }
 _LAYOUTS = (("input_ids",), ("prompt", "completion"), ("text",))
+_PARSER = Parser(causal=False, token_labels=False, model_inputs=TYPES)
 
 
-@dataclass
-class EncoderReading:
-    """One reading of a source. Each record is one sample, whose ``Part`` has token types in the place of labels."""
+class EncoderReading(Reading):
+    """Each record is one sample, without labels for its tokens. If ``labelled``, the facts list each one's class."""
 
-    source: Source
-    data: Data
-    tokenizer: Any
-    vocabulary: int
-    labelled: bool
-    account: Account = field(default_factory=Account)
-    formats: dict[str, None] = field(default_factory=dict)
-    labels: list[str] = field(default_factory=list)
+    def __init__(self, data: Data, tokenizer: ExampleTokenizer, split: str = "train", *, labelled: bool) -> None:
+        super().__init__(data, tokenizer, split)
+        self.labelled = labelled
+        self.labels: list[str] = []
 
-    @property
-    def files(self) -> list[str]:
-        return list(self.source.files) or [self.source.name]
+    def key(self) -> object:
+        return self.labelled, getattr(self.tokenizer.stock, "model_input_names", None)
 
     def facts(self) -> dict[str, Any]:
-        return {"format": ", ".join(self.formats), "too_long": asdict(self.account), "labels": self.labels}
+        return {**super().facts(), "labels": self.labels}
 
-    def records(self) -> Iterator[Record]:
-        wanted = {name for names in _NAMES.values() for name in names} | {
-            *filter(None, asdict(self.data.columns).values())
-        }
-        count = 0
-        for file, rows in groupby(self.source.rows(wanted, self.data.sample_by), key=lambda row: row.file):
-            place, columns = self.files.index(file), None
-            while batch := list(islice(rows, _BATCH)):
+    def samples(self) -> Iterator[tuple[Row, list[Sample]]]:
+        wanted = {name for names in _NAMES.values() for name in names}
+        wanted |= {*filter(None, asdict(self.data.columns).values())}
+        for _, rows in groupby(self.source.rows(wanted, self.data.sample_by), key=lambda row: row.file):
+            columns = None
+            while batch := list(islice(rows, BATCH)):
                 columns = columns or self._columns(batch[0])
                 names, label = columns
                 for row, whole in zip(batch, self._tokenised(batch, names), strict=True):
-                    for part in self._fitted(row, names, whole):
+                    for paths in self._fitted(row, names, whole):
                         if label:
                             self.labels.append(label_text(row, label))
-                        count += 1
-                        yield Record([part], True, place, row.number)
-        if self.account.samples_touched:
-            say_once(f"{self.source.name}: {self.account.sentence(self.data.max_length, self.data.too_long)}")
-        if not count:
-            raise SnugpackError(f"{self.source.name} has no samples{' left' if self.formats else ''} to train on.")
+                        yield row, [Sample(tuple(paths))]
 
     def _columns(self, first: Row) -> tuple[list[str], str | None]:
         """A file's first row decides which columns hold the text, and which the label."""
@@ -90,70 +79,58 @@ class EncoderReading:
     def _is_tokenised(self, names: list[str]) -> bool:
         return names == [column_name(self.data.columns.input_ids or "input_ids")]
 
-    def _tokenised(self, rows: list[Row], names: list[str]) -> list[Part]:
+    def _tokenised(self, rows: list[Row], names: list[str]) -> list[TokenPath]:
         if self._is_tokenised(names):
-            parts = [self._given(row, names[0]) for row in rows]
-        else:
-            if self.tokenizer is None:
-                rows[0].fail("text needs a tokenizer, and the model has none.")
-            texts = [[row.text(name) for row in rows] for name in names]
-            for row, *own in zip(rows, *texts, strict=True):
-                if not "".join(own).strip():
-                    row.fail(f"{names[0]} is empty. Fill it in, or remove the row.")
-            parts = self._call(*texts)
-        for row, (tokens, _) in zip(rows, parts, strict=True):
-            if not len(tokens):
-                row.fail("there are no tokens. Remove the row.")
-            if tokens.min() < 0 or tokens.max() >= self.vocabulary:
-                row.fail(f"a token id is outside the model's vocabulary of {self.vocabulary:,}.")
-        return parts
+            return [self._given(row) for row in rows]
+        if self.tokenizer.stock is None:
+            rows[0].fail("text needs a tokenizer, and the model has none.")
+        texts = [[row.text(name) for row in rows] for name in names]
+        for row, *own in zip(rows, *texts, strict=True):
+            if not "".join(own).strip():
+                row.fail(f"{names[0]} is empty. Fill it in, or remove the row.")
+        return self._call(*texts)
 
-    def _given(self, row: Row, name: str) -> Part:
+    def _given(self, row: Row) -> TokenPath:
         for other in "seq_lengths", *["labels"] * (not self.labelled):
             if row.fields.get(other) is not None:
                 row.fail(f"an encoder's row is one unmasked sample, so it cannot have {other}. Remove that column.")
-        columns = {}
-        for own in name, *(own for own in ("token_type_ids", "attention_mask") if row.fields.get(own) is not None):
-            values = row.parsed(row.value(own), own)
-            if not isinstance(values, list) or any(type(value) is not int or abs(value) >> 31 for value in values):
-                row.fail(f"{own} must be a list of whole numbers.")
-            columns[own] = np.array(values, dtype=np.int32)
-            if len(values) != len(columns[name]):
-                row.fail(f"{len(columns[name]):,} {name} but {len(values):,} {own}.")
-        tokens = columns[name]
-        real = columns.get("attention_mask", np.ones_like(tokens)) != 0
-        return Part(tokens[real], columns.get("token_type_ids", np.zeros_like(tokens))[real])
+        return read_tokens(row, self.data, _PARSER)[0]
 
-    def _fitted(self, row: Row, names: list[str], whole: Part) -> list[Part]:
-        """What ``data.too_long`` makes of a sample. Text is cut by the tokenizer, which keeps the closing token."""
-        size, limit, action, account = len(whole.tokens), self.data.max_length, self.data.too_long, self.account
-        account.tokens_in += size
-        if limit is None or size <= limit:
-            return [whole]
-        if action == "error":
-            choices = "truncate or drop" if self.labelled else "truncate, drop or split"
-            row.fail(f"{size:,} tokens, over data.max_length={limit}. Raise it, or set data.too_long={choices}.")
-        if action == "drop":
-            parts = []
-        elif self._is_tokenised(names):
-            starts = range(0, size if action == "split" else 1, limit)
-            parts = [Part(whole.tokens[start : start + limit], whole.labels[start : start + limit]) for start in starts]
-        elif limit <= self.tokenizer.num_special_tokens_to_add(pair=len(names) == 2) + len(names) - 1:
-            row.fail(f"data.max_length={limit} leaves no room beside the tokenizer's special tokens. Raise it.")
-        elif action == "truncate":
-            parts = self._call(*([row.text(name)] for name in names), truncation=True, max_length=limit)
-        else:
-            texts = [text for name in names if (text := row.text(name)).strip()]
-            parts = self._call(texts, truncation=True, max_length=limit, return_overflowing_tokens=True)
-        change = sum(len(part.tokens) for part in parts) - size
-        account.samples_touched += 1
-        account.samples_dropped += not parts
-        account.tokens_removed += max(-change, 0)
-        account.tokens_repeated += max(change, 0)
-        return parts
+    def _fitted(self, row: Row, names: list[str], whole: TokenPath) -> list[list[TokenPath]]:
+        if not len(whole):
+            row.fail("there are no tokens. Remove the row.")
+        texts = None if self._is_tokenised(names) else [row.text(name) for name in names]
+        split = None if self.labelled else partial(self._split, texts)
+        try:
+            self.tokenizer.check_ids(whole.tokens)
+            return self.policy.apply([whole], partial(self._truncate, texts), split)
+        except SnugpackError as error:
+            row.fail(str(error))
 
-    def _call(self, *texts: list[str], **options: Any) -> list[Part]:
-        encoded = self.tokenizer(*texts, return_attention_mask=False, verbose=False, **options)
+    def _truncate(self, texts: list[str] | None, paths: list[TokenPath], limit: int) -> list[TokenPath]:
+        """Text is cut by the tokenizer, which keeps the closing token."""
+        if texts is None:
+            return [paths[0].take(slice(limit))]
+        self._check_room(texts, limit)
+        return self._call(*([text] for text in texts), truncation=True, max_length=limit)
+
+    def _split(self, texts: list[str] | None, paths: list[TokenPath], limit: int) -> tuple[list[list[TokenPath]], int]:
+        if texts is None:
+            return [[paths[0].take(slice(start, start + limit))] for start in range(0, len(paths[0]), limit)], 0
+        self._check_room(texts, limit)
+        texts = [text for text in texts if text.strip()]
+        pieces = self._call(texts, truncation=True, max_length=limit, return_overflowing_tokens=True)
+        return [[piece] for piece in pieces], 0
+
+    def _check_room(self, texts: list[str], limit: int) -> None:
+        if limit < self.tokenizer.stock.num_special_tokens_to_add(pair=len(texts) == 2) + len(texts):
+            raise SnugpackError(f"data.max_length={limit} leaves no room beside the special tokens. Raise it.")
+
+    def _call(self, *texts: list[str], **options: Any) -> list[TokenPath]:
+        encoded = self.tokenizer.stock(*texts, return_attention_mask=False, verbose=False, **options)
         ids = encoded["input_ids"]
-        types = encoded.get("token_type_ids") or [[0] * len(own) for own in ids]
-        return [Part(*np.array(pair, dtype=np.int32)) for pair in zip(ids, types, strict=True)]
+        types = encoded.get("token_type_ids") or [()] * len(ids)
+        return [
+            TokenPath(np.array(tokens), columns={"token_type_ids": np.array(own)} if any(own) else {}, shift=0)
+            for tokens, own in zip(ids, types, strict=True)
+        ]

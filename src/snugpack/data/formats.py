@@ -6,9 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from snugpack.data.messages import Message, read_messages, read_tools
-from snugpack.data.row import Row, column_name
-from snugpack.errors import say_once
+from snugpack.data.chat.messages import Message, read_messages, read_tools
+from snugpack.data.files.row import Row, column_name
+from snugpack.data.samples import FIELDS, LABELS, Parser
+from snugpack.errors import SnugpackError
+from snugpack.notices import say_once
+from snugpack.plan.sample import TokenPath
 from snugpack.settings.data import Data
 
 
@@ -29,9 +32,7 @@ class Chat:
 
 @dataclass(frozen=True)
 class Tokens:
-    tokens: np.ndarray
-    labels: np.ndarray
-    sizes: list[int] | None = None  # the samples of a pack
+    paths: list[TokenPath]  # several are the samples of a pack
 
 
 Example = Plain | Chat | Tokens
@@ -94,7 +95,10 @@ def recognise_samples(first: Row, data: Data) -> Format:
             "input_ids, or name yours, as in data.columns.prompt=question data.columns.completion=answer."
         )
     if roles == ("input_ids",):
-        return Format("packs" if "seq_lengths" in first.fields else "input_ids", lambda row: (_tokens(row, data),))
+        return Format(
+            "packs" if "seq_lengths" in first.fields else "input_ids",
+            lambda row: (Tokens(read_tokens(row, data, Parser())),),
+        )
     if roles == ("text",):
         return Format("text", lambda row: (Plain(None, row.text(column["text"])),))
     if roles == ("messages",):
@@ -201,32 +205,25 @@ def _answered(row: Row, column: dict[str, str], answer: Any, data: Data, last_on
     return Chat(messages + reply, _tools(row, data), context=len(messages) if last_only else 0)
 
 
-def _tokens(row: Row, data: Data) -> Tokens:
-    def numbers(name: str) -> np.ndarray:
+def read_tokens(row: Row, data: Data, parser: Parser) -> list[TokenPath]:
+    """The paths of a row that is already tokenised."""
+    named = {"input_ids": data.columns.input_ids or "input_ids", "labels": data.columns.labels}
+    names = {name: name for name in FIELDS if name != "label" and row.fields.get(name) not in (None, "", [])}
+    names |= {role: name for role, name in named.items() if name}
+    if not parser.token_labels:
+        names = {role: name for role, name in names.items() if role not in LABELS}
+    if "seq_lengths" not in names:
+        names.pop("rows", None)
+    fields = {}
+    for role, name in names.items():
         values = row.parsed(row.value(name), name)
         if not isinstance(values, list) or set(map(type, values)) - {int} or max(map(abs, values), default=0) >> 31:
             row.fail(f"{name} must be a list of whole numbers, each a token id or a count.")
-        return np.array(values, dtype=np.int32)
-
-    tokens = numbers(data.columns.input_ids or "input_ids")
-    given = data.columns.labels or row.fields.get("labels") is not None
-    labels = numbers(data.columns.labels or "labels") if given else tokens
-    masks = {
-        name: numbers(name) for name in ("attention_mask", "completion_mask", "assistant_masks") if row.fields.get(name)
-    }
-    for name, values in {"labels": labels, **masks}.items():
-        if len(values) != len(tokens):
-            row.fail(f"{len(tokens):,} input_ids but {len(values):,} {name}.")
-    for mask in masks.values():
-        labels = np.where(mask != 0, labels, -100)
-    if "attention_mask" in masks:
-        tokens, labels = tokens[masks["attention_mask"] != 0], labels[masks["attention_mask"] != 0]
-    if not len(tokens):
+        fields[role] = np.array(values, dtype=np.int64)
+    try:
+        paths = [path for sample in parser(fields) for path in sample.paths]
+    except SnugpackError as error:
+        row.fail(str(error))
+    if not len(paths[0]):
         row.fail("input_ids is empty.")
-    if row.fields.get("seq_lengths") is None:
-        return Tokens(tokens, labels)
-    sizes = numbers("seq_lengths").tolist()
-    if sum(sizes) != len(tokens) or min(sizes) < 1:
-        row.fail(f"seq_lengths must be above 0 and add up to the {len(tokens):,} input_ids.")
-    sizes = sizes[: len(row.fields.get("rows") or sizes)]  # what follows the last source row is padding
-    return Tokens(tokens[: sum(sizes)], labels[: sum(sizes)], sizes)
+    return paths

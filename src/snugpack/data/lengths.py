@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from snugpack.data.collate import row_paths
+from snugpack.data.samples import PACKS, Parser
 from snugpack.errors import SnugpackError
 
 
@@ -16,20 +16,19 @@ def numbered_rows(dataset: Any) -> Iterator[tuple[int, Any]]:
         yield from zip(indices, rows, strict=True)
 
 
-def row_lengths(dataset: Any) -> np.ndarray | None:
-    """Each row's longest sample, without padding. ``None`` if only a collator would make ``input_ids`` of them."""
+def row_lengths(dataset: Any, parser: Parser | None = None) -> np.ndarray:
+    """Each row's longest sample, without padding. With no ``parser``, the labels are not looked at."""
     if not hasattr(dataset, "__len__") or not len(dataset):
         return np.zeros(0, dtype=np.int64)
-    first = dataset[0]
-    if isinstance(first, Mapping) and "input_ids" not in first:
-        return None
     plain_table = hasattr(dataset, "with_format") and dataset.format["type"] != "custom"
-    if plain_table and not {"seq_lengths", "position_ids"} & set(dataset.column_names):
+    if plain_table and "input_ids" in dataset.column_names and set(PACKS).isdisjoint(dataset.column_names):
         return np.concatenate([_arrow_lengths(table) for table in dataset.with_format("arrow").iter(4096)])
     lengths = np.zeros(len(dataset), dtype=np.int64)
     for index, row in numbered_rows(dataset):
+        if parser is None and isinstance(row, Mapping):
+            row = {name: row.get(name) for name in ("input_ids", "attention_mask", *PACKS)}
         try:
-            lengths[index] = max(map(len, row_paths(row)))
+            lengths[index] = max(len(path) for sample in (parser or Parser())(row) for path in sample.paths)
         except SnugpackError as error:
             raise SnugpackError(f"Row {index} of the data set: {error}") from None
     return lengths

@@ -1,70 +1,74 @@
-"""Tokenised rows in flat files, which are memory-mapped."""
+"""Samples in flat files, which are memory-mapped."""
 
-import copy
 import hashlib
 import json
-import os
-import shutil
 import tempfile
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from filelock import FileLock
-from platformdirs import user_cache_path
 
-from snugpack.data.encode import Part
+from snugpack.data.samples import as_row
+from snugpack.errors import SnugpackError
+from snugpack.files import cache_folder, replacing
+from snugpack.plan.sample import NOTHING, Sample, TokenPath
 
-FORMAT = 1
+FORMAT = 2
 """Part of every cache key, so raise it whenever the files or the tokenisation change."""
 
 
 class Record(NamedTuple):
-    """One row to train on: the paths of a sample (``branches``), or the samples of a pack."""
+    """One row to train on: a sample, or the samples of a pack, which have one path each."""
 
-    parts: list[Part]
-    branches: bool
+    samples: list[Sample]
     file: int
     number: int
 
 
-def as_row(parts: Sequence[Part], branches: bool) -> dict[str, Any]:
-    if len(parts) == 1:
-        return {"input_ids": parts[0].tokens, "labels": parts[0].labels}
-    tokens, labels = (np.concatenate(column) for column in zip(*parts, strict=True))
-    return {"input_ids": tokens, "labels": labels, "seq_lengths": [len(p.tokens) for p in parts], "branches": branches}
-
-
 class Store:
-    """A data set of rows for the trainer. ``files`` names the sources, and ``facts`` is what was stored with it."""
+    """A data set of rows for the trainer. ``files`` names the sources, and ``facts`` is what was stored with it.
 
-    def __init__(self, folder: Path, files: Sequence[str]) -> None:
-        self.folder, self.files = folder, files
+    ``extras`` is for a task to fill: arrays with an entry for each row, which the row's samples then carry.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        files: Sequence[str],
+        chosen: np.ndarray | None = None,
+        extras: dict[str, np.ndarray] | None = None,
+    ) -> None:
+        self.folder, self.files, self.extras, self._chosen = folder, files, extras or {}, chosen
         self.facts = json.loads((folder / "facts.json").read_text())
-        self._tokens, self._labels = self._map("tokens", np.int32), self._map("labels", np.int32)
-        self._offsets = self._map("offsets", np.int64)  # where each part starts, and the last ends
-        self._rows = self._map("rows", np.int64).reshape(-1, 5)  # first part, parts, branches, file, number
+        self._columns = {name: self._map(name, np.int32) for name in self.facts["columns"]}  # one value a token
+        self._offsets = self._map("offsets", np.int64)  # where each path starts, and the last ends
+        self._all_rows = self._map("rows", np.int64).reshape(-1, 5)  # first path, paths, samples, file, number
+        self._rows = self._all_rows if chosen is None else self._all_rows[chosen]
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        return as_row(self.parts(index), bool(self._rows[index, 2]))
+        paths, extras = self.paths(index), {name: values[index] for name, values in self.extras.items()}
+        groups = [tuple(paths)] if self._rows[index, 2] == 1 else [(path,) for path in paths]
+        return as_row([Sample(group, extras) for group in groups])
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        return self.folder, self.files, np.array(self._rows)  # a loader's worker maps the files for itself
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.folder, self.files, self._chosen, self.extras)  # a loader's worker maps the files itself
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        Store.__init__(self, *state[:2])
-        self._rows = state[2]
-
-    def parts(self, index: int) -> list[Part]:
+    def paths(self, index: int) -> list[TokenPath]:
         first, count = self._rows[index, :2].tolist()
-        spans = map(slice, self._offsets[first : first + count], self._offsets[first + 1 : first + count + 1])
-        return [Part(self._tokens[span], self._labels[span]) for span in spans]
+        paths = []
+        for span in map(slice, self._offsets[first : first + count], self._offsets[first + 1 : first + count + 1]):
+            columns = {name: values[span] for name, values in self._columns.items()}
+            tokens, labels = columns.pop("tokens"), columns.pop("labels", NOTHING)
+            paths.append(TokenPath(tokens, labels, columns=columns, shift=self.facts["shift"]))
+        return paths
 
     def where(self, index: int) -> str:
         file, number = self._rows[index, 3:].tolist()
@@ -75,54 +79,71 @@ class Store:
         """For each row, the file (by place in ``files``) and the row number that it came from."""
         return self._rows[:, 3:]
 
-    @property
+    @cached_property
     def lengths(self) -> np.ndarray:
         """Each row's longest path."""
-        longest = np.maximum.reduceat(np.diff(self._offsets), self._all_firsts())
-        return longest[np.searchsorted(self._all_firsts(), self._rows[:, 0])]
+        longest = np.maximum.reduceat(np.diff(self._offsets), self._all_rows[:, 0])
+        return longest if self._chosen is None else longest[self._chosen]
 
     def totals(self) -> dict[str, int]:
-        first, count, branches = self._rows[:, :3].T
+        first, count, samples = self._rows[:, :3].T
         supervised = np.r_[0, np.cumsum(self._map("supervised", np.int64))]
         return {
-            "samples": int(np.where(branches, 1, count).sum()),
+            "samples": int(samples.sum()),
             "tokens": int((self._offsets[first + count] - self._offsets[first]).sum()),
             "supervised_tokens": int((supervised[first + count] - supervised[first]).sum()),
         }
 
     def fingerprint(self) -> str:
-        """Of the tokens and the rows chosen, however they came to be."""
+        """Of the tokens and the rows chosen, however they came to be. Stored DPO reference scores depend on it."""
         digest = hashlib.sha256(self._rows[:, :2].tobytes())
-        for values in self._tokens, self._labels, self._offsets:
+        for values in *self._columns.values(), self._offsets:
             digest.update(values.data)
         return digest.hexdigest()
 
-    def select(self, chosen: np.ndarray) -> Self:
-        subset = copy.copy(self)
-        subset._rows = self._rows[chosen]
-        return subset
+    def hold_out(self, share: float, seed: int) -> tuple["Store", "Store"]:
+        """Training and evaluation rows. The pieces of one split sample stay on one side."""
+        _, source = np.unique((self.sources[:, 0] << 40) + self.sources[:, 1], return_inverse=True)
+        count = int(source.max()) + 1
+        held = max(1, round(share * count))
+        if held >= count:
+            raise SnugpackError(f"data.eval_share={share} of {count:,} samples leaves none to train on.")
+        chosen = np.random.default_rng(seed).permutation(count)[source] < held
+        return self._select(np.flatnonzero(~chosen)), self._select(np.flatnonzero(chosen))
 
-    def _all_firsts(self) -> np.ndarray:
-        return np.array(self._map("rows", np.int64)[::5])
+    def _select(self, rows: np.ndarray) -> "Store":
+        extras = {name: values[rows] for name, values in self.extras.items()}
+        return Store(self.folder, self.files, rows if self._chosen is None else self._chosen[rows], extras)
 
     def _map(self, name: str, dtype: type) -> np.ndarray:
         return np.asarray(np.memmap(self.folder / name, dtype=dtype, mode="r"))
 
 
 def write_store(folder: Path, records: Iterable[Record], facts: Callable[[], dict[str, Any]]) -> None:
-    """``facts`` is asked once all records have been read."""
+    """``facts`` is asked once all records have been read. A path that lacks a column of the others gets zeros."""
     offsets, supervised, rows = array("q", [0]), array("q"), array("q")
-    with open(folder / "tokens", "wb") as tokens, open(folder / "labels", "wb") as labels:
+    streams: dict[str, IO[bytes]] = {}
+    shift = 1
+    with ExitStack() as stack:
         for record in records:
-            rows.extend((len(supervised), len(record.parts), record.branches, record.file, record.number))
-            for part in record.parts:
-                tokens.write(part.tokens.astype(np.int32, copy=False).tobytes())
-                labels.write(part.labels.astype(np.int32, copy=False).tobytes())
-                offsets.append(offsets[-1] + len(part.tokens))
-                supervised.append(int(np.count_nonzero(part.labels[1:] >= 0)))
-    for name, values in ("offsets", offsets), ("supervised", supervised), ("rows", rows):
-        (folder / name).write_bytes(values.tobytes())
-    (folder / "facts.json").write_text(json.dumps(facts()))
+            paths = [path for sample in record.samples for path in sample.paths]
+            rows.extend((len(supervised), len(paths), len(record.samples), record.file, record.number))
+            for path in paths:
+                columns = {"tokens": path.tokens, **({"labels": path.labels} if len(path.labels) else {})}
+                for name, values in {**columns, **path.columns}.items():
+                    if name not in streams:
+                        streams[name] = stack.enter_context(open(folder / name, "wb"))
+                    if streams[name].tell() != 4 * offsets[-1]:
+                        streams[name].seek(4 * offsets[-1])
+                    streams[name].write(values.astype(np.int32, copy=False).tobytes())
+                offsets.append(offsets[-1] + len(path))
+                shift = path.shift
+                supervised.append(int(np.count_nonzero(path.labels[shift:] >= 0)))
+        for stream in streams.values():
+            stream.truncate(4 * offsets[-1])
+    for name, numbers in ("offsets", offsets), ("supervised", supervised), ("rows", rows):
+        (folder / name).write_bytes(numbers.tobytes())
+    (folder / "facts.json").write_text(json.dumps({**facts(), "columns": list(streams), "shift": shift}))
 
 
 @contextmanager
@@ -132,22 +153,13 @@ def temporary(records: Iterable[Record], facts: Callable[[], dict[str, Any]], fi
         yield Store(Path(folder), files)
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("SNUGPACK_CACHE") or user_cache_path("snugpack"))
-
-
-def cached(key: str, write: Callable[[Path], None]) -> Path:
+def cached(key: object, write: Callable[[Path], None]) -> Path:
     """The folder for ``key``. One process writes it while the others wait, and it appears only when whole."""
-    folder = cache_folder() / "text" / key
+    folder = cache_folder() / "text" / hashlib.sha256(repr((FORMAT, key)).encode()).hexdigest()[:32]
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
-            staging = folder.with_suffix(".partial")
-            shutil.rmtree(staging, ignore_errors=True)
-            staging.mkdir()
-            try:
-                write(staging)
-                staging.rename(folder)
-            finally:
-                shutil.rmtree(staging, ignore_errors=True)
+            with replacing(folder, locked=True, remedy=" Set SNUGPACK_CACHE.") as draft:
+                draft.mkdir()
+                write(draft)
     return folder

@@ -9,13 +9,13 @@ import transformers
 from matplotlib.figure import Figure
 from tokenizers import ByteLevelBPETokenizer
 
-from snugpack.data.collate import pad_rows
-from snugpack.data.encode import Encoder
 from snugpack.data.formats import Plain
-from snugpack.data.store import as_row
+from snugpack.data.padding import pad_rows
+from snugpack.data.tokens import ExampleTokenizer
 from snugpack.demo.floor_plans import floor_plans
-from snugpack.errors import SnugpackError, logger
-from snugpack.report.progress import ProgressBar
+from snugpack.errors import SnugpackError
+from snugpack.notices import logger
+from snugpack.report.progress import TrainingProgress
 from snugpack.tasks.folder import is_used, numbered
 from snugpack.trainer import Trainer
 
@@ -31,14 +31,15 @@ def race(folder: Path | None, steps: int) -> dict[str, Any]:
     (folder / "floor-plans.jsonl").write_text("".join(json.dumps(plan) + "\n" for plan in plans))
     examples = [Plain(plan["prompt"], json.dumps(plan["completion"])) for plan in plans]
     tokenizer = _tokenizer([f"{example.prompt}{example.completion}" for example in examples])
-    encoder = Encoder(tokenizer, len(tokenizer))
+    encoder = ExampleTokenizer(tokenizer, len(tokenizer))
     encoder.read_ahead(examples)
-    rows = [as_row(encoder.parts(example), branches=True) for example in examples]
+    paths = [path for example in examples for path in encoder.paths(example)]
+    rows = [{"input_ids": path.tokens, "labels": path.labels} for path in paths]
     seconds, losses = {}, {}
     for name, kind in ("padded", transformers.Trainer), ("packed", Trainer):
         logger.info(f"Training {name}: {steps} steps of 16 floor plans.")
         trainer = _trainer(kind, tokenizer, rows, folder, steps)
-        trainer.add_callback(bar := ProgressBar())
+        trainer.add_callback(bar := TrainingProgress())
         started = time.perf_counter()
         try:
             trainer.train()

@@ -7,8 +7,8 @@ import torch
 from peft import LoraConfig, inject_adapter_in_model
 from torch import Tensor, nn
 
+from snugpack.diffusion.pretrained import Pretrained
 from snugpack.diffusion.prompts import Prompts
-from snugpack.diffusion.source import Source
 from snugpack.errors import SnugpackError
 from snugpack.settings.diffusion import Diffusion
 from snugpack.settings.model import Lora
@@ -79,7 +79,7 @@ def _frozen(module: Denoiser, prefix: str) -> dict[str, Tensor]:
     return {prefix + name: weight for name, weight in module.named_parameters() if not weight.requires_grad}
 
 
-def load_denoiser(source: Source, settings: Diffusion, prompts: Prompts | None, frozen: torch.dtype) -> Denoiser:
+def load_denoiser(source: Pretrained, settings: Diffusion, prompts: Prompts | None, frozen: torch.dtype) -> Denoiser:
     """Train a new word, a LoRA, or both; with neither, the whole UNet. Trained weights are float32."""
     lora = source.settings.lora
     whole = not lora.rank and not settings.token

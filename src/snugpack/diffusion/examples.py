@@ -9,9 +9,10 @@ from PIL import ImageColor
 
 from snugpack.data.images.folder import Photo, Rules, read_folder, refuse
 from snugpack.data.images.pixels import Size
+from snugpack.diffusion.pretrained import Pretrained
 from snugpack.diffusion.prompts import Ids, Prompts
-from snugpack.diffusion.source import Source
-from snugpack.errors import SnugpackError, say_once
+from snugpack.errors import SnugpackError
+from snugpack.notices import say_once
 from snugpack.settings.recipe import Recipe
 
 _USUAL_SNAP = 8
@@ -50,7 +51,7 @@ class Examples:
 
 
 def read_examples(
-    recipe: Recipe, source: Source | None, prompts: Prompts | None, seed: int
+    recipe: Recipe, source: Pretrained | None, prompts: Prompts | None, seed: int
 ) -> tuple[Examples, Examples]:
     """The training images, and those held out."""
     data, rules = recipe.data, rules_for(recipe, source)
@@ -79,7 +80,7 @@ def read_examples(
     return Examples(kept), Examples(held)
 
 
-def rules_for(recipe: Recipe, source: Source | None) -> Rules:
+def rules_for(recipe: Recipe, source: Pretrained | None) -> Rules:
     snap = recipe.data.snap or (source.snap if source else _USUAL_SNAP)
     if source and source.vae_config is None and snap % source.snap:
         raise SnugpackError(f"data.snap={snap} must be a multiple of {source.snap} for {recipe.model.name}.")

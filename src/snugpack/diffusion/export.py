@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from transformers import logging
 
 from snugpack.diffusion.denoiser import Denoiser
-from snugpack.diffusion.source import Source
+from snugpack.diffusion.pretrained import Pretrained
+from snugpack.files import replacing
 
 # The names that diffusers looks for when it is given a folder.
 LORA = "pytorch_lora_weights.safetensors"
@@ -23,12 +24,11 @@ def save_additions(model: Denoiser, token: str | None, folder: Path) -> None:
     """Write the LoRA and the embedding, whichever were trained."""
     for name, tensors in (LORA, _lora(model)), (EMBEDDING, _embedding(model, token)):
         if tensors:
-            draft = folder / f"{name}.tmp"
-            save_file({key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}, draft)
-            draft.replace(folder / name)
+            with replacing(folder / name) as draft:
+                save_file({key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}, draft)
 
 
-def save_pipeline(model: Denoiser, source: Source, vae: Any, folder: Path) -> None:
+def save_pipeline(model: Denoiser, source: Pretrained, vae: Any, folder: Path) -> None:
     """Write a whole pipeline, with any LoRA merged into its weights."""
     kind = getattr(diffusers, source.scheduler_config["_class_name"])
     parts = {"unet": _merged(model.unet), "scheduler": kind.from_config(source.scheduler_config)}

@@ -6,7 +6,6 @@ from dataclasses import astuple
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from snugpack.data.images.folder import Photo
 from snugpack.errors import SnugpackError
+from snugpack.files import replacing
 
 VERSION = 1
 
@@ -92,10 +92,5 @@ class Latents:
             return False
 
     def _write(self, path: Path, content: bytes) -> None:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_name(f"{uuid4().hex}.tmp")
+        with replacing(path, remedy=" Set SNUGPACK_CACHE.") as draft:
             draft.write_bytes(content)
-            draft.replace(path)
-        except OSError as error:
-            raise SnugpackError(f"{self._folder} cannot be written: {error.strerror}. Set SNUGPACK_CACHE.") from error

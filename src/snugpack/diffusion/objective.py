@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from hashlib import sha256
 from itertools import groupby
 from typing import Any
@@ -12,14 +13,17 @@ import torch
 from torch import Tensor, nn
 
 from snugpack.data.images.pixels import Frame
+from snugpack.devices import to_device
 from snugpack.diffusion.examples import Example, Examples
 from snugpack.diffusion.latents import Latents
-from snugpack.objectives.protocol import Extent, Outcome, Schedule, Step, Work
+from snugpack.losses.base import Outcome
+from snugpack.objective import BudgetBounds, Schedule
+from snugpack.plan.planner import Step, StepPlan
 from snugpack.plan.superbatches import Leftovers, split_evenly, superbatches
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pass:
+class ImagePass:
     """Images of one size."""
 
     examples: Sequence[Example]
@@ -75,39 +79,39 @@ class DiffusionObjective:
     def prepare(self, model: nn.Module) -> None:
         self._device = next(model.parameters()).device
 
-    def extent(self, dataset: Examples, device: str) -> Extent:
+    def bounds(self, dataset: Examples, device: str) -> BudgetBounds:
         largest = max(dataset, key=_pixels)
         ceiling = largest.pixels * self._full
         if device == "cpu":
             ceiling = min(ceiling, max(largest.pixels, self._cpu_budget))
-        return Extent(largest=largest.pixels, where=str(largest.photo.path), ceiling=ceiling)
+        return BudgetBounds(largest=largest.pixels, where=str(largest.photo.path), ceiling=ceiling)
 
-    def plan(self, step: Step) -> Work:
+    def plan(self, step: Step) -> StepPlan:
         mine = _deal(step.samples, step.process, step.processes)
         share = 1 / len(step.samples)
         weight = 1 / self._full if step.training else share
         passes = [
-            Pass(examples=part, epoch=step.epoch if step.training else None, share=share, weight=weight)
+            ImagePass(examples=part, epoch=step.epoch if step.training else None, share=share, weight=weight)
             for (width, height), bucket in groupby(mine, key=lambda example: example.size)
             for part in split_evenly([*bucket], 1 if self._one_at_a_time else max(1, step.budget // (width * height)))
         ]
         pixels = sum(map(_pixels, mine))
-        return Work(passes=passes, real=pixels, computed=pixels)
+        return StepPlan(passes=passes, real=pixels, computed=pixels)
 
-    def filler(self, size: int, largest: int) -> Pass:
+    def filler(self, size: int, largest: int) -> ImagePass:
         smallest, biggest = self._extremes
         example = biggest if largest >= biggest.pixels else smallest
-        return Pass(examples=[example] * max(1, round(size / example.pixels)), epoch=None, share=0.0, weight=0.0)
+        return ImagePass(examples=[example] * max(1, round(size / example.pixels)), epoch=None, share=0.0, weight=0.0)
 
-    def attached(self, model: nn.Module) -> AbstractContextManager[object]:
+    def attached(self, model: nn.Module, one_pass: ImagePass) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def run(self, model: nn.Module, one_pass: Pass) -> Outcome:
-        examples = one_pass.examples
+    def run(self, model: nn.Module, one_pass: ImagePass) -> Outcome:
+        examples, send = one_pass.examples, partial(to_device, device=self._device, pin=True)
         drawn = [self.noised(example, one_pass.epoch) for example in examples]
-        noisy, timesteps, target = (self._send(torch.stack(parts)) for parts in zip(*drawn, strict=True))
-        ids = self._send(torch.tensor([example.ids for example in examples], dtype=torch.long))
-        frames = self._send(torch.stack([describe(example.photo.frame) for example in examples]))
+        noisy, timesteps, target = (send(torch.stack(parts)) for parts in zip(*drawn, strict=True))
+        ids = send(torch.tensor([example.ids for example in examples], dtype=torch.long))
+        frames = send(torch.stack([describe(example.photo.frame) for example in examples]))
         errors = (model(noisy, timesteps, ids, frames).float() - target).square().mean((1, 2, 3)).sum()
         return Outcome(errors.detach() * one_pass.share + (errors - errors.detach()) * one_pass.weight)
 
@@ -120,11 +124,6 @@ class DiffusionObjective:
         noise = torch.randn(clean.shape, generator=generator)
         kept, lost = self._signal[timestep].sqrt(), (1 - self._signal[timestep]).sqrt()
         return kept * clean + lost * noise, timestep, kept * noise - lost * clean if self._velocity else noise
-
-    def _send(self, tensor: Tensor) -> Tensor:
-        if self._device.type != "cuda":
-            return tensor.to(self._device)
-        return tensor.pin_memory().to(self._device, non_blocking=True)
 
 
 def describe(frame: Frame) -> Tensor:

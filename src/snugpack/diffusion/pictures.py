@@ -13,8 +13,8 @@ from snugpack.data.images.pixels import Frame, Size
 from snugpack.diffusion.denoiser import Denoiser
 from snugpack.diffusion.examples import Examples
 from snugpack.diffusion.objective import describe
+from snugpack.diffusion.pretrained import Pretrained
 from snugpack.diffusion.prompts import Prompts
-from snugpack.diffusion.source import Source
 from snugpack.settings.diffusion import Pictures
 
 _GAP = 4
@@ -23,7 +23,7 @@ _COLUMNS = 8
 
 @dataclass(frozen=True, kw_only=True)
 class Painter:
-    source: Source
+    source: Pretrained
     vae: Any
     prompts: Prompts | None
     settings: Pictures

@@ -5,10 +5,8 @@ from typing import Any
 
 import torch
 
-from snugpack.attention.call import embedding_rows
+from snugpack.attach.model import embedding_rows
 from snugpack.gist.scheme import Scheme
-from snugpack.models import add_lora
-from snugpack.settings.model import Lora
 
 
 @torch.no_grad()
@@ -24,14 +22,16 @@ def add_rows(model: Any, scheme: Scheme) -> None:
             weight[scheme.tokens] = weight[: min(old, rows)].mean(0, dtype=torch.float32).to(weight.dtype)
 
 
-def with_lora(model: Any, lora: Lora, scheme: Scheme) -> Any:
-    """The new rows train too. They are part of the adapter, so PEFT need not save whole embeddings with it."""
+def lora_options(model: Any, scheme: Scheme) -> dict[str, Any]:
+    """The new rows train too, as part of the adapter."""
     layers = _layers(model)
-    rows = {name: scheme.tokens for name, module in model.named_modules() if module in layers}
-    model = add_lora(model, lora, trainable_token_indices=rows)
+    return {"trainable_token_indices": {name: scheme.tokens for name, one in model.named_modules() if one in layers}}
+
+
+def save_only_adapter(model: Any) -> None:
+    """PEFT would save whole embeddings with an adapter whose base has grown."""
     if hasattr(model, "peft_config"):
         model.save_pretrained = partial(model.save_pretrained, save_embedding_layers=False)
-    return model
 
 
 def _layers(model: Any) -> list[Any]:

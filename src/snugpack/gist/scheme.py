@@ -7,7 +7,9 @@ does: checkpoints, adapters, merged models and the hub.
 from dataclasses import asdict, dataclass
 from typing import Any, get_args
 
-from snugpack.errors import SnugpackError, say_once
+from snugpack.errors import SnugpackError
+from snugpack.files import check_version
+from snugpack.notices import say_once
 from snugpack.settings.gist import Gist, GistMode
 
 KEY = "snugpack_gist"
@@ -46,10 +48,7 @@ def read_scheme(tokenizer: Any, model: str) -> Scheme | None:
         return None
     try:
         fields = dict(stored)
-        if (version := fields.pop("version")) > VERSION:
-            raise SnugpackError(
-                f"{model} records its gists in version {version}; this snugpack reads {VERSION}. Upgrade."
-            )
+        check_version(fields.pop("version"), VERSION, f"The gist record of {model}")
         scheme = Scheme(**fields)
     except (KeyError, TypeError):
         scheme = None

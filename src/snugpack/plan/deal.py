@@ -7,13 +7,13 @@ from functools import cache
 import numpy as np
 
 from snugpack.plan.prefixes import find_prefixes
-from snugpack.plan.sample import Ints, Path
+from snugpack.plan.sample import Ints, TokenPath
 
 _LOOK_AHEAD = 256  # paths that a nearly full process may pass over in search of one that still fits
 
 
 def deal_by_cost(costs: Sequence[int], processes: int) -> list[list[int]]:
-    """The dearest item first, each to the process that has least so far."""
+    """Sort by cost, largest first, and give each item to the process that has least so far."""
     hands: list[list[int]] = [[] for _ in range(processes)]
     loads = [(0, process) for process in range(processes)]
     for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
@@ -23,7 +23,7 @@ def deal_by_cost(costs: Sequence[int], processes: int) -> list[list[int]]:
     return [sorted(hand) for hand in hands]
 
 
-def deal_paths(paths: Sequence[Path], processes: int, *, share: bool) -> list[list[int]]:
+def deal_paths(paths: Sequence[TokenPath], processes: int, *, share: bool) -> list[list[int]]:
     """With ``share``, neighbours in the prefix tree stay together, and a group is split only where that helps."""
     if processes == 1:
         return [list(range(len(paths)))]
@@ -35,7 +35,7 @@ def deal_paths(paths: Sequence[Path], processes: int, *, share: bool) -> list[li
     owners = None
     while low < high:
         limit = (low + high) // 2
-        attempt = _compiled_fill()(prefixes.lengths, prefixes.shared, limit, processes)
+        attempt = compile_dealing()(prefixes.lengths, prefixes.shared, limit, processes)
         if attempt.min() < 0:
             low = limit + 1
         else:
@@ -67,7 +67,8 @@ def _fill(lengths: Ints, shared: Ints, limit: int, processes: int) -> Ints:
 
 
 @cache
-def _compiled_fill() -> Callable[[Ints, Ints, int, int], Ints]:
-    import numba  # a second to import, which one process never needs to pay
+def compile_dealing() -> Callable[[Ints, Ints, int, int], Ints]:
+    """This takes seconds, so a run with several processes calls it before its first step. One process never does."""
+    import numba
 
-    return numba.njit(_fill)
+    return numba.njit("int64[::1](int64[::1], int64[::1], int64, int64)")(_fill)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from snugpack.plan.sample import Ints, Path
+from snugpack.plan.sample import Ints, TokenPath, column_names
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,9 +27,16 @@ class Prefixes:
         return int(self.lengths[places].sum() - common.sum())
 
 
-def find_prefixes(paths: Sequence[Path]) -> Prefixes:
+def find_prefixes(paths: Sequence[TokenPath]) -> Prefixes:
+    """Tokens merge on their ids, what they see, and their columns."""
     sights: dict[bytes, int] = {b"": 0}
-    return sort_keys([_keys(path, sights) for path in paths])
+    keys = [_keys(path, sights) for path in paths]
+    if names := column_names(paths):
+        joined = np.concatenate(keys)
+        for name in names:
+            joined = _ranks(joined) * len(joined) + _ranks(np.concatenate([path.column(name) for path in paths]))
+        keys = np.split(joined, np.cumsum([len(path) for path in paths])[:-1])
+    return sort_keys(keys)
 
 
 def sort_keys(keys: Sequence[np.ndarray]) -> Prefixes:
@@ -45,7 +52,11 @@ def sort_keys(keys: Sequence[np.ndarray]) -> Prefixes:
     return Prefixes(np.array(order, dtype=np.int64), lengths, shared)
 
 
-def _keys(path: Path, sights: dict[bytes, int]) -> Ints:
+def _ranks(values: np.ndarray) -> Ints:
+    return np.unique(values, return_inverse=True)[1]
+
+
+def _keys(path: TokenPath, sights: dict[bytes, int]) -> Ints:
     """Two tokens merge only if they also see the same things, so the upper half of a key numbers what is hidden."""
     tokens = np.asarray(path.tokens, dtype=np.int64)
     if not path.views:

@@ -1,7 +1,9 @@
 """What the text planner is given."""
 
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -10,6 +12,12 @@ Ints = NDArray[np.int64]
 
 IGNORE = -100
 """The label of a token that is not supervised."""
+
+NOTHING = np.zeros(0, dtype=np.int64)
+
+# Columns that are for the planner, and not inputs of the model.
+KEY = "key"  # keeps tokens apart that have equal ids but are not the same
+POSITION = "position"  # where windows and chunks take a token to be, if not at 0, 1, 2, ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,33 +29,63 @@ class View:
 
 
 @dataclass(frozen=True, eq=False)
-class Path:
-    """Tokens at positions 0, 1, 2, ..., where the output at position ``at[i]`` has to predict ``targets[i]``.
+class TokenPath:
+    """A sequence of tokens. Without ``views``, a token of a causal model sees every token before it.
 
-    ``at`` increases. Without ``views``, a token sees every token before it.
+    Attributes:
+        labels: As transformers takes them: unshifted, and -100 where not supervised. Empty if there are none.
+        columns: Further values for each token, such as ``token_type_ids``. Tokens merge only where all are equal.
+        shift: Label ``i`` is predicted from the output at ``i - shift``.
     """
 
-    tokens: Ints
-    at: Ints
-    targets: Ints
+    tokens: np.ndarray
+    labels: np.ndarray = field(default_factory=lambda: NOTHING)
     views: tuple[View, ...] = ()
+    columns: Mapping[str, np.ndarray] = field(default_factory=dict)
+    shift: int = 1
 
     @classmethod
     def causal(cls, tokens: ArrayLike, labels: ArrayLike | None = None, views: tuple[View, ...] = ()) -> Self:
-        """Read labels as transformers does: each is predicted from the position before it, unless it is -100."""
+        """Without labels, every token is supervised."""
         ids = np.asarray(tokens, dtype=np.int64)
-        following = (ids if labels is None else np.asarray(labels, dtype=np.int64))[1:]
-        at = np.flatnonzero(following != IGNORE)
-        return cls(ids, at, following[at], views)
+        return cls(ids, ids if labels is None else np.asarray(labels, dtype=np.int64), views)
 
     def __len__(self) -> int:
         return len(self.tokens)
 
+    @cached_property
+    def at(self) -> Ints:
+        """The positions whose output has to predict something, in increasing order."""
+        return np.flatnonzero(self.labels[self.shift :] != IGNORE)
+
+    @property
+    def targets(self) -> np.ndarray:
+        return self.labels[self.at + self.shift]
+
+    def column(self, name: str) -> np.ndarray:
+        """Zeros, if the path has no such column."""
+        return self.columns[name] if name in self.columns else np.zeros_like(self.tokens)
+
+    def take(self, index: slice | np.ndarray) -> Self:
+        """A path of some of the tokens."""
+        labels = self.labels[index] if len(self.labels) else self.labels
+        columns = {name: values[index] for name, values in self.columns.items()}
+        return replace(self, tokens=self.tokens[index], labels=labels, columns=columns)
+
     def needed(self) -> Self:
         """The path without the tail that no prediction depends on, given causal attention."""
         end = int(self.at[-1]) + 1 if len(self.at) else 0
-        return type(self)(self.tokens[:end], self.at, self.targets, tuple(v for v in self.views if v.start < end))
+        views = tuple(view for view in self.views if view.start < end)
+        return replace(self.take(slice(end)), labels=self.labels, views=views)
 
 
-Sample = tuple[Path, ...]
-"""One training example: paths that share a weight."""
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One training example: paths that share a weight, and named values for the whole, such as its ``label``."""
+
+    paths: tuple[TokenPath, ...]
+    extras: Mapping[str, Any] = field(default_factory=dict)
+
+
+def column_names(paths: Iterable[TokenPath]) -> list[str]:
+    return sorted({name for path in paths for name in path.columns})

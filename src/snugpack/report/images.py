@@ -53,7 +53,7 @@ class Survey:
     def cropped(self) -> float:
         return _cropped([photo for photos in self.buckets.values() for photo in photos])
 
-    def figures(self) -> dict[str, Any]:
+    def summary(self) -> dict[str, Any]:
         return {
             "samples": self.images,
             "eval_samples": self.held_out,
@@ -78,7 +78,7 @@ class Survey:
             counts = (f"{count:,}" for count in (method.steps, method.passes, method.missed, method.repeated))
             mine = key == self.chosen
             methods.add_row(method.name + " (this run)" * mine, *counts, style="bold" if mine else None)
-        return Group(Text(self._summary()), "", buckets, "", methods)
+        return Group(Text(self._sentence()), "", buckets, "", methods)
 
     def page(self) -> str:
         shown = list(self.buckets.items())[:_BUCKETS_ON_PAGE]
@@ -94,9 +94,9 @@ class Survey:
                 }
                 for size, photos in shown
             ]
-        return render("images.html", survey=self, summary=self._summary(), sheets=sheets)
+        return render("images.html", survey=self, summary=self._sentence(), sheets=sheets)
 
-    def _summary(self) -> str:
+    def _sentence(self) -> str:
         held = f" {self.held_out:,} more held out." if self.held_out else ""
         return (
             f"{_count(self.images, 'image')} in {_count(len(self.buckets), 'bucket')}, "

@@ -1,5 +1,6 @@
-"""The progress bar of ``snugpack train``."""
+"""The progress bar."""
 
+import os
 import time
 from typing import Any
 
@@ -10,13 +11,20 @@ from transformers import TrainerCallback, TrainerState
 _QUIET_SECONDS = 10  # between lines, where output is a file
 
 
-class ProgressBar(TrainerCallback):
-    """A bar on a terminal; elsewhere a line now and then. Both go to standard error."""
+def progress_bar(*, transient: bool = True) -> Progress:
+    """Shown on standard error, by the first process, if that is a terminal."""
+    console = Console(stderr=True, markup=False, highlight=False)
+    columns = (BarColumn(10), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}"))
+    shown = console.is_terminal and os.environ.get("RANK", "0") == "0"
+    return Progress(*columns, console=console, transient=transient, disable=not shown)
+
+
+class TrainingProgress(TrainerCallback):
+    """A bar on a terminal; elsewhere a line now and then."""
 
     def __init__(self) -> None:
-        self._console = Console(stderr=True, markup=False, highlight=False)
-        columns = (BarColumn(10), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}"))
-        self._bar = Progress(*columns, console=self._console, disable=not self._console.is_terminal)
+        self._bar = progress_bar(transient=False)
+        self._console = self._bar.console
         self._task = self._bar.add_task("", start=False)
         self._printed = 0.0
 

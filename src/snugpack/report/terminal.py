@@ -14,11 +14,11 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def figure_table(figures: dict[str, Any]) -> Table:
+def summary_table(summary: dict[str, Any]) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")
     table.add_column(overflow="fold")
-    for name, value in figures.items():
+    for name, value in summary.items():
         table.add_row(Text(name.replace("_", " ")), Text(printable(spelt(value))))
     return table
 

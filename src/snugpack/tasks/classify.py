@@ -7,23 +7,23 @@ from typing import Any
 
 from transformers import AutoModelForSequenceClassification, TrainingArguments
 
-from snugpack import models
 from snugpack.data.classes import as_classes, as_numbers, class_ids, find_classes
-from snugpack.data.encoder_store import Passages
-from snugpack.errors import SnugpackError, logger
-from snugpack.objectives.classify import ClassifyObjective
+from snugpack.data.store import Store
+from snugpack.errors import SnugpackError
+from snugpack.losses.classification import Classification
+from snugpack.notices import logger
+from snugpack.objective import TokenObjective
 from snugpack.settings.recipe import Recipe
-from snugpack.tasks.encoder import as_text, check_budget, open_encoder, read_passages
+from snugpack.tasks.datasets import Datasets, encoder_stores, open_encoder, with_held_out
 from snugpack.tasks.folder import whole_files
 from snugpack.tasks.job import Job, Preview
-from snugpack.tasks.preview import text_preview
-from snugpack.tasks.sft import save_merged
-from snugpack.tasks.text import Text
+from snugpack.tasks.preview import token_preview
+from snugpack.tasks.token_job import token_job
 from snugpack.trainer import Trainer
+from snugpack.trainer.scoring import score_rows
 
 PREDICTIONS = "predictions.jsonl"
 _START_BARE = "Start from a model without a classification head."
-_CHUNK = 1024  # samples whose predictions are held at once
 
 
 def defaults(recipe: Recipe) -> dict[str, Any]:
@@ -31,56 +31,52 @@ def defaults(recipe: Recipe) -> dict[str, Any]:
 
 
 def preview(recipe: Recipe, args: TrainingArguments) -> Preview:
-    return text_preview(recipe, args, _load(recipe, args)[0], ClassifyObjective)
+    return token_preview(recipe, args, _load(recipe, args)[0], TokenObjective(Classification(), recipe.packing))
 
 
 def job(recipe: Recipe, args: TrainingArguments) -> Job:
-    text, classes = _load(recipe, args)
-    objective = ClassifyObjective(recipe.packing)
-    check_budget(text, objective, args)
-    names = classes or ["value"]
-    loading = {
-        "auto": AutoModelForSequenceClassification,
-        "id2label": dict(enumerate(names)),
-        "label2id": {name: index for index, name in enumerate(names)},
-        "problem_type": "single_label_classification" if classes else "regression",
-    }
-    base = models.load_base(recipe.model, args, **loading)
-    models.keep_unnamed_base(base, recipe.model, args)
-    model = models.add_lora(base, recipe.model.lora, task_type="SEQ_CLS", modules_to_save=_head_names(base))
-    objective.refuse_inputs_of(model)
+    sets, classes = _load(recipe, args)
+    objective, names = TokenObjective(Classification(), recipe.packing), classes or ["value"]
 
     def finish(trainer: Trainer, folder: Path) -> dict[str, Any]:
-        figures: dict[str, Any] = {"packed": not objective.padded, **({"classes": classes} if classes else {})}
-        if text.eval is not None:
-            figures |= _write_predictions(
-                _predictions(trainer, objective, text.eval, classes), trainer, folder, classes
-            )
-        return figures | save_merged(recipe.model, trainer, folder, **loading)
+        summary: dict[str, Any] = {"classes": classes} if classes else {}
+        if sets.eval is not None:
+            predictions = _predictions(trainer, objective, sets.eval, classes)
+            summary |= _write_predictions(predictions, trainer, folder, classes)
+        return summary
 
-    return Job(
-        model=model, objective=objective, train=text.train, eval=text.eval, tokenizer=text.tokenizer, finish=finish
+    return token_job(
+        recipe,
+        args,
+        sets,
+        objective,
+        adapt=lambda base: {"task_type": "SEQ_CLS", "modules_to_save": _head_names(base)},
+        finish=finish,
+        auto=AutoModelForSequenceClassification,
+        id2label=dict(enumerate(names)),
+        label2id={name: index for index, name in enumerate(names)},
+        problem_type="single_label_classification" if classes else "regression",
     )
 
 
-def _load(recipe: Recipe, args: TrainingArguments) -> tuple[Text, list[str]]:
+def _load(recipe: Recipe, args: TrainingArguments) -> tuple[Datasets, list[str]]:
     """The data, and the names of the classes; none for regression."""
     if recipe.data.too_long == "split":
         raise SnugpackError("A label belongs to the whole text, so task=classify cannot split. Use truncate or drop.")
-    config, tokenizer = open_encoder(recipe)
+    config, tokenizer, data = open_encoder(recipe)
     if config.problem_type == "multi_label_classification":
         raise SnugpackError("task=classify gives a sample one label. For several, use snugpack.Trainer.")
-    sets = read_passages(recipe, config, tokenizer, labelled=True)
+    sets = encoder_stores(data, tokenizer, labelled=True)
     classes = [] if config.problem_type == "regression" or config.num_labels == 1 else _classes(recipe, config, sets[0])
     if not classes and _has_head(recipe, config) and config.num_labels != 1:
         raise SnugpackError(f"The head of {recipe.model.name} is for classes. {_START_BARE}")
     for rows in sets:
         labels = rows.facts["labels"]
-        rows.targets = as_classes(labels, classes, rows.where) if classes else as_numbers(labels, rows.where)
-    return as_text(recipe, args, tokenizer, sets), classes
+        rows.extras["label"] = as_classes(labels, classes, rows.where) if classes else as_numbers(labels, rows.where)
+    return with_held_out(recipe, args, tokenizer.stock, sets), classes
 
 
-def _classes(recipe: Recipe, config: Any, rows: Passages) -> list[str]:
+def _classes(recipe: Recipe, config: Any, rows: Store) -> list[str]:
     """A model that already has a head keeps its classes, if the labels are their names or numbers."""
     classes = find_classes(rows.facts["labels"], rows.where)
     if _has_head(recipe, config) or "num_labels" in recipe.model.config:
@@ -116,27 +112,20 @@ def _head_names(model: Any) -> list[str]:
 
 
 def _predictions(
-    trainer: Trainer, objective: ClassifyObjective, rows: Passages, classes: list[str]
+    trainer: Trainer, objective: TokenObjective, rows: Store, classes: list[str]
 ) -> Iterator[dict[str, Any]]:
-    """In the order of the file. Every process makes all of them, because sharded ones have to keep in step."""
-    budget = trainer.budget or objective.extent(rows, trainer.args.device.type).ceiling
-    for start in range(0, len(rows), _CHUNK):
-        indices = range(start, min(start + _CHUNK, len(rows)))
-        samples = [rows[index] for index in indices]
-        with trainer.accelerator.autocast():
-            logits = objective.logits(trainer.model_wrapped, samples, budget)
-        for index, sample, own in zip(indices, samples, logits, strict=True):
-            file, number = rows.sources[index].tolist()
-            entry = {"file": rows.files[file], "row": number}
-            if not classes:
-                yield entry | {"label": float(rows.facts["labels"][sample.row]), "prediction": own.item()}
-                continue
-            probability, best = own.softmax(0).max(0)
-            yield entry | {
-                "label": classes[sample.label],
-                "prediction": classes[int(best)],
-                "probability": float(probability),
-            }
+    """In the order of the file."""
+    trainer.model_wrapped.eval()
+    for index, (logits,) in sorted(score_rows(trainer, objective, rows, range(len(rows)))):
+        file, number = rows.sources[index].tolist()
+        entry = {"file": rows.files[file], "row": number}
+        if not classes:
+            label = float(rows.facts["labels"][rows.extras["number"][index]])
+            yield entry | {"label": label, "prediction": logits.item()}
+            continue
+        probability, best = logits.softmax(0).max(0)
+        label_name = classes[rows.extras["label"][index]]
+        yield entry | {"label": label_name, "prediction": classes[int(best)], "probability": float(probability)}
 
 
 def _write_predictions(

@@ -4,27 +4,27 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import track
 from transformers import TrainingArguments
 
-from snugpack.data.store import cache_folder
 from snugpack.diffusion.denoiser import load_denoiser
 from snugpack.diffusion.examples import Examples, read_examples
 from snugpack.diffusion.export import save_additions, save_pipeline
 from snugpack.diffusion.latents import Latents
 from snugpack.diffusion.objective import DiffusionObjective
 from snugpack.diffusion.pictures import Painter
-from snugpack.diffusion.progress import ImageTrainer, Progress
+from snugpack.diffusion.pretrained import Pretrained
 from snugpack.diffusion.prompts import Prompts
-from snugpack.diffusion.source import Source
-from snugpack.errors import SnugpackError, say_once
+from snugpack.diffusion.snapshots import ImageTrainer, Snapshots
+from snugpack.errors import SnugpackError
+from snugpack.files import cache_folder
+from snugpack.notices import say_once
 from snugpack.report.images import survey
+from snugpack.report.progress import progress_bar
 from snugpack.settings.recipe import Recipe
 from snugpack.tasks.folder import whole_files
 from snugpack.tasks.job import Job, Preview
 from snugpack.trainer import Trainer
-from snugpack.trainer.feed import order_seed, step_size
+from snugpack.trainer.order import order_seed, step_size
 
 _MOST_UNSCALED = 2048 * 2048
 
@@ -36,7 +36,7 @@ def defaults(recipe: Recipe) -> dict[str, Any]:
 
 def preview(recipe: Recipe, args: TrainingArguments) -> Preview:
     """With no model named, this shows buckets for a model that needs multiples of 8."""
-    source = Source.open(recipe.model) if recipe.model.name else None
+    source = Pretrained.open(recipe.model) if recipe.model.name else None
     _, train, held = _read(recipe, args, source)
     if too_large := _too_large(recipe, train, held):
         say_once(too_large)
@@ -49,13 +49,13 @@ def preview(recipe: Recipe, args: TrainingArguments) -> Preview:
         one_at_a_time=recipe.packing.mode == "off",
         held_out=len(held),
     )
-    return Preview(figures=found.figures(), screen=found.screen(), page=found.page)
+    return Preview(summary=found.summary(), screen=found.screen(), page=found.page)
 
 
 def job(recipe: Recipe, args: TrainingArguments) -> Job:
     if recipe.model.name is None:
         raise SnugpackError("Set model.name to a diffusers pipeline, such as google/ddpm-cifar10-32.")
-    source, settings = Source.open(recipe.model), recipe.diffusion
+    source, settings = Pretrained.open(recipe.model), recipe.diffusion
     _refuse_for_training(recipe, args)
     prompts, train, held = _read(recipe, args, source)
     if too_large := _too_large(recipe, train, held):
@@ -65,10 +65,9 @@ def job(recipe: Recipe, args: TrainingArguments) -> Job:
     latents = Latents(cache_folder() / "latents", vae, source.unet_config["in_channels"])
     if photos := latents.missing(example.photo for example in (*train, *held)):
         # Each process starts at its own place, and skips what the others have done by the time it gets there.
-        start, console = len(photos) * args.process_index // args.world_size, Console(stderr=True)
-        silent = args.process_index > 0 or not console.is_terminal
-        bar = track(photos[start:] + photos[:start], "Encoding", console=console, transient=True, disable=silent)
-        latents.fill(bar, args.device)
+        start = len(photos) * args.process_index // args.world_size
+        with progress_bar() as bar:
+            latents.fill(bar.track(photos[start:] + photos[:start], description="Encoding"), args.device)
 
     frozen = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
     model = load_denoiser(source, settings, prompts, frozen)
@@ -99,13 +98,15 @@ def job(recipe: Recipe, args: TrainingArguments) -> Job:
         objective=objective,
         train=train,
         eval=held or None,
-        callbacks=[Progress(model, painter, train, settings.token)],
+        callbacks=[Snapshots(model, painter, train, settings.token)],
         trainer=ImageTrainer,
         finish=finish,
     )
 
 
-def _read(recipe: Recipe, args: TrainingArguments, source: Source | None) -> tuple[Prompts | None, Examples, Examples]:
+def _read(
+    recipe: Recipe, args: TrainingArguments, source: Pretrained | None
+) -> tuple[Prompts | None, Examples, Examples]:
     settings, for_text = recipe.diffusion, _for_text(recipe)
     if for_text:
         raise SnugpackError(f"{for_text[0]} is for text, and has no meaning for task=diffusion. Remove it.")

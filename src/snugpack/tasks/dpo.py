@@ -8,28 +8,30 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from accelerate.utils import gather_object
 from safetensors import safe_open
 from safetensors.numpy import save_file
 from torch import nn
 from transformers import TrainerCallback, TrainingArguments
 
-from snugpack.data.store import Store
-from snugpack.errors import SnugpackError, logger
-from snugpack.objectives.dpo import DpoObjective, Scorer
-from snugpack.objectives.protocol import Step
+from snugpack.attach.trial import without_dropout
+from snugpack.errors import SnugpackError
+from snugpack.files import check_version, replacing
+from snugpack.losses.dpo import Dpo
+from snugpack.losses.logprobs import LogProbs
+from snugpack.notices import logger
+from snugpack.objective import TokenObjective
+from snugpack.settings.model import Model
 from snugpack.settings.recipe import Recipe
+from snugpack.tasks.datasets import Datasets, causal_datasets
 from snugpack.tasks.job import Job, Preview
-from snugpack.tasks.preview import text_preview
-from snugpack.tasks.sft import text_job
-from snugpack.tasks.text import Text, load_text
+from snugpack.tasks.preview import token_preview
+from snugpack.tasks.token_job import token_job
 from snugpack.trainer import Trainer
-from snugpack.trainer.engine import Engine
-from snugpack.trainer.feed import first_epoch
+from snugpack.trainer.order import first_epoch
+from snugpack.trainer.scoring import score_rows
 
 REFERENCE = "reference.safetensors"
-_FORMAT = "1"
-_CHUNK = 64  # pairs that each process scores between two meetings
+_FORMAT = 1
 
 
 def defaults(recipe: Recipe) -> dict[str, Any]:
@@ -37,37 +39,34 @@ def defaults(recipe: Recipe) -> dict[str, Any]:
 
 
 def preview(recipe: Recipe, args: TrainingArguments) -> Preview:
-    return text_preview(recipe, args, _load(recipe, args), DpoObjective)
+    return token_preview(recipe, args, *_load(recipe, args))
 
 
 def job(recipe: Recipe, args: TrainingArguments) -> Job:
-    text = _load(recipe, args)
-    plain = text_job(recipe, args, text, DpoObjective(recipe.packing, recipe.dpo.beta))
-    held = None if text.eval is None else Pairs(text.eval)
-    trainer = partial(DpoTrainer, origin=repr(replace(recipe.model, lora=type(recipe.model.lora)(), cache_dir=None)))
-    return replace(plain, train=Pairs(text.train), eval=held, trainer=trainer)
+    plain = token_job(recipe, args, *_load(recipe, args))
+    return replace(plain, trainer=partial(DpoTrainer, origin=reference_origin(recipe.model)))
 
 
-def _load(recipe: Recipe, args: TrainingArguments) -> Text:
+def reference_origin(model: Model) -> str:
+    """Names the weights that the reference scores come from. Stored scores are keyed on this very text.
+
+    A new setting that changes those weights may be added at the end, but only where it differs from its default.
+    """
+    return (
+        f"Model(name={model.name!r}, init={model.init!r}, quantize={model.quantize!r}, config={model.config!r}, "
+        f"cache_dir=None, trust_remote_code={model.trust_remote_code!r}, "
+        "lora=Lora(rank=0, alpha=None, targets=None, merge=False))"
+    )
+
+
+def _load(recipe: Recipe, args: TrainingArguments) -> tuple[Datasets, TokenObjective]:
     if recipe.data.streaming or recipe.data.too_long == "split":
         raise SnugpackError(
             "task=dpo scores whole pairs in advance, so it takes neither data.streaming nor too_long=split."
         )
-    return load_text(recipe, args, pairs=True)
-
-
-class Pairs:
-    """Stored pairs, each with its reference score; NaN until that is known."""
-
-    def __init__(self, rows: Store) -> None:
-        self.rows, self.lengths, self.where = rows, rows.lengths, rows.where
-        self.reference = np.full(len(rows), np.nan, dtype=np.float32)
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        return {**self.rows[index], "reference": float(self.reference[index])}
+    if recipe.packing.weighting == "token":
+        raise SnugpackError("packing.weighting=token does not apply to task=dpo, where every pair weighs the same.")
+    return causal_datasets(recipe, args, pairs=True), TokenObjective(Dpo(recipe.dpo.beta), recipe.packing)
 
 
 class DpoTrainer(Trainer):
@@ -78,7 +77,9 @@ class DpoTrainer(Trainer):
         self._sets = {"train": self.train_dataset} | ({} if self.eval_dataset is None else {"eval": self.eval_dataset})
         digest = hashlib.sha256(origin.encode())
         for pairs in self._sets.values():
-            digest.update(pairs.rows.fingerprint().encode())
+            digest.update(pairs.fingerprint().encode())
+            pairs.extras["reference"] = np.full(len(pairs), np.nan, dtype=np.float32)  # until it is known
+        self._scores = {name: pairs.extras["reference"] for name, pairs in self._sets.items()}
         self._origin = digest.hexdigest()
         self.add_callback(_BeforeFirstStep(self))
 
@@ -91,19 +92,19 @@ class DpoTrainer(Trainer):
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def score_reference(self, model: nn.Module, *, original: bool) -> None:
-        missing = {name: [i for i in self._needed(name) if np.isnan(p.reference[i])] for name, p in self._sets.items()}
+        missing = {name: [i for i in self._needed(name) if np.isnan(own[i])] for name, own in self._scores.items()}
         if count := sum(map(len, missing.values())):
             if not original:
                 raise SnugpackError(f"{count:,} pairs have no reference score. Resume with the first run's settings.")
             logger.info(f"Scoring {count:,} pairs with the original weights.")
-            engine = Engine(model, Scorer(self.packing), self.accelerator)
-            for name, indices in missing.items():
-                self._score(engine, self._sets[name], indices)
+            scorer = TokenObjective(LogProbs(), self.packing)
+            with without_dropout(model):
+                for name, indices in missing.items():
+                    for index, (good, bad) in score_rows(self, scorer, self._sets[name], indices, model):
+                        self._scores[name][index] = float(good.sum() - bad.sum())
         if self.args.should_save:
-            path = Path(self.args.output_dir, REFERENCE)
-            scores = {name: pairs.reference for name, pairs in self._sets.items()}
-            save_file(scores, path.with_suffix(".partial"), metadata={"format": _FORMAT, "origin": self._origin})
-            path.with_suffix(".partial").replace(path)
+            with replacing(Path(self.args.output_dir, REFERENCE)) as draft:
+                save_file(self._scores, draft, metadata={"format": str(_FORMAT), "origin": self._origin})
 
     def _needed(self, name: str) -> Sequence[int]:
         """A run that ends within its first epoch needs only the pairs that it will reach."""
@@ -117,27 +118,15 @@ class DpoTrainer(Trainer):
                 return [index for step in steps[: args.max_steps] for index in step]
         return range(len(pairs))
 
-    def _score(self, engine: Engine, pairs: Pairs, indices: list[int]) -> None:
-        scorer, args = engine.objective, self.args
-        assert isinstance(scorer, Scorer)
-        budget = self.packing.budget or scorer.extent(pairs, args.device.type).ceiling
-        for start in range(0, len(indices), _CHUNK * args.world_size):
-            own = indices[start : start + _CHUNK * args.world_size][args.process_index :: args.world_size]
-            step = Step(samples=scorer.collate([pairs[index] for index in own]), budget=budget, training=False)
-            _, _, budget = engine.run_step(step)
-            for index, gap in gather_object(list(zip(own, scorer.gaps(), strict=True))):
-                pairs.reference[index] = gap
-
     def _load_reference(self, path: Path) -> None:
         if not path.exists():
             return
         with safe_open(path, "np") as stored:
-            if stored.metadata()["format"] != _FORMAT:
-                raise SnugpackError(f"{path} is from a newer snugpack. Upgrade to resume this run.")
+            check_version(stored.metadata()["format"], _FORMAT, path)
             if stored.metadata()["origin"] != self._origin:
                 raise SnugpackError(f"{path} was made from other data or another model. Resume with the first run's.")
-            for name, pairs in self._sets.items():
-                pairs.reference[:] = stored.get_tensor(name)
+            for name, scores in self._scores.items():
+                scores[:] = stored.get_tensor(name)
 
 
 class _BeforeFirstStep(TrainerCallback):

@@ -12,7 +12,9 @@ import yaml
 from accelerate import PartialState
 from transformers.trainer_utils import get_last_checkpoint
 
-from snugpack.errors import SnugpackError, say_once
+from snugpack.errors import SnugpackError
+from snugpack.files import move_entries
+from snugpack.notices import say_once
 from snugpack.settings.recipe import Recipe
 from snugpack.trainer.checkpoint import STAGING
 
@@ -97,9 +99,5 @@ def whole_files(folder: Path) -> Iterator[Path]:
     yield staging
     state.wait_for_everyone()
     if state.is_main_process:
-        for entry in staging.iterdir():
-            if entry.is_dir():
-                shutil.rmtree(folder / entry.name, ignore_errors=True)
-            entry.replace(folder / entry.name)
-        staging.rmdir()
+        move_entries(staging, folder)
     state.wait_for_everyone()

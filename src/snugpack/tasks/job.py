@@ -10,7 +10,7 @@ from rich.console import RenderableType
 from torch import nn
 from transformers import TrainerCallback, TrainingArguments
 
-from snugpack.objectives.protocol import Objective
+from snugpack.objective import Objective
 from snugpack.settings.recipe import Recipe
 from snugpack.trainer import Trainer
 
@@ -26,7 +26,7 @@ class Job:
     tokenizer: Any = None
     callbacks: Sequence[TrainerCallback] = ()
     trainer: Callable[..., Trainer] = Trainer
-    # Runs on every process after the model has been saved to the folder. What it returns joins the run's figures.
+    # Runs on every process after the model has been saved to the folder. What it returns joins the run's summary.
     finish: Callable[[Trainer, Path], dict[str, Any]] | None = None
 
 
@@ -34,7 +34,7 @@ class Job:
 class Preview:
     """What ``snugpack plan`` shows: as JSON, in the terminal, and as a page."""
 
-    figures: dict[str, Any]
+    summary: dict[str, Any]
     screen: RenderableType
     page: Callable[[], str]
 

@@ -7,38 +7,37 @@ import psutil
 import torch
 from torch import Tensor, nn
 
+from snugpack.attach.trial import untraced
 from snugpack.errors import SnugpackError
-from snugpack.objectives.protocol import Extent
+from snugpack.objective import BudgetBounds
+from snugpack.step import run_passes
 from snugpack.trainer.engine import Engine, is_out_of_memory
 
 _HEADROOM = 0.9  # of the free memory; the rest is for fragmentation and for other programs
 _TEMPORARIES = 1.5  # peak memory of a pass, for each byte that its forward keeps
 
 
-def choose_budget(engine: Engine, extent: Extent, optimiser: Any) -> int:
+def choose_budget(engine: Engine, bounds: BudgetBounds, optimiser: Any) -> int:
     """All processes call this together, and get the same answer. The model's state is as before afterwards."""
     device = engine.accelerator.device
-    buffers = {} if engine.sharded else _statistics(engine.model)
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-        budget = _largest_fit(engine, extent, optimiser)
-    for buffer, before in buffers.items():
-        buffer.copy_(before)
+    with untraced(engine.model, device):
+        budget = _largest_fit(engine, bounds, optimiser)
     engine.model.zero_grad()
     if device.type != "cpu":
         engine.release()
-    budget = -engine.most(-budget)
+    budget = -engine.max_over_processes(-budget)
     if not budget:
         raise SnugpackError(
-            f"{extent.where}: {extent.largest:,} {engine.objective.unit} do not fit in memory, even alone in a pass. "
+            f"{bounds.where}: {bounds.largest:,} {engine.objective.unit} do not fit in memory, even alone in a pass. "
             + engine.objective.remedies
         )
     return budget
 
 
-def _largest_fit(engine: Engine, extent: Extent, optimiser: Any) -> int:
+def _largest_fit(engine: Engine, bounds: BudgetBounds, optimiser: Any) -> int:
     """0 if not even the largest sample fits."""
-    device, floor = engine.accelerator.device, extent.largest
-    ceiling = max(extent.ceiling, floor)
+    device, floor = engine.accelerator.device, bounds.largest
+    ceiling = max(bounds.ceiling, floor)
     if engine.sharded and not has_peak_counter(device):
         return ceiling
     trained = [parameter for parameter in engine.model.parameters() if parameter.requires_grad]
@@ -107,7 +106,7 @@ def _peak_bytes(engine: Engine, one_pass: Any) -> float:
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     try:
-        engine.run_pass(one_pass, backward=True)
+        engine.run([one_pass], training=True)
     except RuntimeError as error:
         if engine.sharded or not is_out_of_memory(error):
             raise
@@ -133,22 +132,14 @@ def _kept_bytes(engine: Engine, one_pass: Any, limit: int) -> float:
         with (
             torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor),
             torch.compiler.set_stance("force_eager"),
-            engine.objective.attached(engine.model),
-            engine.accelerator.autocast(),
         ):
-            engine.objective.run(engine.model, one_pass)
+            run_passes(engine.objective, engine.model, [one_pass], precision=engine.accelerator.autocast)
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
         if total > limit:
             return math.inf
     return total
-
-
-def _statistics(model: nn.Module) -> dict[Tensor, Tensor]:
-    """Running statistics, which even a pass of zero weight would move."""
-    norms = (module for module in model.modules() if getattr(module, "track_running_stats", False))
-    return {buffer: buffer.clone() for module in norms for buffer in module.buffers()}
 
 
 def _bytes(parameter: Tensor) -> int:

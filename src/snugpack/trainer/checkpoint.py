@@ -9,7 +9,7 @@ from pathlib import Path
 import transformers
 from transformers.trainer_utils import rotate_checkpoints
 
-from snugpack.errors import SnugpackError
+from snugpack.files import check_version, move_entries, read_json
 
 STAGING = ".saving"
 _NOTE = "snugpack.json"
@@ -40,10 +40,7 @@ def staged(trainer: transformers.Trainer, run: Path, budget: int | None) -> Iter
     for turn in accelerator.is_main_process, accelerator.is_local_main_process:
         accelerator.wait_for_everyone()
         if turn and (staging / name).is_dir():
-            if (run / name).exists():
-                (run / name).rename(staging / "replaced")
-            (staging / name).rename(run / name)
-            shutil.rmtree(staging)
+            move_entries(staging, run)
     accelerator.wait_for_everyone()
     if push:
         trainer._push_from_checkpoint(str(run / name))
@@ -60,7 +57,6 @@ def stored_budget(checkpoint: str | Path) -> int | None:
     path = Path(checkpoint) / _NOTE
     if not path.exists():
         return None
-    note = json.loads(path.read_text())
-    if note["format"] > _FORMAT:
-        raise SnugpackError(f"{checkpoint} has format {note['format']}, from a newer snugpack. Upgrade to resume it.")
+    note = read_json(path)
+    check_version(note["format"], _FORMAT, checkpoint)
     return note["budget"]

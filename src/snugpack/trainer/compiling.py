@@ -2,33 +2,33 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from accelerate import Accelerator
 from accelerate.utils import DynamoBackend
 from torch import nn
 
-from snugpack.attention.call import replaced_forward
-
-
-def take_over_compilation(accelerator: Accelerator) -> dict[str, Any] | None:
-    """Stop Accelerate from compiling the whole model, and return the options that it would have used."""
-    plugin = accelerator.state.dynamo_plugin
-    if plugin.backend == DynamoBackend.NO:
-        return None
-    options = {"backend": plugin.backend.value.lower(), "mode": None if plugin.mode == "default" else plugin.mode}
-    plugin.backend = DynamoBackend.NO
-    return options
+from snugpack.attach.model import replaced
 
 
 @contextmanager
-def compiled_layers(model: nn.Module, options: dict[str, Any] | None) -> Iterator[None]:
-    """Compile the repeated layers for any length. Attention over runs and the head stay outside the graphs."""
+def compiled_layers(model: nn.Module, accelerator: Accelerator) -> Iterator[None]:
+    """Compile the repeated layers for any length, where Accelerate would compile the whole model.
+
+    Attention over runs and the head stay outside the graphs.
+    """
+    plugin = accelerator.state.dynamo_plugin  # shared by the whole process, so it is put back
     with ExitStack() as stack:
-        if options is not None:
+        if plugin.backend != DynamoBackend.NO:
+            options = {
+                "backend": plugin.backend.value.lower(),
+                "mode": None if plugin.mode == "default" else plugin.mode,
+            }
+            stack.callback(setattr, plugin, "backend", plugin.backend)
+            plugin.backend = DynamoBackend.NO
             kinds = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
             for layer in model.modules():
                 if type(layer).__name__ in kinds:
-                    stack.enter_context(replaced_forward(layer, torch.compile(layer.forward, dynamic=True, **options)))
+                    compiled = torch.compile(layer.forward, dynamic=True, **options)
+                    stack.enter_context(replaced(layer, "forward", compiled))
         yield

@@ -1,6 +1,7 @@
 """Run a step's passes under one process, DDP, FSDP or DeepSpeed, and survive running out of memory."""
 
 import gc
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +12,12 @@ from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from snugpack.errors import SnugpackError, logger
-from snugpack.objectives.protocol import Objective, Step, Work
+from snugpack.errors import SnugpackError
+from snugpack.losses.base import Outcome
+from snugpack.notices import logger
+from snugpack.objective import Objective
+from snugpack.plan.planner import Step, StepPlan
+from snugpack.step import run_passes
 
 _BUCKET = 1 << 24  # gradient elements in one all-reduce
 
@@ -38,18 +43,18 @@ class Engine:
             self.release()
             objective.prepare(self.model)
 
-    def run_step(self, step: Step) -> tuple[dict[str, Tensor], Work, int]:
-        """This process's share of the loss and other figures; its work; and the budget that turned out to fit."""
+    def run_step(self, step: Step) -> tuple[Outcome, StepPlan, int]:
+        """This process's share of the outcome; its plan; and the budget that turned out to fit."""
         while True:
-            work = self.objective.plan(step)
-            figures = self._attempt(work, step.training)
+            plan = self.objective.plan(step)
+            outcome = self._attempt(plan, step.training)
             # An evaluation batch is one process's own affair. A sharded process that fails has raised by now.
             together = step.training and not self.sharded
-            if not (self.most(figures is None) if together else figures is None):
-                assert figures is not None
+            if not (self.max_over_processes(outcome is None) if together else outcome is None):
+                assert outcome is not None
                 if together and step.processes > 1:
                     self._reduce()
-                return figures, work, step.budget
+                return outcome, plan, step.budget
             if step.training:
                 self.model.zero_grad()
             self.release()
@@ -58,15 +63,11 @@ class Engine:
             step = replace(step, budget=step.budget // 2)
             logger.warning(f"Out of memory. Doing the step again with packing.budget={step.budget}.")
 
-    def run_pass(self, one_pass: Any, *, backward: bool, last: bool = False) -> dict[str, Tensor]:
-        with self.objective.attached(self.model), torch.set_grad_enabled(backward):
-            with self.accelerator.autocast():
-                outcome = self.objective.run(self.model, one_pass)
-            if outcome.loss.requires_grad:
-                self._backward(outcome.loss, last)
-        return {name: value.detach().float() for name, value in {"loss": outcome.loss, **outcome.figures}.items()}
+    def run(self, passes: Sequence[Any], *, training: bool) -> Outcome:
+        with torch.set_grad_enabled(training):
+            return run_passes(self.objective, self.model, passes, self._backward, self.accelerator.autocast)
 
-    def most(self, value: int) -> int:
+    def max_over_processes(self, value: int) -> int:
         """The largest of all processes' values."""
         if self.accelerator.num_processes == 1:
             return value
@@ -78,16 +79,13 @@ class Engine:
         gc.collect()
         clear_device_cache()
 
-    def _attempt(self, work: Work, training: bool) -> dict[str, Tensor] | None:
-        passes = list(work.passes)
+    def _attempt(self, plan: StepPlan, training: bool) -> Outcome | None:
+        passes = list(plan.passes)
         # Sharded processes gather weights together, so all make equally many passes.
-        count = max(1, self.most(len(passes)) if self.sharded else len(passes))
+        count = max(1, self.max_over_processes(len(passes)) if self.sharded else len(passes))
         passes += [self.objective.filler(1, 1) for _ in range(count - len(passes))]
-        totals: dict[str, Tensor] = {}
         try:
-            for index, one_pass in enumerate(passes):
-                for name, value in self.run_pass(one_pass, backward=training, last=index == count - 1).items():
-                    totals[name] = totals[name] + value if name in totals else value
+            return self.run(passes, training=training)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -96,7 +94,6 @@ class Engine:
                     "Out of memory, and a sharded step cannot be done again. Resume with a lower packing.budget."
                 ) from None
             return None
-        return totals
 
     def _backward(self, loss: Tensor, last: bool) -> None:
         accelerator = self.accelerator

@@ -1,99 +1,118 @@
-"""Carry samples through the stock data loader."""
+"""Between the stock data loader and an objective: batches into samples, and rows into padded batches."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
-from transformers import TrainingArguments
+import transformers
 
-from snugpack.objectives.protocol import Objective, Schedule
+from snugpack.attach.model import padding_id
+from snugpack.data.lengths import row_lengths
+from snugpack.data.padding import pad_rows
+from snugpack.data.samples import MASKS, PARSED, unbatch
+from snugpack.trainer.compatibility import refuse_over_max_length
 
-KEY = "snugpack_samples"
+Collator = Callable[[list[Any]], Any]
 
-
-class Parcel:
-    """Samples in a wrapper that Accelerate neither opens nor copies to the device."""
-
-    def __init__(self, samples: list[Any]) -> None:
-        self.samples = samples
-
-
-@dataclass(frozen=True)
-class Collator:
-    collate: Callable[[list[Any]], list[Any]]
-
-    def __call__(self, rows: list[Any]) -> dict[str, Any]:
-        # The stock loops count rows by the first tensor they find.
-        return {KEY: Parcel(self.collate(rows) if rows else []), "rows": torch.empty(len(rows), 0)}
+_OUR_COLUMNS = (PARSED, "seq_lengths", "rows", *MASKS)
+_ROWS = "snugpack_rows"
 
 
-@dataclass(frozen=True)
-class UsedColumns:
-    """A data set as the stock trainer shows it to a collator: without the columns that the model does not take."""
+class _Parcel:
+    """Rows in a wrapper that Accelerate neither opens nor copies to the device."""
 
-    dataset: Any
-    names: Collection[str]
+    def __init__(self, rows: list[Any]) -> None:
+        self.rows = rows
+
+
+def carry_rows(rows: list[Any]) -> dict[str, Any]:
+    """The collator of our own tasks, whose rows a padded batch could not hold."""
+    return {_ROWS: _Parcel(rows), "count": torch.empty(len(rows), 0)}  # the stock loops count by the first tensor
+
+
+class _Collated:
+    """A user's data set with each row as their collator makes it."""
+
+    def __init__(self, dataset: Any, collator: Collator) -> None:
+        self.dataset, self.collator = dataset, collator
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def __getitem__(self, index: int) -> Any:
-        row = self.dataset[index]
-        return {name: value for name, value in row.items() if name in self.names} if isinstance(row, Mapping) else row
+        return unbatch(self.collator([self.dataset[index]]))[0]
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """The collator is left alone if it can be, since it may draw random numbers of its own."""
+        first = self.dataset[0] if len(self) else ()
+        return row_lengths(self if isinstance(first, Mapping) and "input_ids" not in first else self.dataset)
 
 
-@dataclass(frozen=True)
-class _MicroBatches:
-    """This process's rows of each scheduled step, as the number of micro-batches that the stock loop expects."""
+class Feed:
+    """A trainer's ``data_collator`` is read at each use, since users may set it at any time.
 
-    schedule: Schedule
-    epoch: Callable[[], int]
-    args: TrainingArguments
-    steps: int
+    ``checks_length`` holds rows to a ``SFTConfig``'s ``max_length``, where nothing has cut them to it.
+    """
 
-    def __len__(self) -> int:
-        return self.steps * self.args.gradient_accumulation_steps
+    def __init__(self, trainer: transformers.Trainer, objective: Any, *, checks_length: bool) -> None:
+        self._trainer, self._objective = trainer, objective
+        self._checks_length = checks_length and hasattr(trainer.args, "max_length")
+        self._ours: Collator | None = None
 
-    def __iter__(self) -> Iterator[list[int]]:
-        args = self.args
-        for step in _kept(self.schedule, self.epoch(), args):
-            own = np.array_split(np.asarray(step, dtype=np.int64), args.world_size)[args.process_index]
-            yield from (part.tolist() for part in np.array_split(own, args.gradient_accumulation_steps))
+    def set_collator(self, collator: Collator) -> None:
+        self._trainer.data_collator = self._ours = collator
+
+    @property
+    def has_users_collator(self) -> bool:
+        return self._trainer.data_collator is not self._ours
+
+    def padder(self, *, known_loss: bool = True, add_labels: bool = True) -> Collator:
+        """Pads as the stock trainer's default collator would, with the tokenizer's token and on its side."""
+        processor, parser = self._trainer.processing_class, self._objective.parser
+        tokenizer = getattr(processor, "tokenizer", processor)
+        pad_id = getattr(tokenizer, "pad_token_id", None)
+        return partial(
+            pad_rows,
+            pad_id=padding_id(self._trainer.model) if pad_id is None else pad_id,
+            parser=parser if known_loss else replace(parser, causal=False),
+            left=getattr(tokenizer, "padding_side", None) == "left",
+            add_labels=add_labels,
+        )
+
+    def kept_columns(self, stock: list[str]) -> list[str]:
+        """Our collators read columns that the model does not take. A user's sees what the stock trainer shows it."""
+        if self._ours is None:
+            return stock
+        return [name for name in stock if name not in _OUR_COLUMNS] + [*_OUR_COLUMNS] * (not self.has_users_collator)
+
+    def row_collator(self) -> Collator:
+        return self._trainer._get_collator_with_removed_columns(self._trainer.data_collator)
+
+    def collated(self, dataset: Any) -> Any:
+        """The data set as the objective has to see it, to measure or sort its rows."""
+        users = self.has_users_collator and hasattr(dataset, "__len__")
+        return _Collated(dataset, self.row_collator()) if users else dataset
+
+    def samples(self, batch: Any) -> list[Any]:
+        samples = self._objective.collate(batch[_ROWS].rows if _is_carried(batch) else unbatch(batch))
+        if self._checks_length:  # a stream has not been measured
+            self.check_length(max((len(path) for sample in samples for path in sample.paths), default=0))
+        return samples
+
+    def padded(self, batch: Any) -> Any:
+        batch = self.padder()(batch[_ROWS].rows) if _is_carried(batch) else batch
+        if self._checks_length and isinstance(batch, Mapping) and "attention_mask" in batch:
+            self.check_length(int(batch["attention_mask"].sum(-1).max()))
+        return batch
+
+    def check_length(self, length: int, where: str = "A row") -> None:
+        if self._checks_length:
+            refuse_over_max_length(self._trainer.args, length, where)
 
 
-def step_size(args: TrainingArguments) -> int:
-    """The rows of one full step, over all accumulation and all processes."""
-    processes = 1 if args.accelerator_config.split_batches else args.world_size
-    return args.train_batch_size * args.gradient_accumulation_steps * processes
-
-
-def order_seed(args: TrainingArguments) -> int:
-    return args.seed if args.data_seed is None else args.data_seed
-
-
-def first_epoch(dataset: Any, objective: Objective, args: TrainingArguments) -> list[Sequence[int]]:
-    """The row numbers of each step, foreseen without a trainer. Sampling by length is shown as random."""
-    size = step_size(args)
-    if (schedule := objective.schedule(dataset, size, order_seed(args))) is not None:
-        return _kept(schedule, 0, args)
-    order = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(order_seed(args))).tolist()
-    if args.train_sampling_strategy == "sequential":
-        order.sort()
-    if args.dataloader_drop_last:
-        del order[len(order) - len(order) % (size // args.gradient_accumulation_steps) :]
-    return [order[start : start + size] for start in range(0, len(order), size)]
-
-
-def scheduled_loader(
-    dataset: Any, schedule: Schedule, epoch: Callable[[], int], collator: Collator, args: TrainingArguments
-) -> DataLoader:
-    """Accelerate does not prepare this loader, because it would repeat rows to even the last step."""
-    batches = _MicroBatches(schedule, epoch, args, len(_kept(schedule, 0, args)))
-    return DataLoader(dataset, batch_sampler=batches, collate_fn=collator, num_workers=args.dataloader_num_workers)
-
-
-def _kept(schedule: Schedule, epoch: int, args: TrainingArguments) -> list[Any]:
-    return [step for step in schedule(epoch) if not args.dataloader_drop_last or len(step) == step_size(args)]
+def _is_carried(batch: Any) -> bool:
+    return isinstance(batch, Mapping) and _ROWS in batch

@@ -10,9 +10,9 @@ class Tally:
     def __init__(self) -> None:
         self._sums: defaultdict[str, Any] = defaultdict(float)
 
-    def add(self, **figures: Any) -> None:
+    def add(self, **metrics: Any) -> None:
         """Tensors stay on their device until ``take``."""
-        for name, value in figures.items():
+        for name, value in metrics.items():
             self._sums[name] = self._sums[name] + value
 
     def take(self) -> dict[str, float]:

@@ -5,9 +5,10 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from snugpack.data.row import column_name
-from snugpack.data.rows import read_rows
-from snugpack.errors import SnugpackError, say_once
+from snugpack.data.files.find import read_rows
+from snugpack.data.files.row import column_name
+from snugpack.errors import SnugpackError
+from snugpack.notices import say_once
 
 METADATA = ("metadata.jsonl", "metadata.csv")
 SUFFIXES = (".txt", ".caption")

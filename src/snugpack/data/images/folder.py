@@ -12,7 +12,8 @@ from PIL import Image
 
 from snugpack.data.images import captions, pixels
 from snugpack.data.images.pixels import Colour, Frame
-from snugpack.errors import SnugpackError, say_once
+from snugpack.errors import SnugpackError
+from snugpack.notices import say_once
 
 _CLUTTER = {".ds_store", "thumbs.db", "desktop.ini", "__macosx", "@eadir"}
 _UNREADABLE = {".heic", ".heif", ".jxl"}

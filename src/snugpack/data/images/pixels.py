@@ -1,6 +1,5 @@
 """One file into upright RGB pixels of a bucket's size."""
 
-import warnings
 from dataclasses import dataclass
 from io import BytesIO
 from math import isqrt
@@ -28,9 +27,6 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-
-# Pillow warns from 89 megapixels, without naming the file. Our own limit names it.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 @dataclass(frozen=True)

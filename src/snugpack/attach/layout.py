@@ -1,0 +1,128 @@
+"""How a pass is laid out for a model. A layout costs a pass, builds it, and attaches to the model to run it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from snugpack.attach.model import OWN_CALL, replaced, setting
+from snugpack.devices import to_device
+from snugpack.plan.batches import Batch, Padded, build_padded
+from snugpack.plan.cuts import Cut, cut_padded
+from snugpack.plan.sample import KEY, POSITION, TokenPath
+from snugpack.settings.packing import Mode
+
+Attachment = Callable[[nn.Module], AbstractContextManager[object]]
+"""Makes a model, or any one of its layers, compute a certain batch."""
+
+# Where transformers' layers and PyTorch's CheckpointWrapper keep the function that checkpoints them.
+_CHECKPOINTS = ("_gradient_checkpointing_func", "checkpoint_fn")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout(ABC):
+    """The probe finds a model's layout. ``mode``, ``device`` and ``every_token`` are then set for the run."""
+
+    name: ClassVar[str]
+
+    causal: bool = True
+    obstacle: str | None = None  # why the model cannot have a better layout
+    mode: Mode = "auto"
+    device: str = "cpu"
+    every_token: bool = False  # the loss counts each token of each sample, so none is merged or left out
+
+    @property
+    def shares(self) -> bool:
+        return self.mode in ("auto", "tree") and self.causal and not self.every_token
+
+    @abstractmethod
+    def cost(self, paths: Sequence[TokenPath]) -> int:
+        """What one pass of these paths takes of the budget."""
+
+    @abstractmethod
+    def cut(self, paths: Sequence[TokenPath], budget: int, micro_batch: int | None = None) -> list[Cut]:
+        """Cut non-empty paths into passes."""
+
+    @abstractmethod
+    def group(self, samples: Sequence[Sequence[TokenPath]], budget: int, micro_batch: int | None) -> list[list[int]]:
+        """Cut into passes without parting a sample's paths."""
+
+    @abstractmethod
+    def build(self, paths: Sequence[TokenPath], share: bool) -> Batch: ...
+
+    def worst_lengths(self, size: int, longest: int) -> list[int]:
+        """The paths of the pass of about ``size`` that takes most memory, if they share next to nothing."""
+        return [longest] * max(1, size // longest)
+
+    def inputs(self, batch: Any, device: torch.device) -> dict[str, Any]:
+        """The model's keyword arguments for a batch. The call needs ``attached`` around it."""
+        arrays = {name: values for name, values in self._arrays(batch).items() if name not in (KEY, POSITION)}
+        options = {"return_dict": True, "use_cache": False} if self.causal else {"return_dict": True}
+        return {name: to_device(values, device) for name, values in arrays.items()} | options
+
+    @abstractmethod
+    def _arrays(self, batch: Any) -> dict[str, np.ndarray]: ...
+
+    def attachment(self, batch: Any) -> Attachment:
+        return lambda module: nullcontext()
+
+    def attached(self, model: nn.Module, batch: Batch, *, backward_later: bool = False) -> AbstractContextManager[None]:
+        return attached(model, self.attachment(batch), backward_later=backward_later)
+
+
+@contextmanager
+def attached(model: nn.Module, attachment: Attachment, *, backward_later: bool = False) -> Iterator[None]:
+    """With ``backward_later``, a checkpointed layer attaches itself again when it is recomputed after the block."""
+    with ExitStack() as stack:
+        for module in model.modules() if backward_later and torch.is_grad_enabled() else ():
+            for name in _CHECKPOINTS:
+                if callable(checkpoint := vars(module).get(name)):
+                    bound = partial(_checkpoint, checkpoint, partial(attachment, module))
+                    stack.enter_context(replaced(module, name, bound))
+        stack.enter_context(setting(OWN_CALL, True))
+        stack.enter_context(attachment(model))
+        yield
+
+
+def _checkpoint(checkpoint: Callable, attach: Callable, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    def bound(*args: Any, **kwargs: Any) -> Any:
+        with attach():
+            return function(*args, **kwargs)
+
+    return checkpoint(bound, *args, **kwargs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaddedLayout(Layout):
+    """The stock model on padded rows: sorted by length, or under ``mode=off`` in the stock trainer's micro-batches."""
+
+    name: ClassVar[str] = "padded"
+
+    pad_id: int = 0
+
+    @property
+    def shares(self) -> bool:
+        return False
+
+    def cost(self, paths: Sequence[TokenPath]) -> int:
+        return len(paths) * max(map(len, paths))
+
+    def cut(self, paths: Sequence[TokenPath], budget: int, micro_batch: int | None = None) -> list[Cut]:
+        return cut_padded(paths, budget, rows=(micro_batch or len(paths)) if self.mode == "off" else None)
+
+    def group(self, samples: Sequence[Sequence[TokenPath]], budget: int, micro_batch: int | None) -> list[list[int]]:
+        longest, rows = [max(paths, key=len) for paths in samples], max(map(len, samples), default=1)
+        return [cut.members for cut in PaddedLayout.cut(self, longest, budget // rows, micro_batch)]
+
+    def build(self, paths: Sequence[TokenPath], share: bool) -> Padded:
+        return build_padded(paths, self.pad_id)
+
+    def _arrays(self, batch: Padded) -> dict[str, np.ndarray]:
+        mask = np.arange(batch.tokens.shape[1]) < batch.lengths[:, None]
+        return {"input_ids": batch.tokens, "attention_mask": mask.astype(np.int64), **batch.columns}

@@ -1,0 +1,105 @@
+"""Find the parts of a stock model, and change one for the length of a call."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+from transformers import PreTrainedModel
+
+from snugpack.errors import SnugpackError
+
+OWN_CALL = ContextVar("snugpack_own_call", default=False)
+"""Set while a pass or a probe calls the model, so that ``packed`` leaves those calls alone."""
+
+_LIBRARIES = ("torch", "deepspeed", "accelerate", "transformers", "snugpack")
+
+
+def stock_model(model: nn.Module) -> PreTrainedModel:
+    """The transformers model inside any wrappers."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise SnugpackError(f"{type(model).__name__} is not a transformers model, and holds none.")
+
+
+def called_model(model: nn.Module) -> nn.Module:
+    """The outermost module that is not a wrapper for parallelism or compilation: the stock model, or PEFT's."""
+    wrapped = model._modules.get("_orig_mod") or model._modules.get("module")
+    if isinstance(model, FullyShardedDataParallel):
+        wrapped = model.module
+    return model if wrapped is None else called_model(wrapped)
+
+
+def embedding_rows(model: nn.Module) -> int:
+    """The size of the input vocabulary, also where PEFT has wrapped the embeddings."""
+    layers = stock_model(model).get_input_embeddings().modules()
+    return next(layer.num_embeddings for layer in layers if hasattr(layer, "num_embeddings"))
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """Where inputs go. Weights that a sharding engine keeps on the CPU still compute on the process's own GPU."""
+    device = next(stock_model(model).get_input_embeddings().parameters()).device
+    offloaded = device.type == "cpu" and torch.distributed.is_initialized() and torch.cuda.is_initialized()
+    return torch.device("cuda", torch.cuda.current_device()) if offloaded else device
+
+
+def padding_id(model: nn.Module) -> int:
+    pad_id = getattr(stock_model(model).config.get_text_config(), "pad_token_id", None)
+    return pad_id if isinstance(pad_id, int) and 0 <= pad_id < embedding_rows(model) else 0
+
+
+def check_ids(ids: Any, size: int, name: str) -> None:
+    """On a GPU an id out of range ends the process with an assertion that names nothing."""
+    if ids.size and (ids.min() < 0 or ids.max() >= size):
+        raise SnugpackError(f"Some {name} are outside the model's vocabulary of {size:,}. Is this its tokenizer?")
+
+
+def refuse_unsupported(model: nn.Module) -> None:
+    stock = stock_model(model)
+    if getattr(stock.config, "is_encoder_decoder", False):
+        raise SnugpackError(f"{type(stock).__name__} is an encoder-decoder, which snugpack does not train.")
+    for adapter in getattr(called_model(model), "peft_config", {}).values():
+        if adapter.is_prompt_learning:
+            raise SnugpackError(f"{type(adapter).__name__} adds virtual tokens, which cannot be packed. Use LoRA.")
+
+
+def hook_owners(hooks: Iterable[Callable[..., Any]]) -> list[str]:
+    """The packages that these hooks come from, without those that shard, place or record a model."""
+    functions = (hook.func if isinstance(hook, partial) else hook for hook in hooks)
+    packages = (str(getattr(function, "__module__", "")).partition(".")[0] for function in functions)
+    return [package for package in packages if package not in _LIBRARIES]
+
+
+def output_hooks(module: nn.Module) -> int:
+    """How many of the user's hooks see this module's output or its gradient."""
+    kinds = module._forward_hooks, module._backward_hooks, module._backward_pre_hooks
+    return len(hook_owners(hook for hooks in kinds for hook in hooks.values()))
+
+
+@contextmanager
+def replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+    """Swap a plain attribute. If that is ``forward``, hooks still run, so sharding engines gather weights as usual."""
+    own = vars(module)
+    had, before = name in own, own.get(name)
+    own[name] = value
+    try:
+        yield
+    finally:
+        if had:
+            own[name] = before
+        else:
+            own.pop(name, None)
+
+
+@contextmanager
+def setting(variable: ContextVar, value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)

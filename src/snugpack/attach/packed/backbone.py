@@ -1,0 +1,204 @@
+"""A model's backbone, wrapped: each call takes the packed path, or the stock one."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial, wraps
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from snugpack.attach.model import OWN_CALL, device_of, hook_owners
+from snugpack.attach.packed.cache import with_lazy_cache
+from snugpack.attach.packed.call import PaddedCall, uses_cache
+from snugpack.attach.packed.support import Support, probe_support
+from snugpack.attach.trial import has_dropout
+from snugpack.attention.rule import Unpackable
+from snugpack.notices import notice_scope, say_once
+from snugpack.settings.packing import Packing
+
+# Attention over runs has a cost of its own, which a smaller saving of tokens would not pay for.
+_LEAST_SAVING = {"cpu": 0.05, "other": 0.12}
+
+
+@dataclass
+class Savings:
+    """Tokens and calls so far, in this process. A call with a cache, as in generation, is only a cached call."""
+
+    padded: int = 0  # what the stock model would have computed
+    real: int = 0
+    computed: int = 0
+    calls: int = 0
+    packed_calls: int = 0
+    cached_calls: int = 0
+
+    def report(self) -> str:
+        cached = f" {self.cached_calls:,} calls with a cache ran as they were." * bool(self.cached_calls)
+        if not self.calls:
+            return f"snugpack.packed saved no work, since no model was called on a batch.{cached}"
+        return (
+            f"snugpack.packed saved {1 - self.computed / max(1, self.padded):.0%} of the work: it computed "
+            f"{self.computed:,} of {self.padded:,} tokens, and packed {self.packed_calls:,} of {self.calls:,} "
+            f"calls.{cached}"
+        )
+
+
+def find_backbone(model: PreTrainedModel) -> PreTrainedModel:
+    """The part without the head. Trainers call it directly, and so do some models with the decoder inside it."""
+    backbone = model.base_model
+    if backbone is model and model.get_output_embeddings() is not None:
+        backbone = next((child for child in model.children() if isinstance(child, PreTrainedModel)), model)
+    while len(children := list(backbone.children())) == 1 and isinstance(children[0], PreTrainedModel):
+        backbone = children[0]
+    return backbone
+
+
+class PackedBackbone:
+    def __init__(self, model: PreTrainedModel, packing: Packing, savings: Savings, said: list[str]) -> None:
+        self.model, self.module = model, find_backbone(model)
+        self.packing, self.savings, self.said = packing, savings, said
+        self.stock: Callable[..., Any] = self.module.forward
+        self._signature = inspect.signature(type(self.module).forward)
+        self._supports: dict[object, Support | str] = {}
+        self._labelled: list[Mapping[str, Any]] = []  # the inputs of the calls that the backbone's is part of
+
+    @contextmanager
+    def wrapped(self) -> Iterator[None]:
+        module, own, active = self.module, vars(self.module).get("forward"), True
+
+        @wraps(type(module).forward)
+        def forward(called: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if called is not module:  # a deep copy of the model
+                return type(called).forward(called, *args, **kwargs)
+            if torch.compiler.is_compiling():
+                self._say_compiled()
+            elif active and not OWN_CALL.get():
+                return self._call(args, kwargs)
+            return self.stock(*args, **kwargs)
+
+        def enter(called: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+            if called is self.model and not torch.compiler.is_compiling():
+                self._labelled.append(kwargs)
+
+        def leave(called: nn.Module, args: Any, output: Any) -> None:
+            if called is self.model and not torch.compiler.is_compiling():
+                del self._labelled[-1:]
+
+        module.forward = wrapper = MethodType(forward, module)
+        try:
+            with (
+                self.model.register_forward_pre_hook(enter, with_kwargs=True),
+                self.model.register_forward_hook(leave, always_call=True),
+            ):
+                yield
+        finally:
+            active = False  # for good, even if someone has wrapped ours in turn
+            if vars(module).get("forward") is wrapper:
+                del module.forward
+                if own is not None:
+                    module.forward = own
+
+    @contextmanager
+    def expecting(self, inputs: Mapping[str, Any]) -> Iterator[None]:
+        self._labelled.append(dict(inputs))
+        try:
+            yield
+        finally:
+            self._labelled.pop()
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        savings, stock = self.savings, partial(self.stock, *args, **kwargs)
+        arguments = dict(zip(list(self._signature.parameters)[1:], args, strict=False)) | kwargs
+        if uses_cache(arguments):
+            savings.cached_calls += 1
+            return stock()
+        output, real, computed = None, None, None
+        with notice_scope(self.said):
+            try:
+                support = self._support()  # first, so that sharded processes all probe in the same call
+                call = PaddedCall(arguments, self.module.config)
+                real = call.real_tokens
+                output, computed = self._packed(support, call)
+            except Unpackable as reason:
+                say_once(f"snugpack.packed takes the stock path for {type(self.model).__name__}: {reason}.")
+        given = next(
+            (arguments[name] for name in ("input_ids", "inputs_embeds") if arguments.get(name) is not None), None
+        )
+        padded = 0 if given is None else given.shape[:2].numel()
+        savings.calls += 1
+        savings.packed_calls += output is not None
+        savings.padded += padded
+        savings.real += real or padded
+        savings.computed += computed or padded
+        if output is None:
+            return stock()
+        if support.layout.causal and call.would_cache(self.module):
+            output = with_lazy_cache(output, self.module, stock)
+        return output if call.return_dict else output.to_tuple()
+
+    def _packed(self, support: Support, call: PaddedCall) -> tuple[Any, int | None]:
+        """The output and the tokens computed; or nothing, if there is too little to gain."""
+        layout = replace(support.layout, mode=self.packing.mode, device=call.device.type)
+        paths = support.paths(self.module, call)
+        layout = replace(layout, every_token=not call.can_merge(self.module))
+        least = 0 if layout.mode != "auto" else _LEAST_SAVING.get(layout.device, _LEAST_SAVING["other"])
+        budget, cost = self.packing.budget, layout.cost(paths)
+        if cost >= (1 - least) * call.mask.size and (budget is None or cost <= budget):
+            return None, None
+        self._check_reads(layout.causal, call)
+        self._check_hooks()
+        if budget is not None and torch.distributed.is_initialized():
+            say_once("With several processes, snugpack.packed keeps each call whole, whatever packing.budget is.")
+            budget = None
+        if cost < call.real_tokens and has_dropout(self.module):
+            say_once(
+                "Dropout is on, and rows that share a prefix share its draws there. packing.mode=flat avoids that."
+            )
+        return support.run(self.module, self.stock, call, layout, paths, budget)
+
+    def _support(self) -> Support:
+        try:
+            device, weight = device_of(self.module), next(self.module.get_input_embeddings().parameters())
+        except (NotImplementedError, AttributeError, StopIteration, ValueError):
+            raise Unpackable("it does not read tokens") from None
+        key = (device, weight.dtype, torch.is_autocast_enabled(device.type))
+        if key not in self._supports:
+            try:
+                self._supports[key] = probe_support(self.module, self.stock)
+            except Unpackable as reason:
+                self._supports[key] = str(reason)
+        if isinstance(support := self._supports[key], str):
+            raise Unpackable(support)
+        return support
+
+    def _check_reads(self, causal: bool, call: PaddedCall) -> None:
+        """Give up a call whose padding is known to be read. The gradient's guard finds the others."""
+        predicts_next = causal and self.model.get_output_embeddings() is not None
+        for inputs in self._labelled:
+            if call.labels_read_padding(inputs, shift=predicts_next):
+                raise Unpackable(
+                    "some labels are predicted from padding. Pad on the right, and give padding the label -100"
+                )
+            if any(inputs.get(name) is not None for name in ("start_positions", "end_positions")) and call.has_padding:
+                raise Unpackable("its loss is a softmax over positions, padding included")
+        if not causal and not call.mask[:, 0].all():
+            raise Unpackable("an encoder's head reads each row's first position, and some rows have padding there")
+        if causal and "SequenceClassification" in type(self.model).__name__ and call.pools_padding():
+            raise Unpackable("it looks for config.pad_token_id to find a row's end, and the padding is another token")
+
+    def _check_hooks(self) -> None:
+        embeddings = self.module.get_input_embeddings()
+        inner = [module for module in self.module.modules() if module is not self.module and module is not embeddings]
+        if "peft" in hook_owners(hook for module in inner for hook in module._forward_pre_hooks.values()):
+            raise Unpackable("PEFT treats its rows differently, as with adapter_names or an activated LoRA")
+        if hook_owners(hook for module in inner for hook in module._forward_hooks.values()):
+            say_once(f"Your hooks inside {type(self.module).__name__} see packed tokens, not the padded batch.")
+
+    @torch.compiler.disable
+    def _say_compiled(self) -> None:
+        with notice_scope(self.said):
+            say_once(f"snugpack.packed takes the stock path for {type(self.model).__name__}: torch.compile traces it.")

@@ -1,0 +1,109 @@
+"""A backbone's arguments for a padded batch, read once."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from snugpack.attention.rule import Unpackable
+from snugpack.plan.sample import IGNORE
+
+_CACHES = ("cache", "past_key_values", "cache_params", "mems", "state")
+_COLUMNS = ("position_ids", "token_type_ids")
+_FOR_THE_LOSS = ("labels", "shift_labels", "num_items_in_batch", "logits_to_keep")
+
+
+def uses_cache(arguments: Mapping[str, Any]) -> bool:
+    return bool(arguments.get("use_cache")) or any(arguments.get(name) is not None for name in _CACHES)
+
+
+class PaddedCall:
+    """Arrays are ``[rows, width]`` on the CPU. ``options`` are the arguments that do not depend on the rows."""
+
+    def __init__(self, arguments: Mapping[str, Any], config: Any) -> None:
+        given = {name: value for name, value in arguments.items() if value is not None and name not in _FOR_THE_LOSS}
+        self.config, self.cache_unsaid = config, "use_cache" not in given
+        self.return_dict = given.pop("return_dict", getattr(config, "return_dict", True))
+        self.input_ids: Tensor | None = given.pop("input_ids", None)
+        self.embeddings: Tensor | None = given.pop("inputs_embeds", None)
+        rows = self.embeddings if self.input_ids is None else self.input_ids
+        if rows is None or rows.ndim != 2 + (self.embeddings is not None):
+            raise Unpackable("a call does not hold one batch of rows")
+        self.device, shape = rows.device, tuple(rows.shape[:2])
+        self.tokens = np.zeros(shape, dtype=np.int64) if self.input_ids is None else _array(rows, "input_ids", shape)
+        mask = given.pop("attention_mask", None)
+        self.has_mask = mask is not None
+        values = np.ones(shape, dtype=bool) if mask is None else _array(mask, "attention_mask", shape)
+        self.mask = values != 0
+        if (values != self.mask).any():
+            raise Unpackable("attention_mask holds more than zeros and ones")
+        self.columns = {name: _array(given.pop(name), name, shape) for name in _COLUMNS if name in given}
+        if given.get("output_attentions", getattr(config, "output_attentions", False)):
+            raise Unpackable("output_attentions asks for every row's attention weights")
+        for name, value in given.items():
+            if not isinstance(value, bool) and not name.startswith("output_"):
+                raise Unpackable(f"its calls have the argument {name}")
+        self.options = given
+        self._check_positions()
+
+    @property
+    def real_tokens(self) -> int:
+        return int(self.mask.sum())
+
+    @property
+    def has_padding(self) -> bool:
+        return not self.mask.all()
+
+    @property
+    def right_padded(self) -> bool:
+        return not (self.mask[:, 1:] > self.mask[:, :-1]).any()
+
+    def is_noisy(self, backbone: PreTrainedModel) -> bool:
+        """Whether NEFTune adds noise to the embeddings."""
+        embeddings = backbone.get_input_embeddings()
+        return self.embeddings is None and embeddings.training and hasattr(embeddings, "neftune_noise_alpha")
+
+    def can_merge(self, backbone: PreTrainedModel) -> bool:
+        """Whether equal ids stand for equal embeddings."""
+        return self.embeddings is None and not self.is_noisy(backbone)
+
+    def would_cache(self, backbone: PreTrainedModel) -> bool:
+        """Whether the stock call would return a cache without being asked to."""
+        checkpoints = (
+            getattr(backbone, "gradient_checkpointing", False) and backbone.training and torch.is_grad_enabled()
+        )
+        return self.cache_unsaid and getattr(self.config.get_text_config(), "use_cache", False) and not checkpoints
+
+    def labels_read_padding(self, inputs: Mapping[str, Any], *, shift: bool) -> bool:
+        name = "labels" if inputs.get("shift_labels") is None else "shift_labels"
+        labels = inputs.get(name)
+        if not self.has_padding or not isinstance(labels, Tensor) or labels.shape != self.mask.shape:
+            return False
+        if labels.is_floating_point():
+            return False
+        supervised = (labels != IGNORE).cpu().numpy()
+        read = np.pad(supervised[:, 1:], [(0, 0), (0, 1)]) if shift and name == "labels" else supervised
+        return bool((read & ~self.mask).any())
+
+    def pools_padding(self) -> bool:
+        """A causal classifier reads each row's last token that is not the pad token."""
+        other = self.tokens != getattr(self.config.get_text_config(), "pad_token_id", None)
+        last = (np.arange(other.shape[1]) * (other | (self.embeddings is not None))).argmax(-1)
+        return not self.mask[np.arange(len(last)), last].all()
+
+    def _check_positions(self) -> None:
+        """transformers takes positions that start again, or without a mask that jump, to mean several samples."""
+        if "position_ids" in self.columns:
+            for positions, real in zip(self.columns["position_ids"], self.mask, strict=True):
+                steps = np.diff(positions[real])
+                if (steps < 1).any() or (not self.has_mask and (steps > 1).any()):
+                    raise Unpackable("its rows already hold several samples each, by their position_ids")
+
+
+def _array(value: Any, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    if not isinstance(value, Tensor) or tuple(value.shape) not in (shape, (1, shape[1])) or value.requires_grad:
+        raise Unpackable(f"{name} is not one number for each token")
+    return np.broadcast_to((value.float() if value.is_floating_point() else value).cpu().numpy(), shape)

@@ -1,0 +1,110 @@
+"""``snugpack gist eval``, ``compress`` and ``call``: what they do with a recipe."""
+
+import json
+import time
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import PartialState
+
+from snugpack.errors import SnugpackError
+from snugpack.files import read_json, replacing
+from snugpack.gist.data.splits import evaluation_cases
+from snugpack.gist.inference.decoding import Decoder
+from snugpack.gist.inference.evaluation import evaluate
+from snugpack.gist.inference.model import Call, GistModel, load_checkpoint
+from snugpack.gist.inference.store import Gists
+from snugpack.gist.training import TokenizedCases, find_limit
+from snugpack.report.progress import progress_bar
+from snugpack.settings.recipe import Recipe
+from snugpack.tasks.folder import RESULTS, output_folder
+from snugpack.tasks.gist import defaults
+
+
+def with_checkpoint(recipe: Recipe) -> Recipe:
+    """The recipe with what it trained as its model, so that one recipe serves training and all that follows."""
+    folder = output_folder(replace(recipe, task="gist"), fresh=False)
+    if not (folder / RESULTS).is_file():
+        return recipe
+    return replace(recipe, model=replace(recipe.model, name=str(folder)))
+
+
+def score(recipe: Recipe) -> dict[str, Any]:
+    size = (defaults(recipe) | recipe.training)["per_device_eval_batch_size"]
+    if size < 1:
+        raise SnugpackError(f"training.per_device_eval_batch_size={size} must be 1 or more.")
+    name, cases = evaluation_cases(recipe, recipe.training.get("seed", 42))
+    state = PartialState(cpu=_device(recipe) == "cpu")
+    model, formatter = load_checkpoint(recipe.model, recipe.gist, state.device)
+    rows = TokenizedCases(cases, formatter, find_limit(model.config, recipe.data), recipe.data.too_long)
+    folder = Path(str(recipe.model.name)).expanduser()
+    default = (folder if folder.is_dir() else Path()) / "predictions" / f"{name}.jsonl"
+    path = Path(recipe.gist.predictions or default).expanduser()
+    if path.suffix != ".jsonl":
+        raise SnugpackError(f"gist.predictions={path} must end in .jsonl.")
+    bar = progress_bar()
+    task, start = bar.add_task("Decoding", total=len(rows)), time.perf_counter()
+    # The draft is opened first, so that a path that cannot be written fails before the work.
+    with replacing(path) if state.is_main_process else nullcontext() as draft, bar:
+        scores, lines = evaluate(
+            Decoder(model, formatter, find_limit(model.config).tokens),
+            rows,
+            batch_size=size,
+            max_new_tokens=recipe.generate.max_new_tokens,
+            process=state.process_index,
+            processes=state.num_processes,
+            advance=lambda count: bar.advance(task, count),
+        )
+        if draft:
+            draft.write_text("".join(json.dumps(line) + "\n" for line in lines), encoding="utf-8")
+    over = {"dropped" if recipe.data.too_long == "drop" else "truncated": rows.over} if rows.over else {}
+    about = {"model": recipe.model.name, "mode": formatter.scheme.mode, "split": name}
+    work = {"processes": state.num_processes, "seconds": time.perf_counter() - start}
+    return about | scores | over | work | {"predictions": str(path)}
+
+
+def compress(recipe: Recipe) -> dict[str, Any]:
+    if not recipe.gist.tools:
+        raise SnugpackError("Name a JSON file of tool definitions, as in tools=tools.json.")
+    tools = Path(recipe.gist.tools).expanduser()
+    path = Path(recipe.gist.file).expanduser() if recipe.gist.file else tools.with_suffix(".safetensors")
+    if path.exists():
+        try:
+            Gists.load(path)
+        except SnugpackError:
+            raise SnugpackError(
+                f"{path} exists and is no gist file that can be replaced. Choose another gist.file."
+            ) from None
+    gists = _model(recipe).compress(tools)
+    gists.save(path)
+    functions = gists.functions.values()
+    return {
+        "file": str(path),
+        "functions": list(gists.functions),
+        "documentation_tokens": sum(function.text_tokens for function in functions),
+        "stored_gists": sum(len(function.compressed.owners) for function in functions),
+        "cache_bytes": sum(function.compressed.nbytes for function in functions),
+    }
+
+
+def call(recipe: Recipe) -> Call:
+    gist = recipe.gist
+    if not gist.file:
+        raise SnugpackError("Name the file that `snugpack gist compress` wrote, as in gist.file=tools.safetensors.")
+    if (recipe.prompt is None) == (gist.dialogue is None):
+        raise SnugpackError('Give either prompt="what the user said", or dialogue=FILE.json with a list of messages.')
+    gists = Gists.load(Path(gist.file).expanduser())
+    gists.choose(gist.function)
+    dialogue: Any = recipe.prompt if gist.dialogue is None else read_json(Path(gist.dialogue).expanduser())
+    return _model(recipe).call(gists, dialogue, function=gist.function, max_new_tokens=recipe.generate.max_new_tokens)
+
+
+def _model(recipe: Recipe) -> GistModel:
+    return GistModel(*load_checkpoint(recipe.model, recipe.gist, _device(recipe)), str(recipe.model.name))
+
+
+def _device(recipe: Recipe) -> str:
+    return "cuda" if torch.cuda.is_available() and not recipe.training.get("use_cpu") else "cpu"

@@ -1,0 +1,1 @@
+"""Finding files, and parsing them into rows."""

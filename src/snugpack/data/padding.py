@@ -1,0 +1,68 @@
+"""The collator of a trainer that was given none."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import default_data_collator
+
+from snugpack.data.samples import FIELDS, LABELS, MASKS, PARSED, Parser
+from snugpack.errors import SnugpackError
+from snugpack.plan.batches import pad_arrays
+from snugpack.plan.sample import IGNORE
+
+_CAUSAL = Parser()
+
+
+def pad_rows(
+    rows: list[Any], pad_id: int = 0, *, parser: Parser = _CAUSAL, left: bool = False, add_labels: bool = True
+) -> dict[str, Any]:
+    """A padded batch for the stock model, one sample to a row. It is the stock collators' wherever those work.
+
+    Beyond them, it pads every column that has a value for each token, splits packs and applies TRL's masks. With
+    ``add_labels``, a causal row without labels is supervised throughout.
+    """
+    rows = [plain for row in rows for plain in _plain_rows(row, parser, add_labels and parser.causal)]
+    names = dict.fromkeys(name for row in rows for name in row)
+    for name in (name for name in names if any(name not in row for row in rows)):
+        raise SnugpackError(f"Some rows have {name} and others do not.")
+    fillings = {"input_ids": pad_id, "labels": IGNORE}
+    batch = {}
+    for name in names:
+        values = [np.asarray(row[name].cpu() if torch.is_tensor(row[name]) else row[name]) for row in rows]
+        by_token = all(own.shape[:1] == (len(row["input_ids"]),) for own, row in zip(values, rows, strict=True))
+        if by_token and values[0].dtype.kind in "iubf":
+            batch[name] = torch.from_numpy(pad_arrays(values, fillings.get(name, 0), left=left))
+            continue
+        try:
+            batch |= default_data_collator([{name: row[name]} for row in rows])
+        except (ValueError, TypeError, RuntimeError):
+            if name in FIELDS:
+                for row in rows:
+                    parser(row)  # which says what is wrong
+            raise SnugpackError(f"The rows' {name} cannot be stacked. Give a data_collator that does it.") from None
+    return batch
+
+
+def _plain_rows(row: Any, parser: Parser, add_labels: bool) -> Iterator[dict[str, Any]]:
+    """Rows in the stock model's own terms."""
+    row = {"input_ids": row} if not isinstance(row, Mapping) else row
+    row = {name: value for name, value in row.items() if value is not None}
+    if "input_ids" in row and not row.keys() & {PARSED, "seq_lengths", "position_ids", *MASKS}:
+        mask = row.setdefault("attention_mask", np.ones(len(row["input_ids"]), dtype=np.int64))
+        if add_labels:
+            row.pop("label", None)  # a class, which is nothing to a language model
+        for name in (name for name in LABELS[1:] if name in row):
+            row.setdefault("labels", row.pop(name))
+        if add_labels and "labels" not in row:
+            (path,) = parser({"input_ids": row["input_ids"]})[0].paths
+            row["labels"] = np.where(np.asarray(mask) != 0, path.tokens, IGNORE)
+        yield row
+        return
+    others = {name: value for name, value in row.items() if name not in (*FIELDS, PARSED)}
+    for sample in parser(row):
+        for path in sample.paths:
+            labels = path.labels if parser.token_labels and len(path.labels) else sample.extras.get("label")
+            plain = {"input_ids": path.tokens, "attention_mask": np.ones(len(path), dtype=np.int64), **path.columns}
+            yield others | plain | ({} if labels is None else {"labels": labels})

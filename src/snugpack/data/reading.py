@@ -1,0 +1,102 @@
+"""One reading of a source: into the cached store, or as a stream."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from snugpack.data.files.find import find_source
+from snugpack.data.files.row import Row
+from snugpack.data.samples import as_row
+from snugpack.data.store import Record, Store, cached, write_store
+from snugpack.data.tokens import ExampleTokenizer
+from snugpack.data.too_long import LengthPolicy
+from snugpack.errors import SnugpackError
+from snugpack.notices import notice_scope, say_once
+from snugpack.plan.sample import Sample
+from snugpack.settings.data import Data
+
+BATCH = 256  # rows tokenised in one call
+_MOST_NAMED = 100  # rows named in one notice
+
+
+class Reading(ABC):
+    """``split`` is ``train`` or ``eval``. A subclass turns the source's rows into samples."""
+
+    def __init__(self, data: Data, tokenizer: ExampleTokenizer, split: str = "train") -> None:
+        name = data.train if split == "train" else data.eval
+        if not name:
+            raise SnugpackError("Name the data, as in data.train=rows.jsonl.")
+        streaming = data.streaming and split == "train"
+        self.source = find_source(name, split=split, streaming=streaming, config_name=data.config_name)
+        self.files = list(self.source.files) or [self.source.name]
+        self.data, self.tokenizer = data, tokenizer
+        self.policy = LengthPolicy(data.max_length, data.too_long)
+        self.formats: dict[str, None] = {}
+        self._remarks: dict[str, list[str]] = {}
+
+    @abstractmethod
+    def samples(self) -> Iterator[tuple[Row, list[Sample]]]:
+        """What to train on as one row (a sample, or the samples of a pack), after the source's row that gave it."""
+
+    @abstractmethod
+    def key(self) -> object:
+        """What else decides the result, beside the content, the tokenizer and the settings."""
+
+    def facts(self) -> dict[str, Any]:
+        return {"format": ", ".join(self.formats), "too_long": asdict(self.policy.account)}
+
+    def records(self) -> Iterator[Record]:
+        self.policy, self._remarks = LengthPolicy(self.data.max_length, self.data.too_long), {}
+        places, empty = {name: place for place, name in enumerate(self.files)}, True
+        for row, samples in self.samples():
+            empty = False
+            yield Record(samples, places[row.file], row.number)
+        self.report()
+        if empty:
+            raise SnugpackError(f"{self.source.name} has no samples{' left' if self.formats else ''} to train on.")
+
+    def remark(self, remark: str, row: Row) -> None:
+        self._remarks.setdefault(remark, []).append(f"row {row.number}" if len(self.files) < 2 else row.where)
+
+    def report(self) -> None:
+        if self.policy.account.samples_touched:
+            say_once(f"{self.source.name}: {self.policy.report()}")
+        for remark, rows in self._remarks.items():
+            more = f" and {len(rows) - _MOST_NAMED:,} more" if len(rows) > _MOST_NAMED else ""
+            say_once(f"{self.source.name}: {remark} ({len(rows):,}): {', '.join(rows[:_MOST_NAMED])}{more}.")
+
+    def store(self) -> Store:
+        """Tokenise once. The key does not cover the name, so a renamed file is still known."""
+        settings = replace(self.data, train=None, eval=None, eval_share=0.0, streaming=False)
+        key = (self.source.fingerprint(), self.tokenizer.fingerprint(), settings, type(self).__name__, self.key())
+        name = self.source.name
+
+        def write(folder: Path) -> None:
+            with notice_scope() as notices:
+                write_store(folder, self.records(), lambda: {**self.facts(), "notices": notices, "name": name})
+
+        with notice_scope():
+            store = Store(cached(key, write), self.files)
+            for notice in store.facts["notices"]:
+                before = store.facts["name"]
+                say_once(name + notice.removeprefix(before) if notice.startswith(before) else notice)
+        return store
+
+
+class Stream(IterableDataset):
+    """Rows in file order, tokenised as they are needed."""
+
+    def __init__(self, reading: Reading) -> None:
+        self.reading = reading
+        next(reading.records())  # a wrong layout shows before any weights are loaded
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        worker = get_worker_info()
+        first, stride = (0, 1) if worker is None else (worker.id, worker.num_workers)
+        for record in islice(self.reading.records(), first, None, stride):
+            yield as_row(record.samples)

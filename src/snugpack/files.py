@@ -1,0 +1,68 @@
+"""Files and folders that appear whole or not at all, their versions, and the cache folder."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from platformdirs import user_cache_path
+
+from snugpack.errors import SnugpackError
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("SNUGPACK_CACHE") or user_cache_path("snugpack"))
+
+
+def check_version(found: int | str, supported: int, what: object) -> None:
+    """A release reads every earlier version of a format, and refuses a later one."""
+    if not str(found).isdecimal() or int(found) > supported:
+        raise SnugpackError(
+            f"{what} is of version {found}, from a newer snugpack. This one reads up to {supported}. Upgrade it."
+        )
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise SnugpackError(f"{path} cannot be read: {error.strerror}.") from None
+    except RecursionError:
+        raise SnugpackError(f"{path} is nested too deeply to read.") from None
+    except ValueError as error:
+        raise SnugpackError(f"{path} is not valid JSON: {error}.") from None
+
+
+@contextmanager
+def replacing(path: Path, *, locked: bool = False, remedy: str = "") -> Iterator[Path]:
+    """Where to write a file or make a folder, which takes the place of ``path`` when the block ends well.
+
+    A caller that is the only writer says ``locked``, and so also clears what a killed one left behind.
+    """
+    staging = path.parent / f".{path.name}.{'partial' if locked else uuid4().hex}"
+    try:
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir(parents=True)
+        yield (draft := staging / path.name)
+        if draft.is_file():
+            with open(draft, "r+b") as stream:
+                os.fsync(stream.fileno())
+        move_entries(staging, path.parent)
+    except OSError as error:
+        raise SnugpackError(f"{path} cannot be written: {error.strerror or error}.{remedy}") from None
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def move_entries(staging: Path, folder: Path) -> None:
+    """Rename all that ``staging`` holds into ``folder``, over what has the same name, and remove ``staging``."""
+    for entry in list(staging.iterdir()):
+        target = folder / entry.name
+        if entry.is_dir() and target.is_dir():
+            target.rename(staging / uuid4().hex)  # a rename cannot replace a folder
+        entry.replace(target)
+    shutil.rmtree(staging)

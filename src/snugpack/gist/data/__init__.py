@@ -1,0 +1,1 @@
+"""Tools, dialogues and calls, from the layouts that they come in."""

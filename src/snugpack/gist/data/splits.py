@@ -1,0 +1,81 @@
+"""The cases that a recipe trains on and is scored on."""
+
+from pathlib import Path
+
+from snugpack.errors import SnugpackError
+from snugpack.gist.data.case import Case
+from snugpack.gist.data.records import read_record
+from snugpack.gist.data.sgd import SPLITS, VARIANTS
+from snugpack.gist.data.sources import converted_file, held_out, read_cases, some, with_seen
+from snugpack.gist.data.toy import toy_records
+from snugpack.notices import say_once
+from snugpack.settings.recipe import Recipe
+
+_TOY = {"train": 8192, "dev": 128, "test": 128}
+
+
+def training_cases(recipe: Recipe, seed: int, *, evaluating: bool) -> tuple[list[Case], list[Case]]:
+    """The second list is empty unless the recipe names evaluation samples, or ``evaluating`` asks for dev or test."""
+    data = recipe.data
+    train = _training(recipe, seed)
+    if data.eval_share:
+        train, held = held_out(train, data.eval_share, seed)
+    else:
+        held = _held(recipe, seed)[1] if data.eval or evaluating else []
+    return train, some(held, recipe.gist.eval_samples)
+
+
+def evaluation_cases(recipe: Recipe, seed: int) -> tuple[str, list[Case]]:
+    """The cases, and a name for them such as ``dev`` or ``v5-test``."""
+    if recipe.data.eval_share:
+        return "held-out", training_cases(recipe, seed, evaluating=True)[1]
+    name, cases = _held(recipe, seed)
+    cases = some(cases, recipe.gist.eval_samples)
+    if any(case.seen is None and case.service for case in cases):
+        known = converted_file(recipe.data.train or recipe.data.eval or "", "train", recipe.data.config_name)
+        source = str(known) if known and known.is_file() else None if known else recipe.data.train
+        cases = with_seen(cases, read_cases(source, recipe.data, split="train", seed=seed)) if source else cases
+    return name, cases
+
+
+def _training(recipe: Recipe, seed: int) -> list[Case]:
+    data = recipe.data
+    if not data.train:
+        if not recipe.gist.toy:
+            raise SnugpackError("Set data.train to what `snugpack gist convert` wrote, or to messages with tool calls.")
+        say_once("There is no data.train, so this run learns a small generated task.")
+        return _toy("train")
+    file = Path(data.train).expanduser()
+    # A file that is named is used as it is, unless a variant of SGD-X is asked for.
+    found = converted_file(data.train, file.stem if file.is_file() else "train", data.config_name)
+    if found and found.parent.name in VARIANTS:
+        say_once(f"Training on {found}, although SGD-X is meant for evaluation only.")
+    return read_cases(str(found or data.train), data, split="train", seed=seed)
+
+
+def _held(recipe: Recipe, seed: int) -> tuple[str, list[Case]]:
+    data, split = recipe.data, "test" if recipe.gist.eval_on_test else "dev"
+    source = data.eval or data.train
+    if not source:
+        if not recipe.gist.toy:
+            raise SnugpackError(
+                "Set data.train to the folder that `snugpack gist convert` wrote, or data.eval to a file."
+            )
+        return f"toy-{split}", _toy(split)
+    path = Path(source).expanduser()
+    if path.is_file() and path.stem in SPLITS and not recipe.gist.eval_on_test and (data.eval or path.stem != "train"):
+        split = path.stem
+    if found := converted_file(source, split, data.config_name):
+        name = f"{found.parent.name}-{split}" if found.parent.name in VARIANTS else split
+        return name, read_cases(str(found), data, split="eval", seed=seed)
+    if path.exists() and (not data.eval or recipe.gist.eval_on_test):
+        raise SnugpackError(
+            f"{source} comes with no {split}.json. Set data.eval to the file to score, or data.eval_share."
+        )
+    return path.name.partition(".")[0], read_cases(source, data, split="eval", seed=seed)
+
+
+def _toy(split: str) -> list[Case]:
+    return [
+        read_record(record, f"generated sample {n}", n) for n, record in enumerate(toy_records(_TOY[split], split), 1)
+    ]

@@ -1,0 +1,1 @@
+"""Compressing tools, and writing calls from the result."""

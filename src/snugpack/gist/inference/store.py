@@ -1,0 +1,105 @@
+"""The gist file: compressed tools in safetensors, tied to the model that made them. It holds no descriptions."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+
+from snugpack.errors import SnugpackError, nearest
+from snugpack.files import check_version, replacing
+from snugpack.gist.data.signature import TYPES, Argument, Signature
+from snugpack.gist.inference.cache import Compressed
+from snugpack.gist.scheme import Scheme
+
+FORMAT = "snugpack-gists"
+VERSION = 1
+
+_SAMPLED = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    signature: Signature
+    compressed: Compressed
+    text_tokens: int
+
+
+@dataclass(frozen=True, eq=False)
+class Gists:
+    """Compressed tools, by name. ``GistModel.compress`` makes them and ``GistModel.call`` reads them."""
+
+    functions: dict[str, Function]
+    model: str
+    fingerprint: str
+
+    def choose(self, name: str | None) -> Function:
+        known = ", ".join(self.functions)
+        if name is None and len(self.functions) > 1:
+            raise SnugpackError(f"The gists hold several tools ({known}). Name one with function=NAME.")
+        if name is not None and name not in self.functions:
+            raise SnugpackError(f"The gists hold no tool {name}, only {known}.{nearest(name, self.functions)}")
+        return self.functions[name or next(iter(self.functions))]
+
+    def save(self, path: str | PathLike[str]) -> None:
+        tensors, described = {}, []
+        for n, function in enumerate(self.functions.values()):
+            compressed = function.compressed
+            for layer, (keys, values) in enumerate(compressed.states):
+                tensors[f"{n}.keys.{layer}"] = keys.cpu().contiguous()
+                tensors[f"{n}.values.{layer}"] = values.cpu().contiguous()
+            sizes = {"position": compressed.position, "layers": len(compressed.states), "tokens": function.text_tokens}
+            described.append(asdict(function.signature) | sizes | {"owners": compressed.owners})
+        metadata = {"format": FORMAT, "version": str(VERSION), "model": self.model, "fingerprint": self.fingerprint}
+        with replacing(Path(path)) as draft:
+            draft.write_bytes(save(tensors, metadata | {"functions": json.dumps(described)}))
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> Self:
+        if not Path(path).is_file():
+            raise SnugpackError(f"There is no gist file {path}. Make one with `snugpack gist compress`.")
+        try:
+            with safe_open(path, framework="pt") as file:
+                metadata = file.metadata() or {}
+                if metadata.get("format") != FORMAT:
+                    raise SnugpackError(f"{path} is not a gist file. Make one with `snugpack gist compress`.")
+                check_version(metadata["version"], VERSION, path)
+                functions = [_function(file, n, entry) for n, entry in enumerate(json.loads(metadata["functions"]))]
+                if not functions:
+                    raise ValueError("no tools")
+                return cls({f.signature.name: f for f in functions}, metadata["model"], metadata["fingerprint"])
+        except SnugpackError:
+            raise
+        except (SafetensorError, OSError, LookupError, TypeError, AttributeError, ValueError) as error:
+            raise SnugpackError(f"{path} is not a gist file, or is damaged ({error}). Compress again.") from None
+
+
+def _function(file: Any, n: int, entry: dict[str, Any]) -> Function:
+    arguments = {slot: Argument(**argument) for slot, argument in entry["arguments"].items()}
+    states = [(file.get_tensor(f"{n}.keys.{i}"), file.get_tensor(f"{n}.values.{i}")) for i in range(entry["layers"])]
+    if any(tensor.ndim != 3 or tensor.shape[1] != len(entry["owners"]) for pair in states for tensor in pair):
+        raise ValueError("its tensors do not match its description")
+    if any(kind not in TYPES for argument in arguments.values() for kind in argument.types):
+        raise ValueError("an unknown type")
+    compressed = Compressed(states, tuple(entry["owners"]), tuple(arguments), int(entry["position"]))
+    return Function(Signature(entry["name"], arguments), compressed, entry["tokens"])
+
+
+def fingerprint(model: torch.nn.Module, scheme: Scheme) -> str:
+    """A hash of the scheme and of weights spread over every tensor, so a 7B model needs no more time than a small one.
+
+    Weights are rounded to bfloat16, so that a file made on a GPU serves the same checkpoint on a CPU.
+    """
+    digest = hashlib.sha256(json.dumps([scheme.mode, scheme.k, scheme.tokens]).encode())
+    for parameter in model.parameters():
+        # Under an adapter, the base model's rows for the gist tokens are unused, and random.
+        flat = torch.atleast_1d(parameter.detach())[: scheme.slot_gist].flatten()
+        # An odd stride does not stay in one column of a matrix.
+        sampled = flat[:: len(flat) // _SAMPLED | 1].to(torch.bfloat16).cpu().contiguous()
+        digest.update(sampled.view(torch.int16).numpy().tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,153 @@
+"""Cases as tokens, and the loss that trains on them."""
+
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from snugpack.data.too_long import LengthPolicy
+from snugpack.errors import SnugpackError
+from snugpack.gist.data.case import Case
+from snugpack.gist.formatter import Formatter, Prefix
+from snugpack.losses.cross_entropy import CrossEntropy
+from snugpack.notices import logger
+from snugpack.plan.sample import Ints, Sample
+from snugpack.settings.data import Data, TooLong
+
+
+@dataclass(frozen=True)
+class Limit:
+    tokens: int
+    source: str
+
+
+def find_limit(config: Any, data: Data | None = None) -> Limit:
+    """The most tokens in a sample, hidden ones included. Past a window, the gists would be out of sight."""
+    text = config.get_text_config()
+    limits = [Limit(1 << 30, "any model's limit")]
+    if positions := getattr(text, "max_position_embeddings", None):
+        limits.append(Limit(positions, f"the model's {positions:,} positions"))
+    if set(getattr(text, "layer_types", None) or ["unknown"]) != {"full_attention"}:
+        windows = (getattr(text, name, None) for name in ("sliding_window", "attention_chunk_size"))
+        limits += [Limit(size, f"the model's attention window of {size:,}") for size in windows if size]
+    if data and data.max_length:
+        limits.append(Limit(data.max_length, f"data.max_length={data.max_length}"))
+    return min(limits, key=lambda limit: limit.tokens)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class TokenizedCase:
+    uid: str
+    prefix: Prefix
+    dialogue: Ints
+    answer: Ints
+    rewrite: Ints | None  # the documentation's text, if this sample may have to reconstruct it
+
+    def __len__(self) -> int:
+        rewrite = 0 if self.rewrite is None else 1 + len(self.rewrite)
+        return len(self.prefix.tokens) + max(len(self.dialogue) + len(self.answer), rewrite)
+
+
+class TokenizedCases(Sequence[TokenizedCase]):
+    """A data set for the trainer. Only a dialogue's beginning is ever cut, and only if ``too_long`` says so."""
+
+    def __init__(
+        self,
+        cases: Sequence[Case],
+        formatter: Formatter,
+        limit: Limit,
+        too_long: TooLong = "error",
+        *,
+        rewrite: bool = False,
+    ) -> None:
+        if too_long == "split":
+            raise SnugpackError(
+                "A call cannot be split, so gists do not take data.too_long=split. Use truncate or drop."
+            )
+        documentations = [case.documentation for case in cases]
+        distinct = list(dict.fromkeys(documentations)) if rewrite else []
+        rewrites = dict(zip(distinct, formatter.answers([one.as_line() for one in distinct]), strict=True))
+        prefixes = formatter.prefixes(documentations)
+        dialogues = formatter.dialogues([case.dialogue for case in cases])
+        answers = formatter.answers([case.answer for case in cases])
+        self.cases: list[Case] = []
+        self._rows: list[TokenizedCase] = []
+        policy = LengthPolicy(limit.tokens, too_long, limit.source)
+        for case, prefix, dialogue, answer in zip(cases, prefixes, dialogues, answers, strict=True):
+            row = TokenizedCase(case.uid, prefix, dialogue, answer, rewrites[case.documentation] if rewrite else None)
+            try:
+                if too_long != "drop" and len(row) > limit.tokens:
+                    _check_documentation(row, limit)
+                kept = policy.apply([row], _cut_dialogue)
+            except SnugpackError as error:
+                raise SnugpackError(f"{case.where}: {error}") from None
+            self.cases += [case] * len(kept)
+            self._rows += [own for (own,) in kept]
+        self.over = policy.account.samples_touched
+        if not self._rows:
+            raise SnugpackError(f"{cases[0].where} and all other samples are over {limit.source}.")
+        if self.over:
+            done = "Dropped" if too_long == "drop" else "Cut the dialogue's beginning from"
+            logger.warning(f"{done} {self.over:,} of {len(cases):,} samples, which were over {limit.source}.")
+        self.lengths = np.array([len(row) for row in self._rows])
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._rows[index]
+
+    def where(self, index: int) -> str:
+        return self.cases[index].where
+
+    def totals(self) -> dict[str, int]:
+        """Without reconstructions, which are drawn anew each epoch."""
+        return {
+            "samples": len(self),
+            "tokens": sum(len(row.prefix.tokens) + len(row.dialogue) + len(row.answer) for row in self._rows),
+            "supervised_tokens": sum(len(row.answer) for row in self._rows),
+        }
+
+
+def _check_documentation(row: TokenizedCase, limit: Limit) -> None:
+    if len(replace(row, dialogue=row.dialogue[-1:])) > limit.tokens:
+        raise SnugpackError(
+            f"{len(row):,} tokens, over {limit.source}. The documentation alone has {len(row.prefix.tokens):,} and is "
+            "never cut. Shorten it, allow more tokens, or set data.too_long=drop."
+        )
+
+
+def _cut_dialogue(rows: list[TokenizedCase], limit: int) -> list[TokenizedCase]:
+    return [replace(row, dialogue=row.dialogue[-(limit - len(row.prefix.tokens) - len(row.answer)) :]) for row in rows]
+
+
+class GistLoss(CrossEntropy):
+    """The mean over a sample's supervised tokens, then over samples. Views do the masking."""
+
+    weighting = "sample"
+    needs_views = True
+    is_stock = False
+
+    def __init__(self, formatter: Formatter, *, reconstruct: float = 0.0, seed: int = 0) -> None:
+        super().__init__()
+        self.formatter, self.reconstruct, self.seed = formatter, reconstruct, seed
+
+    def parse(self, row: TokenizedCase, parser: Any) -> list[TokenizedCase]:
+        return [row]
+
+    def samples(self, rows: Sequence[TokenizedCase], *, epoch: int, training: bool) -> Sequence[Sample]:
+        return [self._sample(row, epoch, training) for row in rows]
+
+    def grouping_keys(self, rows: Iterable[TokenizedCase]) -> list[np.ndarray]:
+        """Group by whole documentation, not by its first words: a step then mixes functions, alike in every mode."""
+        numbers: dict[Prefix, int] = {}
+        return [np.append(numbers.setdefault(row.prefix, len(numbers)), row.dialogue[:16]) for row in rows]
+
+    def _sample(self, row: TokenizedCase, epoch: int, training: bool) -> Sample:
+        paths = [self.formatter.path(row.prefix, row.dialogue, row.answer)]
+        drawn = training and random.Random(f"{self.seed} {epoch} {row.uid}").random() < self.reconstruct
+        if drawn and row.rewrite is not None:
+            paths.append(self.formatter.rewrite(row.prefix, row.rewrite))
+        return Sample(tuple(paths))

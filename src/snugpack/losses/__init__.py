@@ -1,0 +1,1 @@
+"""One loss to a file."""

@@ -1,0 +1,71 @@
+"""Cross-entropy on the supervised tokens of a causal language model."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from snugpack.attach.model import stock_model
+from snugpack.losses.base import Loss, Outcome
+from snugpack.notices import say_once
+from snugpack.plan.planner import Pass
+from snugpack.plan.sample import IGNORE, Sample
+from snugpack.settings.packing import Weighting
+
+
+class CrossEntropy(Loss):
+    """The mean over a step's supervised tokens, or over its samples.
+
+    Args:
+        counts_first_labels: Divide by every label, as the stock trainer does for models such as GPT-2 that it does
+            not know to shift them, although nothing predicts a row's first.
+        token_metrics: Also report ``entropy`` and ``mean_token_accuracy``.
+    """
+
+    is_stock = True
+
+    def __init__(self, *, counts_first_labels: bool = False, token_metrics: bool = False) -> None:
+        self.counts_first_labels, self.token_metrics = counts_first_labels, token_metrics
+
+    def weights(self, samples: Sequence[Sample], weighting: Weighting) -> tuple[np.ndarray, int | None]:
+        weights, count = super().weights(samples, weighting)
+        self._metric_scale = 1.0
+        if count and self.counts_first_labels:
+            firsts = sum(int((path.labels[:1] != IGNORE).sum()) for sample in samples for path in sample.paths)
+            self._metric_scale = (count + firsts) / count
+            return weights / self._metric_scale, count + firsts
+        return weights, count
+
+    def differences(self, model: nn.Module) -> list[str]:
+        name, head = type(stock_model(model)).__name__, self.head
+        reasons = {
+            f"{name}'s own loss is not next-token cross-entropy alone": head.own_loss == "other",
+            f"{name} adds a balancing loss, which depends on the samples in a call": head.balancing > 0,
+        }
+        return [reason for reason, holds in reasons.items() if holds] + super().differences(model)
+
+    def prepare(self, model: nn.Module) -> None:
+        super().prepare(model)
+        if self.head.own_loss == "unshifted":
+            say_once(
+                f"{type(stock_model(model)).__name__}'s own loss is not next-token cross-entropy, which is what "
+                "snugpack trains. Give it labels that are not shifted."
+            )
+
+    @property
+    def every_token(self) -> bool:
+        return self.head.balancing > 0
+
+    def compute(self, model: nn.Module, inputs: dict[str, Any], one_pass: Pass) -> Outcome:
+        metrics: defaultdict[str, Any] = defaultdict(float)
+
+        def observe(logprobs: Tensor, targets: Tensor, weights: Tensor) -> None:
+            weights = weights * self._metric_scale
+            metrics["entropy"] -= (logprobs.exp().mul_(logprobs).nansum(-1) * weights).sum()
+            metrics["mean_token_accuracy"] += ((logprobs.argmax(-1) == targets) * weights).sum()
+
+        observer = observe if self.token_metrics and one_pass.samples else None
+        loss = self.head.loss(model, inputs, one_pass.batch.predictions, one_pass.prediction_weights, observer)
+        return Outcome(loss, dict(metrics))

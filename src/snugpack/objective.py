@@ -1,0 +1,175 @@
+"""All that the trainer knows of a task, and that protocol for any loss on tokens."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+from torch import nn
+
+from snugpack.attach.forest import ForestLayout
+from snugpack.attach.layout import Layout, PaddedLayout
+from snugpack.attach.model import check_ids, device_of, embedding_rows, padding_id, refuse_unsupported, stock_model
+from snugpack.data.lengths import numbered_rows, row_lengths
+from snugpack.data.samples import Parser
+from snugpack.errors import SnugpackError
+from snugpack.losses.base import Loss, Outcome
+from snugpack.notices import say_once
+from snugpack.plan.order import grouped_steps
+from snugpack.plan.planner import Pass, Step, StepPlan, plan_step
+from snugpack.plan.prefixes import sort_keys
+from snugpack.plan.sample import TokenPath
+from snugpack.settings.packing import Packing
+
+Schedule = Callable[[int], Sequence[Sequence[int]]]
+"""For an epoch, the row numbers of each step. Every epoch has equally many steps."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BudgetBounds:
+    """What a data set asks of the budget."""
+
+    largest: int  # the least budget that holds any one sample
+    where: str  # names that sample, as in "train.jsonl, row 812"
+    ceiling: int  # a larger budget would gain nothing on this device
+
+    def check(self, budget: int | None, unit: str) -> None:
+        if budget is not None and self.largest > budget:
+            raise SnugpackError(
+                f"{self.where}: {self.largest:,} {unit}, over packing.budget={budget}. "
+                "Raise it, or leave it out to have it chosen from free memory."
+            )
+
+
+class Objective(Protocol):
+    unit: str  # "tokens" or "pixels"
+    remedies: str  # what would help when one sample does not fit in memory, as a sentence
+
+    def collate(self, rows: list[Any]) -> list[Any]:
+        """Turn a micro-batch of rows into samples. They are pickled between processes, so keep them light."""
+
+    def schedule(self, dataset: Any, size: int, seed: int) -> Schedule | None:
+        """Choose steps of ``size`` samples over all processes, or return ``None`` to keep the stock sampler."""
+
+    def prepare(self, model: nn.Module) -> None:
+        """Look at the wrapped model on its device, before any pass. All processes call this together."""
+
+    def bounds(self, dataset: Any, device: str) -> BudgetBounds:
+        """Measure the data, and refuse a sample that cannot be trained."""
+
+    def plan(self, step: Step) -> StepPlan:
+        """Cut this process's part of the step into passes. A sample over the budget gets a pass to itself."""
+
+    def filler(self, size: int, largest: int) -> Any:
+        """A pass of zero weight and about ``size``: the worst that samples of up to ``largest`` can make.
+
+        The trainer tries budgets with it, and calls ``filler(1, 1)`` for a process with nothing to do.
+        """
+
+    def attached(self, model: nn.Module, one_pass: Any) -> AbstractContextManager[object]:
+        """Whatever must hold from a pass's forward to the end of its backward."""
+
+    def run(self, model: nn.Module, one_pass: Any) -> Outcome:
+        """The forward half of a pass: exactly one call of the wrapped ``model``."""
+
+
+def default_budget(device: str, longest: int) -> int:
+    """The tokens in a pass beyond which this kind of device gets no faster, with room to share the longest sample."""
+    return max(2048 if device == "cpu" else 16384, longest + longest // 4)
+
+
+class TokenObjective:
+    """Joins a loss to the planner and a layout. Until ``prepare`` has seen the model, plans assume a forest."""
+
+    unit = "tokens"
+    remedies = (
+        "These help: training.gradient_checkpointing=true, LoRA (model.lora.rank=16), model.quantize=4bit, "
+        "a lower data.max_length with data.too_long=truncate, or a smaller model."
+    )
+
+    def __init__(self, loss: Loss, packing: Packing, device: str = "cpu") -> None:
+        if packing.order == "grouped" and not loss.causal:
+            raise SnugpackError("packing.order=grouped gains nothing: an encoder cannot share prefixes. Remove it.")
+        self.loss, self.packing = loss, packing
+        self.weighting = packing.weighting or loss.weighting
+        self.parser = Parser(causal=loss.causal, token_labels=loss.token_labels)
+        kind = PaddedLayout if packing.mode == "off" and not loss.needs_views else ForestLayout
+        self.layout: Layout = kind(causal=loss.causal, mode=packing.mode, device=device)
+
+    def read_inputs_of(self, model: nn.Module) -> None:
+        """From now on, refuse rows that hold anything else which this model would read, such as pixel_values."""
+        self.parser = replace(self.parser, model_inputs=list(inspect.signature(stock_model(model).forward).parameters))
+
+    def collate(self, rows: list[Any]) -> list[Any]:
+        return [sample for row in rows for sample in self.loss.parse(row, self.parser)]
+
+    def schedule(self, dataset: Any, size: int, seed: int) -> Schedule | None:
+        if self.packing.order != "grouped":
+            return None
+        if not hasattr(dataset, "__len__"):
+            raise SnugpackError("packing.order=grouped has to sort all samples, so it cannot be used with a stream.")
+        keys = self.loss.grouping_keys(self.collate([row])[0] for _, row in numbered_rows(dataset))
+        steps = partial(grouped_steps, sort_keys(keys), size, seed=seed)
+        return lambda epoch: steps(epoch=epoch)
+
+    def prepare(self, model: nn.Module) -> None:
+        refuse_unsupported(model)
+        loss, name = self.loss, type(stock_model(model)).__name__
+        loss.prepare(model)
+        if self.packing.mode == "off" and not loss.needs_views:
+            layout: Layout = PaddedLayout(causal=loss.causal, pad_id=padding_id(model))
+        else:
+            layout = loss.find_layout(model)
+        if layout.obstacle and loss.needs_views:
+            raise SnugpackError(f"This task has to mask attention, and {name}'s cannot be: {layout.obstacle}.")
+        if layout.obstacle:
+            say_once(
+                f"{name} cannot be packed: {layout.obstacle}. "
+                "It trains in length-sorted padded passes instead, with the same result."
+            )
+        device = device_of(model).type
+        self.layout = replace(layout, mode=self.packing.mode, device=device, every_token=loss.every_token)
+        self._vocabulary = embedding_rows(model)
+
+    def bounds(self, dataset: Any, device: str) -> BudgetBounds:
+        """A data set may offer ``lengths`` (each row's longest path) and ``where(index)`` to save the reading."""
+        if (lengths := getattr(dataset, "lengths", None)) is None:
+            lengths = row_lengths(dataset, self.parser)
+        if not len(lengths):
+            return BudgetBounds(largest=1, where="the stream", ceiling=default_budget(device, 1))
+        index = int(np.argmax(lengths))
+        where = dataset.where(index) if hasattr(dataset, "where") else f"row {index} of the data set"
+        largest = int(lengths[index])
+        return BudgetBounds(largest=largest, where=where, ceiling=default_budget(device, largest))
+
+    def plan(self, step: Step) -> StepPlan:
+        loss, budget = self.loss, self.packing.budget
+        step = replace(step, samples=loss.samples(step.samples, epoch=step.epoch, training=step.training))
+        for index, sample in enumerate(step.samples):
+            if budget is not None and (longest := max(map(len, sample.paths))) > budget:
+                raise SnugpackError(f"Sample {index} has {longest:,} tokens, over packing.budget={budget}. Raise it.")
+        weights, supervised = loss.weights(step.samples, self.weighting)
+        plan = plan_step(step, self.layout, weights, whole_samples=loss.whole_samples)
+        passes = loss.arrange(plan.passes, step)
+        return replace(plan, passes=passes, computed=sum(one.batch.computed for one in passes), supervised=supervised)
+
+    def filler(self, size: int, largest: int) -> Pass:
+        """Samples of the greatest length, supervised throughout, that share only their first token."""
+        rng, paths = np.random.default_rng(0), []
+        for length in self.layout.worst_lengths(size, max(1 + self.loss.causal, min(size, largest))):
+            tokens = np.r_[0, rng.integers(self._vocabulary // 2 + 1, size=length - 1)]
+            paths.append(TokenPath(tokens, tokens, shift=int(self.loss.causal)))
+        return Pass(batch=self.layout.build(paths, self.layout.shares), paths=paths, weights=np.zeros(len(paths)))
+
+    @contextmanager
+    def attached(self, model: nn.Module, one_pass: Pass) -> Iterator[None]:
+        later = self.loss.backward_later
+        with self.loss.attached(model), self.layout.attached(model, one_pass.batch, backward_later=later):
+            yield
+
+    def run(self, model: nn.Module, one_pass: Pass) -> Outcome:
+        check_ids(one_pass.batch.tokens, self._vocabulary, "input_ids")
+        return self.loss.compute(model, self.layout.inputs(one_pass.batch, device_of(model)), one_pass)

@@ -1,0 +1,127 @@
+"""A step of samples into this process's passes, in any layout."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from snugpack.plan.batches import Batch
+from snugpack.plan.cuts import Cut, cut_padded
+from snugpack.plan.deal import deal_by_cost, deal_paths
+from snugpack.plan.sample import Sample, TokenPath
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """One optimiser update, or one evaluation batch. Every process holds the same samples, in the same order."""
+
+    samples: Sequence[Any]
+    budget: int
+    epoch: int = 0
+    process: int = 0
+    processes: int = 1
+    training: bool = True
+    micro_batch: int | None = None  # the samples that the stock trainer would pad together
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepPlan:
+    """One process's part of a step. Counts are in the budget's unit."""
+
+    passes: Sequence[Any]
+    real: int  # what this process's samples hold
+    computed: int  # what its passes hold
+    padded: float | None = None  # what the stock trainer would compute instead, if that is more than `real`
+    supervised: int | None = None  # the step's supervised tokens, if the loss is a mean over those
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pass:
+    """A batch, and for each of its paths: the number in the step, the sample, and the weight of a supervised token."""
+
+    batch: Batch
+    paths: Sequence[TokenPath]
+    weights: np.ndarray
+    numbers: Sequence[int] = ()  # a filler has none
+    samples: Sequence[Sample] = ()
+    note: Any = None  # a loss's own
+
+    @property
+    def prediction_weights(self) -> np.ndarray:
+        predictions, weights = self.batch.predictions, np.repeat(self.weights, [len(path.at) for path in self.paths])
+        return np.bincount(predictions.slots, weights, len(predictions.at))
+
+
+class Costs(Protocol):
+    """What planning needs of a layout."""
+
+    @property
+    def mode(self) -> str: ...
+
+    @property
+    def shares(self) -> bool: ...
+
+    def cost(self, paths: Sequence[TokenPath]) -> int: ...
+
+    def cut(self, paths: Sequence[TokenPath], budget: int, micro_batch: int | None = None) -> list[Cut]: ...
+
+    def group(
+        self, samples: Sequence[Sequence[TokenPath]], budget: int, micro_batch: int | None
+    ) -> list[list[int]]: ...
+
+    def build(self, paths: Sequence[TokenPath], share: bool) -> Batch: ...
+
+
+def plan_step(step: Step, layout: Costs, weights: np.ndarray, *, whole_samples: bool = False) -> StepPlan:
+    """``weights`` has one entry for each sample. A path over the budget gets a pass to itself.
+
+    With ``whole_samples``, a sample's paths share a pass. If they cannot, each gets its own, one after the other.
+    """
+    given = [path for sample in step.samples for path in sample.paths]
+    owners = np.repeat(np.arange(len(step.samples)), [len(sample.paths) for sample in step.samples])
+    # Sharing also leaves out what no prediction depends on, such as each sample's last token.
+    paths = [path.needed() for path in given] if layout.shares else given
+    own, cuts = (_cut_samples if whole_samples else _cut_paths)(step, layout, paths)
+    passes = []
+    for members, share in cuts:
+        chosen, samples = [paths[n] for n in members], [step.samples[owner] for owner in owners[members]]
+        batch = layout.build(chosen, share)
+        passes.append(
+            Pass(batch=batch, paths=chosen, weights=weights[owners[members]], numbers=members, samples=samples)
+        )
+    rows = (step.micro_batch or len(given)) * (len(given) // max(1, len(step.samples)) if whole_samples else 1)
+    return StepPlan(
+        passes=passes,
+        real=sum(len(given[number]) for number in own),
+        computed=sum(one.batch.computed for one in passes),
+        padded=sum(cut.tokens for cut in cut_padded(given, 1 << 62, rows=rows)) / step.processes,
+    )
+
+
+_Cuts = tuple[list[int], list[tuple[list[int], bool]]]
+"""This process's paths; and for each pass, its paths and whether they share prefixes."""
+
+
+def _cut_paths(step: Step, layout: Costs, paths: Sequence[TokenPath]) -> _Cuts:
+    if layout.mode == "off":
+        size = -(-len(paths) // step.processes)
+        own = list(range(len(paths))[step.process * size :][:size])
+    else:
+        own = deal_paths(paths, step.processes, share=layout.shares)[step.process]
+    live = [number for number in own if len(paths[number])]
+    cuts = layout.cut([paths[number] for number in live], step.budget, step.micro_batch)
+    return own, [([live[member] for member in cut.members], cut.share) for cut in cuts]
+
+
+def _cut_samples(step: Step, layout: Costs, paths: Sequence[TokenPath]) -> _Cuts:
+    edges = np.cumsum([0, *(len(sample.paths) for sample in step.samples)]).tolist()
+    numbers = list(map(range, edges, edges[1:]))
+    samples = [[paths[number] for number in span] for span in numbers]
+    costs = [layout.cost(sample) for sample in samples]
+    own = deal_by_cost(costs, step.processes)[step.process]
+    fitting = [index for index in own if costs[index] <= step.budget]
+    groups = layout.group([samples[index] for index in fitting], step.budget, step.micro_batch)
+    cuts = [[number for member in group for number in numbers[fitting[member]]] for group in groups]
+    cuts += [[number] for index in own if costs[index] > step.budget for number in numbers[index]]
+    return [number for index in own for number in numbers[index]], [(cut, layout.shares) for cut in cuts]

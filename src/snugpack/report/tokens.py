@@ -1,0 +1,105 @@
+"""The plan of a text run, for the terminal and as a page."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+from rich.console import Group
+from rich.text import Text
+
+from snugpack.plan.batches import Batch, Padded, build_padded
+from snugpack.plan.sample import TokenPath
+from snugpack.report.page import render
+from snugpack.report.terminal import printable, summary_table
+
+_MOST_SHOWN = 1500  # characters of one stretch of a sample
+_MOST_ROWS = 96  # in the picture of a step
+
+
+class Box(NamedTuple):
+    row: int
+    start: int
+    width: int
+    kind: str  # prompt, supervised or padding
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenReport:
+    name: str
+    summary: dict[str, Any]
+    where: str
+    sample: list[list[tuple[str, bool]]]  # for each path, its text and whether that is supervised
+    lengths: np.ndarray
+    step: Sequence[TokenPath]
+    micro_batch: int
+    passes: Sequence[Batch]
+
+    def screen(self) -> Group:
+        """Brackets mark supervised text as well as colour does, for output that goes to a file."""
+        parts: list[Any] = [Text(printable(f"{self.where}, with supervised tokens in ⟦brackets⟧:"), "bold")]
+        for path in self._sample():
+            parts += [Text.assemble(*((f"⟦{text}⟧", "black on green") if flag else text for text, flag in path)), ""]
+        return Group(*parts, summary_table(self._table()))
+
+    def page(self) -> str:
+        low, high = int(self.lengths.min()), int(self.lengths.max())
+        width = -(-(high - low + 1) // 40)
+        counts = np.bincount((self.lengths - low) // width)
+        batches = [
+            build_padded(self.step[n : n + self.micro_batch]) for n in range(0, len(self.step), self.micro_batch)
+        ]
+        columns = max(batch.tokens.shape[1] for batch in batches)
+        pictures = {"Padded": batches, "Packed": self.passes}
+        return render(
+            "tokens.html",
+            name=self.name,
+            table=self._table(),
+            where=self.where,
+            sample=self._sample(),
+            bars=[(low + n * width, low + (n + 1) * width - 1, int(count)) for n, count in enumerate(counts)],
+            tallest=int(counts.max()),
+            columns=columns,
+            pictures=[
+                (title, sum(batch.tokens.size for batch in passes), len(passes), _boxes(passes, columns))
+                for title, passes in pictures.items()
+            ],
+        )
+
+    def _table(self) -> dict[str, Any]:
+        table = dict(self.summary)
+        computed = table.pop("computed_tokens")
+        for mode, name in ("off", "padded"), ("flat", "flat"), ("tree", "as a tree"):
+            saving = f" ({computed['off'] / max(1, computed[mode]):.2f}x fewer)" if mode != "off" else ""
+            table[f"computed {name}"] = f"{computed[mode]:,} tokens an epoch{saving}"
+        return table
+
+    def _sample(self) -> list[list[tuple[str, bool]]]:
+        def shown(text: str) -> str:
+            half, hidden = _MOST_SHOWN // 2, len(text) - _MOST_SHOWN
+            return printable(text if hidden <= 0 else f"{text[:half]} … {hidden:,} more characters … {text[-half:]}")
+
+        return [[(shown(text), flag) for text, flag in path] for path in self.sample]
+
+
+def _boxes(passes: Sequence[Batch], columns: int) -> list[Box]:
+    """A padded pass has a row for each sample; a forest wraps at ``columns``. An empty row follows each pass."""
+    boxes, top = [], 0
+    for batch in passes:
+        kinds = np.full(batch.tokens.size, "prompt", dtype=object)
+        kinds[batch.predictions.at] = "supervised"
+        width = columns
+        if isinstance(batch, Padded):
+            width = batch.tokens.shape[1]
+            kinds[(np.arange(width) >= batch.lengths[:, None]).ravel()] = "padding"
+        for start in range(0, len(kinds), width):
+            place = 0
+            for kind, group in groupby(kinds[start : start + width]):
+                boxes.append(Box(top, place, size := len(list(group)), kind))
+                place += size
+            top += 1
+            if top >= _MOST_ROWS:
+                return boxes
+        top += 1
+    return boxes

@@ -1,0 +1,107 @@
+"""The tokenizer and the data sets of a task on tokens."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, TrainingArguments
+
+from snugpack import models
+from snugpack.data.causal_reading import CausalReading
+from snugpack.data.chat.template import ensure_template
+from snugpack.data.encoder_reading import EncoderReading
+from snugpack.data.reading import Stream
+from snugpack.data.store import Store
+from snugpack.data.tokens import ExampleTokenizer
+from snugpack.errors import SnugpackError
+from snugpack.notices import say_once
+from snugpack.settings.data import Data
+from snugpack.settings.recipe import Recipe
+from snugpack.trainer.order import order_seed
+
+PROMPT_STYLE = "snugpack_prompt"
+"""The entry of a saved ``tokenizer_config.json`` that tells ``snugpack generate`` how prompts were trained."""
+
+
+@dataclass(frozen=True)
+class Datasets:
+    tokenizer: Any
+    train: Any  # a Store, or a Stream
+    eval: Any
+    facts: dict[str, Any]
+
+
+def open_model(recipe: Recipe, *, causal: bool = True) -> tuple[Any, ExampleTokenizer, Data]:
+    """The model's configuration and tokenizer, and ``data.*`` with the model's limit filled in."""
+    config, data = models.load_config(recipe.model), recipe.data
+    two_sided = getattr(config, "is_encoder_decoder", False)
+    if not causal and (
+        two_sided or not (type(config) in MODEL_FOR_MASKED_LM_MAPPING or recipe.model.trust_remote_code)
+    ):
+        raise SnugpackError(
+            f"task={recipe.task} trains an encoder, such as distilbert/distilbert-base-uncased. "
+            f"{recipe.model.name} is not one."
+        )
+    if two_sided:
+        raise SnugpackError(f"{recipe.model.name} is an encoder-decoder, which snugpack does not train.")
+    tokenizer = models.load_tokenizer(recipe.model) if models.has_tokenizer(recipe.model) else None
+    limit = models.length_limit(config, tokenizer)
+    # RoBERTa and its kin, whose padding token is 1, keep two of their positions for themselves.
+    if limit and not causal and getattr(config, "pad_token_id", None) == 1:
+        limit -= 0 if tokenizer is not None and tokenizer.model_max_length == limit else 2
+    if limit and data.max_length and data.max_length > limit:
+        over = f"data.max_length={data.max_length} is over the {limit:,} tokens that the model was made for."
+        if not causal or not getattr(config.get_text_config(), "rope_parameters", None):  # a table simply ends
+            raise SnugpackError(over)
+        say_once(over)
+    vocabulary = config.get_text_config().vocab_size
+    return config, ExampleTokenizer(tokenizer, vocabulary), replace(data, max_length=data.max_length or limit)
+
+
+def causal_datasets(recipe: Recipe, args: TrainingArguments, *, pairs: bool = False) -> Datasets:
+    """Read, check and tokenise the data. No weights are loaded."""
+    _require_data(recipe)
+    _, tokenizer, data = open_model(recipe)
+    reading = CausalReading(data, tokenizer, pairs=pairs)
+    held = [CausalReading(data, tokenizer, "eval", pairs=pairs).store()] if data.eval else []
+    if data.streaming:
+        if args.max_steps < 1 or data.eval_share:
+            raise SnugpackError("A stream has no known length: set training.max_steps, and data.eval to evaluate.")
+        sets = Datasets(tokenizer.stock, Stream(reading), next(iter(held), None), reading.facts())
+    else:
+        train = reading.store()
+        if not train.totals()["supervised_tokens"]:
+            raise SnugpackError(f"{data.train} has no supervised token, so there is nothing to learn.")
+        sets = with_held_out(recipe, args, tokenizer.stock, [train, *held])
+    if sets.facts["chat"]:
+        ensure_template(sets.tokenizer)  # rows from the cache have not done so
+    if sets.tokenizer is not None:
+        sets.tokenizer.init_kwargs[PROMPT_STYLE] = {"format": 1, "chat": sets.facts["chat"]}
+    return sets
+
+
+def open_encoder(recipe: Recipe) -> tuple[Any, ExampleTokenizer, Data]:
+    _require_data(recipe)
+    if recipe.data.streaming:
+        raise SnugpackError(f"task={recipe.task} does not stream; it maps its tokens from disk. Remove data.streaming.")
+    return open_model(recipe, causal=False)
+
+
+def encoder_stores(data: Data, tokenizer: ExampleTokenizer, *, labelled: bool) -> list[Store]:
+    """The samples of ``data.train``, and of ``data.eval`` if there is one. Each knows its ``number`` in its file."""
+    splits = ["train", "eval"] if data.eval else ["train"]
+    stores = [EncoderReading(data, tokenizer, split, labelled=labelled).store() for split in splits]
+    for store in stores:
+        store.extras["number"] = np.arange(len(store))
+    return stores
+
+
+def with_held_out(recipe: Recipe, args: TrainingArguments, tokenizer: Any, stores: list[Store]) -> Datasets:
+    share = recipe.data.eval_share
+    train, *held = stores[0].hold_out(share, order_seed(args)) if share else stores
+    return Datasets(tokenizer, train, next(iter(held), None), train.facts)
+
+
+def _require_data(recipe: Recipe) -> None:
+    if not recipe.data.train:
+        raise SnugpackError("Name the data, as in data.train=rows.jsonl.")
