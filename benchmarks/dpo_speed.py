@@ -37,17 +37,23 @@ class Tokenised(trl.DPOTrainer):
         return dataset
 
 
-def peer(pairs: list[list[Row]], layers: int, micro_batch: int) -> Any:
+def preference_rows(pairs: list[list[Row]]) -> Any:
     rows = []
     for good, bad in pairs:
         prompt = good["labels"].count(-100)
         answers = {"chosen_ids": good["input_ids"][prompt:], "rejected_ids": bad["input_ids"][prompt:]}
         rows.append({"prompt_ids": good["input_ids"][:prompt], **answers})
+    return datasets.Dataset.from_list(rows)
+
+
+def peer(pairs: list[list[Row]], layers: int, micro_batch: int) -> Any:
     options = {"precompute_ref_log_probs": True, "max_length": None, "gradient_checkpointing": False}
     args = harness.arguments(STEP, micro_batch, trl.DPOConfig, learning_rate=1e-6, **options)
-    dataset = datasets.Dataset.from_list(rows)
     return Tokenised(
-        harness.smol_shape(layers), args=args, train_dataset=dataset, processing_class=harness.smol_tokenizer()
+        harness.smol_shape(layers),
+        args=args,
+        train_dataset=preference_rows(pairs),
+        processing_class=harness.smol_tokenizer(),
     )
 
 

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -127,7 +128,7 @@ class _Clock(transformers.TrainerCallback):
         self.times.append(time.perf_counter())
 
 
-def timed(make: Callable[[], transformers.Trainer]) -> Result:
+def timed(make: Callable[[], transformers.Trainer], under: Callable[[Any], Any] = nullcontext) -> Result:
     """Peak memory is the GPU's, or else how far the process grew, model and optimiser included."""
     before = psutil.Process().memory_info().rss
     trainer, clock = make(), _Clock()
@@ -135,7 +136,8 @@ def timed(make: Callable[[], transformers.Trainer]) -> Result:
     trainer.add_callback(clock)
     if on_gpu := trainer.args.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
-    trainer.train()
+    with under(trainer):
+        trainer.train()
     peak = torch.cuda.max_memory_allocated() if on_gpu else peak_resident() - before
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     return Result(clock.times[-1] - clock.times[0], losses, peak)
@@ -157,10 +159,10 @@ def isolated(work: Callable[[], T]) -> T:
     return result
 
 
-def check_same_losses(results: dict[str, Result], tolerance: float = 1e-4) -> None:
+def check_same_losses(results: dict[str, Result], tolerance: float = 1e-4, zero: float = 0) -> None:
     first, *others = results.items()
     for name, result in others:
-        if not np.allclose(result.losses, first[1].losses, rtol=tolerance, atol=0):
+        if not np.allclose(result.losses, first[1].losses, rtol=tolerance, atol=zero):
             raise SystemExit(f"{name} and {first[0]} made different runs: {result.losses} and {first[1].losses}")
 
 

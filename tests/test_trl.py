@@ -5,7 +5,7 @@ import trl
 import snugpack
 from snugpack import Packing
 from tests.packed.trl_runs import ROWS, trl_trainer
-from tests.trainer.runs import assert_same_history, history, trained
+from tests.trainer.runs import assert_same_history, history
 
 CHATS = [
     {"messages": [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row["completion"]}]}
@@ -13,9 +13,13 @@ CHATS = [
 ]
 
 
-def both(tmp_path, packing=None, **settings):
-    ours = {"sft": snugpack.trl.SFTTrainer, "options": {**settings.get("options", {}), "packing": packing}}
-    return trl_trainer("sft", tmp_path, **settings), trl_trainer("sft", tmp_path, **{**settings, **ours})
+def both(tmp_path, names=("loss", "grad_norm", "epoch"), options=None, **settings):
+    """The histories of our trainer and of TRL's."""
+    arms = (snugpack.trl.SFTTrainer, {"packing": Packing(budget=50)}), (trl.SFTTrainer, {})
+    for kind, own in arms:
+        trainer = trl_trainer("sft", tmp_path, sft=kind, options={**(options or {}), **own}, **settings)
+        trainer.train()
+        yield history(trainer, names)
 
 
 @pytest.mark.parametrize(
@@ -31,29 +35,20 @@ def both(tmp_path, packing=None, **settings):
     ids=lambda settings: " ".join(settings),
 )
 def test_whole_steps_make_trls_run(tmp_path, settings, caplog):
-    stock = trl_trainer("sft", tmp_path, **settings)
-    ours = trl_trainer(
-        "sft", tmp_path, sft=snugpack.trl.SFTTrainer, options={"packing": Packing(budget=50)}, **settings
-    )
-    assert isinstance(ours, trl.SFTTrainer)
-    assert_same_history(trained(ours), trained(stock))
+    assert_same_history(*both(tmp_path, **settings))
     assert "snugpack.packed" not in caplog.text
 
 
 def test_trls_metrics_and_evaluation_are_logged(tmp_path):
     options = {"eval_dataset": datasets.Dataset.from_list(ROWS[:8])}
     settings = {"gradient_accumulation_steps": 1, "eval_strategy": "steps", "max_steps": 6, "learning_rate": 2e-2}
-    trainers = both(tmp_path, options=options, optim="sgd", **settings)
-    for trainer in trainers:
-        trainer.train()
     names = ["loss", "entropy", "mean_token_accuracy", "num_tokens"]
-    expected, actual = (history(trainer, [*names, *(f"eval_{name}" for name in names)]) for trainer in trainers)
-    assert_same_history(actual, expected)
+    assert_same_history(
+        *both(tmp_path, [*names, *(f"eval_{name}" for name in names)], options, optim="sgd", **settings)
+    )
 
 
 @pytest.mark.parametrize("settings", [{"loss_type": "dft"}, {"neftune_noise_alpha": 5}], ids=str)
 def test_a_loss_that_needs_micro_batches_goes_through_packed(tmp_path, settings, caplog):
-    stock, ours = both(tmp_path, **settings)
-    expected = trained(stock)
-    assert_same_history(trained(ours), expected)
+    assert_same_history(*both(tmp_path, **settings))
     assert caplog.text.count("goes through snugpack.packed") == 1 and next(iter(settings)) in caplog.text

@@ -173,12 +173,20 @@ def test_scoring_without_gradients_packs_and_its_unasked_cache_is_the_stock_one(
     assert (savings.packed_calls, savings.cached_calls) == (1, 1)
 
 
-def test_generation_is_untouched():
-    model, batch = tiny_model().eval(), padded(side="left")
-    expected = model.generate(**batch, max_new_tokens=4, do_sample=False)
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "lfm2"])
+def test_generation_gives_the_same_answers_and_reads_a_repeated_prompt_once(name):
+    model, batch, rows = tiny_model(name).eval(), padded(random_rows(3), side="left"), []
+
+    def answers():
+        torch.manual_seed(0)
+        return model.generate(**batch, max_new_tokens=6, min_new_tokens=6, do_sample=True, num_return_sequences=4)
+
+    expected = answers()
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
     with snugpack.packed(model) as savings:
-        assert torch.equal(model.generate(**batch, max_new_tokens=4, do_sample=False), expected)
-    assert (savings.calls, savings.cached_calls) == (0, 4)
+        assert torch.equal(answers(), expected)
+    assert (savings.calls, savings.cached_calls) == (0, 6)
+    assert rows == [12 if name == "lfm2" else 3] + [12] * 5
 
 
 def test_a_batch_with_nothing_to_gain_takes_the_stock_path_in_silence(caplog):
@@ -188,7 +196,7 @@ def test_a_batch_with_nothing_to_gain_takes_the_stock_path_in_silence(caplog):
     assert [message.split(":")[0] for message in caplog.messages] == ["snugpack.packed saved 0% of the work"]
 
 
-def doubled_embeddings(model):
+def mixed_embeddings(model):
     model.get_input_embeddings().register_forward_hook(lambda module, args, output: output + output.mean(1, True))
     return model
 
@@ -200,7 +208,7 @@ def doubled_embeddings(model):
         (tiny_model, {"position_ids": torch.arange(24)[None] % 12}, "several samples"),
         (tiny_model, {"some_bias": torch.zeros(1)}, "the argument some_bias"),
         (tiny_model, {"labels": torch.full((8, 24), 5)}, "predicted from padding"),
-        (lambda: doubled_embeddings(tiny_model()), {}, "crosses"),
+        (lambda: mixed_embeddings(tiny_model()), {}, "differ from the stock ones"),
     ],
 )
 def test_a_call_that_cannot_be_served_takes_the_stock_path_and_says_why_once(make, arguments, reason, caplog):

@@ -12,11 +12,11 @@ from tests.packed.trl_runs import trl_trainer
 from tests.trainer.runs import arguments, assert_same_history, padding_collator, stock_trainer, trained
 
 
-def assert_same_run(make):
+def assert_same_run(make, **comparison):
     expected, trainer = trained(make()), make()
     before = set(vars(trainer))
     with snugpack.packed(trainer) as savings:
-        assert_same_history(trained(trainer), expected)
+        assert_same_history(trained(trainer), expected, **comparison)
     assert "compute_loss" not in set(vars(trainer)) - before
     return savings
 
@@ -28,7 +28,8 @@ def test_an_unmodified_trl_trainer_makes_its_own_run(name, lora, tmp_path, caplo
     monkeypatch.setattr(
         Support, "run", lambda self, *args: backbones.update([args[0]] * (len(args) > 5)) or run(self, *args)
     )
-    savings = assert_same_run(lambda: trl_trainer(name, tmp_path, lora, gradient_checkpointing=lora))
+    zero = {"zero": 1e-6} if name == "grpo" else {}  # its advantages add up to 0, so its loss is only rounding
+    savings = assert_same_run(lambda: trl_trainer(name, tmp_path, lora, gradient_checkpointing=lora), **zero)
     assert savings.computed < 0.8 * savings.padded and "stock path" not in caplog.text
     assert len(backbones) == 1 + (name in ("grpo", "distillation") or (name in ("dpo", "kto") and not lora))
 

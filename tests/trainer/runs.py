@@ -52,6 +52,6 @@ def trained(trainer, **options):
     return history(trainer)
 
 
-def assert_same_history(actual, expected):
+def assert_same_history(actual, expected, zero=1e-12):
     assert expected and [list(entry[:2]) for entry in actual] == [list(entry[:2]) for entry in expected]
-    assert [entry[2] for entry in actual] == pytest.approx([entry[2] for entry in expected], rel=1e-4)
+    assert [entry[2] for entry in actual] == pytest.approx([entry[2] for entry in expected], rel=1e-4, abs=zero)

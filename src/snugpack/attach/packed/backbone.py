@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from snugpack.attach.model import OWN_CALL, device_of, hook_owners
 from snugpack.attach.packed.cache import with_lazy_cache
 from snugpack.attach.packed.call import PaddedCall, uses_cache
+from snugpack.attach.packed.prefill import prefill_once
 from snugpack.attach.packed.support import Support, probe_support
 from snugpack.attach.trial import has_dropout
 from snugpack.attention.rule import Unpackable
@@ -37,7 +38,9 @@ class Savings:
     cached_calls: int = 0
 
     def report(self) -> str:
-        cached = f" {self.cached_calls:,} calls with a cache ran as they were." * bool(self.cached_calls)
+        cached = f" {self.cached_calls:,} calls with a cache, as in generation, are not counted." * bool(
+            self.cached_calls
+        )
         if not self.calls:
             return f"snugpack.packed saved no work, since no model was called on a batch.{cached}"
         return (
@@ -115,7 +118,7 @@ class PackedBackbone:
         arguments = dict(zip(list(self._signature.parameters)[1:], args, strict=False)) | kwargs
         if uses_cache(arguments):
             savings.cached_calls += 1
-            return stock()
+            return prefill_once(self.module, self.stock, arguments) or stock()
         output, real, computed = None, None, None
         with notice_scope(self.said):
             try:
