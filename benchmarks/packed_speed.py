@@ -1,6 +1,6 @@
 """TRL's trainers on a CPU, with and without snugpack, on the same steps at 8 rows a micro-batch.
 
-python -m benchmarks.packed_speed [--layers 2] [--repeats 3] [CASE ...]
+python -m benchmarks.packed_speed [--layers 2] [--steps 3] [--repeats 3] [CASE ...]
 """
 
 import argparse
@@ -23,7 +23,6 @@ from benchmarks import harness
 from benchmarks.dpo_speed import Tokenised, preference_rows
 from benchmarks.harness import Result, Row, judge
 
-STEPS = 3  # timed, after one to warm up
 Arm = tuple[Callable[[], Any], Callable[[Any], Any]]  # makes a trainer; is the context that it trains in
 
 
@@ -52,13 +51,13 @@ def dpo(pairs: list[list[Row]], layers: int) -> dict[str, Arm]:
     return with_and_without(make)
 
 
-def dpo_math(layers: int) -> dict[str, Arm]:
-    return dpo(drawn("math-preferences.jsonl", 8 * (STEPS + 1), layers, pairs=True), layers)
+def dpo_math(layers: int, steps: int) -> dict[str, Arm]:
+    return dpo(drawn("math-preferences.jsonl", 8 * (steps + 1), layers, pairs=True), layers)
 
 
-def dpo_dialogue(layers: int) -> dict[str, Arm]:
+def dpo_dialogue(layers: int, steps: int) -> dict[str, Arm]:
     """The rejected answer is another row's."""
-    rows = [row for (row,) in drawn("dialogue-state.jsonl", 8 * (STEPS + 1), layers)]
+    rows = [row for (row,) in drawn("dialogue-state.jsonl", 8 * (steps + 1), layers)]
     pairs = []
     for row, other in zip(rows, rows[1:] + rows[:1], strict=True):
         prompt, answer = row["labels"].count(-100), [label for label in other["labels"] if label >= 0]
@@ -66,7 +65,7 @@ def dpo_dialogue(layers: int) -> dict[str, Arm]:
     return dpo(pairs, layers)
 
 
-def grpo(layers: int) -> dict[str, Arm]:
+def grpo(layers: int, steps: int) -> dict[str, Arm]:
     """A step is 2 prompts with 8 answers of 32 tokens each. The tokenizer is trained anew for the cut vocabulary."""
     lines = harness.data_file("dialogue-state.jsonl").read_text(encoding="utf-8").splitlines()
     prompts = [json.loads(lines[n])["prompt"] for n in np.random.default_rng(0).permutation(len(lines))]
@@ -74,7 +73,7 @@ def grpo(layers: int) -> dict[str, Arm]:
     if layers < harness.LAYERS:
         tokenizer = tokenizer.train_new_from_iterator(prompts, harness.vocabulary(layers), show_progress=False)
     tokenizer.pad_token = tokenizer.eos_token
-    rows = datasets.Dataset.from_dict({"prompt": prompts[: 2 * (STEPS + 1)]})
+    rows = datasets.Dataset.from_dict({"prompt": prompts[: 2 * (steps + 1)]})
 
     def length(completions: list[str], **_: Any) -> list[float]:
         return [float(len(text)) for text in completions]
@@ -93,9 +92,9 @@ def sft_trainer(kind: Any, rows: list[Row], layers: int, step: int, micro_batch:
     return kind(harness.smol_shape(layers), args, train_dataset=dataset, processing_class=harness.smol_tokenizer())
 
 
-def sft(layers: int) -> dict[str, Arm]:
+def sft(layers: int, steps: int) -> dict[str, Arm]:
     """Steps of 32. TRL may take smaller micro-batches, and flatten them."""
-    rows = [row for (row,) in drawn("dialogue-state.jsonl", 32 * STEPS, layers)]
+    rows = [row for (row,) in drawn("dialogue-state.jsonl", 32 * steps, layers)]
     print(f"  token ratio {harness.token_ratio([rows[n : n + 32] for n in range(0, len(rows), 32)]):.2f}")
     rows = [{"input_ids": row["input_ids"][:8], "labels": row["input_ids"][:8]} for row in rows[:32]] + rows
     peer = partial(partial, sft_trainer, trl.SFTTrainer, rows, layers, 32)
@@ -105,9 +104,9 @@ def sft(layers: int) -> dict[str, Arm]:
     return {name: (make, nullcontext) for name, make in arms.items()}
 
 
-def nothing(layers: int) -> dict[str, Arm]:
+def nothing(layers: int, steps: int) -> dict[str, Arm]:
     """Random rows of one length."""
-    tokens = np.random.default_rng(0).integers(1, harness.vocabulary(layers), (8 * (3 * STEPS + 1), 128)).tolist()
+    tokens = np.random.default_rng(0).integers(1, harness.vocabulary(layers), (8 * (3 * steps + 1), 128)).tolist()
     rows = [{"input_ids": row, "labels": row} for row in tokens]
     return with_and_without(partial(sft_trainer, trl.SFTTrainer, rows, layers, 8, 8))
 
@@ -115,10 +114,10 @@ def nothing(layers: int) -> dict[str, Arm]:
 CASES = {dpo_math: 1.6, dpo_dialogue: 1.8, grpo: 2.0, sft: 1.3, nothing: 0.97}
 
 
-def race(case: Any, layers: int, repeats: int) -> bool:
+def race(case: Any, layers: int, steps: int, repeats: int) -> bool:
     """Arms take turns, and each counts with its median."""
     print(f"{case.__name__}:", flush=True)
-    arms = case(layers)
+    arms = case(layers, steps)
     runs: dict[str, list[Result]] = {name: [] for name in arms}
     for _ in range(repeats):
         for name, arm in arms.items():
@@ -138,12 +137,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(names), help=f"any of {', '.join(names)}")
     parser.add_argument("--layers", type=int, default=2, help="30 is the whole of SmolLM2-135M")
+    parser.add_argument("--steps", type=int, default=3, help="timed, after one to warm up")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     datasets.disable_progress_bars()
     warnings.simplefilter("ignore", FutureWarning)
-    outcomes = [race(names[name], options.layers, options.repeats) for name in options.cases]
+    outcomes = [race(names[name], options.layers, options.steps, options.repeats) for name in options.cases]
     sys.exit(not all(outcomes))
 
 
