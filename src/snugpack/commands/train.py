@@ -12,6 +12,7 @@ from typing import Any
 from accelerate.utils import broadcast_object_list, gather_object, patch_environment
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainerControl, set_seed
 
+from snugpack import models
 from snugpack.errors import SnugpackError
 from snugpack.notices import logger, notice_scope
 from snugpack.report.progress import TrainingProgress
@@ -42,6 +43,7 @@ def _run(recipe: Recipe) -> dict[str, Any]:
     args = training_arguments(recipe, task.defaults(recipe))
     folder, checkpoint = broadcast_object_list([starting_point(recipe)])[0]
     args.output_dir, new = str(folder), not is_used(folder)
+    args.resume_from_checkpoint = checkpoint  # the model has to be built as the checkpoint's was
     set_seed(args.seed)  # for weights that start at random
     job = task.job(recipe, args)
     if job.eval is None and args.eval_strategy != "no":
@@ -97,6 +99,7 @@ def _trainer(recipe: Recipe, job: Job, args: Any, callbacks: list[TrainerCallbac
         if isinstance(error, RuntimeError) and "install" not in str(error):
             raise
         raise SnugpackError(" ".join(str(error).split())) from None
+    models.convert_on_load(trainer)
     trainer.remove_callback(PrinterCallback)
     trainer.remove_callback(ProgressCallback)
     return trainer

@@ -10,7 +10,7 @@ from snugpack.errors import SnugpackError
 class Lora:
     rank: int = 0  # 0 trains all weights
     alpha: float | None = None  # twice the rank
-    targets: list[str] | None = None  # every linear layer but the head
+    targets: list[str] | None = None  # every linear layer of the language model but the head
     merge: bool = False
 
     def __post_init__(self) -> None:

@@ -1,0 +1,124 @@
+"""Which layers a new LoRA adapts."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snugpack.errors import SnugpackError, nearest
+from snugpack.models.multimodal import in_towers, language_model, towers
+from snugpack.notices import say_once
+from snugpack.settings.model import Lora
+
+_HALVES, _FUSED = ("gate_proj", "up_proj"), "gate_up_proj"
+
+
+def add_lora(model: Any, lora: Lora, *, adapt_towers: bool = False, **options: Any) -> Any:
+    """``options`` go to PEFT's ``LoraConfig``. A model that already has an adapter keeps it."""
+    if not lora.rank or hasattr(model, "peft_config"):
+        return model
+    from peft import LoraConfig, get_peft_model
+
+    options.setdefault("task_type", "CAUSAL_LM" if model.can_generate() else None)
+    alpha = 2 * lora.rank if lora.alpha is None else lora.alpha
+    frozen = [] if adapt_towers else towers(model)
+    layers = {name: layer for name, layer in model.named_modules() if not in_towers(name, frozen)}
+    experts = _fused_experts(layers)
+    text = model.get_submodule(language_model(model)) if frozen else model
+    unfit = [name for name, layer in layers.items() if not _takes_lora(text, name, layer)]
+    if lora.targets:
+        options |= _named_targets(lora, alpha, list(layers), experts, unfit)
+    else:
+        options["target_modules"] = "all-linear"
+        if unfit:
+            say_once(f"PEFT cannot adapt {_kinds(unfit)} in this model, so those layers stay frozen.")
+    config = LoraConfig(r=lora.rank, lora_alpha=alpha, exclude_modules=exclusion(frozen, unfit), **options)
+    try:
+        adapted = get_peft_model(model, config)
+    except ValueError as error:
+        raise SnugpackError(f"model.lora.targets: {str(error).splitlines()[0]}") from None
+    if left := [name for name in experts if name not in adapted.targeted_parameter_names]:
+        stacked = [name for name in left if len(_shape(experts[name])) == 3]
+        advice = f" To adapt them, name {_kinds(stacked)} in model.lora.targets, beside the other layers."
+        say_once(f"The fused experts ({_kinds(left)}) get no adapter and stay frozen.{advice if stacked else ''}")
+    return adapted
+
+
+def exclusion(branches: list[str], layers: Iterable[str] = ()) -> str | None:
+    """PEFT's ``exclude_modules``. It is saved with the adapter, whose ``q_proj`` would otherwise match in a tower."""
+    patterns = [rf"{re.escape(name)}(\..*)?" for name in branches] + [rf"(.*\.)?{re.escape(name)}" for name in layers]
+    return "|".join(patterns) or None
+
+
+def _named_targets(
+    lora: Lora, alpha: float, layers: list[str], experts: dict[str, Tensor], unfit: list[str]
+) -> dict[str, Any]:
+    """A name that no layer has may mean fused experts, which PEFT reaches as parameters."""
+    targets = lora.targets or []
+    stacked = [name for name, weight in experts.items() if len(_shape(weight)) == 3]
+    modules, parameters, doubled = [], set(), set()
+    for target in targets:
+        stem, dot, leaf = target.rpartition(".")
+        if matches := _matching(target, layers):
+            if set(matches) <= set(unfit):
+                raise SnugpackError(f"model.lora.targets: PEFT cannot adapt {target} in this model. Remove it.")
+            modules.append(target)
+        elif matches := _matching(target, stacked):
+            parameters.update(matches)
+        elif leaf in _HALVES and (matches := _matching(stem + dot + _FUSED, stacked)):
+            if not all(stem + dot + half in targets for half in _HALVES):
+                raise SnugpackError(f"model.lora.targets: the experts fuse {' and '.join(_HALVES)}. Name both.")
+            doubled.update(matches)
+        else:
+            hint = nearest(target, {name.rpartition(".")[2] for name in (*layers, *stacked)})
+            raise SnugpackError(f"model.lora.targets: the language model has no layer called {target}.{hint}")
+    # Two layers in one tensor get the rank of both, at the same scale, as in PEFT's own conversion.
+    return {
+        "target_modules": modules,
+        "target_parameters": sorted(parameters | doubled) or None,
+        "rank_pattern": dict.fromkeys(sorted(doubled), 2 * lora.rank),
+        "alpha_pattern": dict.fromkeys(sorted(doubled), 2 * alpha),
+    }
+
+
+def _takes_lora(model: Any, name: str, layer: nn.Module) -> bool:
+    """False for a linear layer that PEFT refuses, or that is no plain product, such as a router."""
+    from peft import LoraConfig
+    from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
+
+    if not isinstance(layer, nn.Linear):
+        return True
+    try:
+        _check_lora_target_modules_mamba(LoraConfig(), model, name.rpartition(".")[2])
+        if not type(layer).forward.__module__.startswith("transformers.models."):
+            return True
+        weights = {key: torch.empty(_shape(one), device="meta") for key, one in layer.named_parameters()}
+        weights |= {key: one.to("meta") for key, one in layer.named_buffers()}
+        output = torch.func.functional_call(layer, weights, torch.empty(1, layer.in_features, device="meta"))
+    except (ValueError, RuntimeError, TypeError):
+        return False
+    return isinstance(output, Tensor) and output.shape == (1, layer.out_features)
+
+
+def _fused_experts(layers: dict[str, nn.Module]) -> dict[str, Tensor]:
+    return {
+        f"{name}.{key}": weight
+        for name, layer in layers.items()
+        if "Expert" in type(layer).__name__ or name.endswith(".experts")
+        for key, weight in layer.named_parameters(recurse=False)
+        if len(_shape(weight)) > 1 and "bias" not in key
+    }
+
+
+def _shape(weight: Tensor) -> tuple[int, ...]:
+    return getattr(weight, "ds_shape", weight.shape)  # ZeRO-3 leaves an empty tensor in a weight's place
+
+
+def _matching(target: str, names: list[str]) -> list[str]:
+    return [name for name in names if f".{name}".endswith(f".{target}")]
+
+
+def _kinds(names: list[str]) -> str:
+    return ",".join(dict.fromkeys(".".join(name.split(".")[-2:]) for name in names))

@@ -1,0 +1,76 @@
+"""Where a model's files are: in a folder, on the hub, or behind an adapter."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+from snugpack.errors import SnugpackError
+from snugpack.settings.model import Model
+
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+
+def given_name(settings: Model) -> str:
+    if not settings.name:
+        raise SnugpackError("Name a model, as in model.name=HuggingFaceTB/SmolLM2-135M.")
+    return os.path.expanduser(settings.name)
+
+
+def is_adapter(settings: Model) -> bool:
+    return Path(given_name(settings), ADAPTER_CONFIG).exists()
+
+
+def base_name(settings: Model) -> str:
+    name = given_name(settings)
+    if is_adapter(settings):
+        return json.loads(Path(name, ADAPTER_CONFIG).read_text())["base_model_name_or_path"]
+    # An adapter records this name, and has to find its base from any folder.
+    return os.path.abspath(name) if os.path.exists(name) else name
+
+
+def hub_options(settings: Model) -> dict[str, Any]:
+    return {"cache_dir": settings.cache_dir, "trust_remote_code": settings.trust_remote_code}
+
+
+def base_file(settings: Model, name: str) -> Path | None:
+    """A file of the base model, if it has one of that name."""
+    with explained(settings):
+        found = cached_file(
+            base_name(settings), name, cache_dir=settings.cache_dir, _raise_exceptions_for_missing_entries=False
+        )
+    return Path(found) if found else None
+
+
+def tensor_names(path: Path) -> list[str]:
+    """Empty if there is no such file."""
+    if not path.exists():
+        return []
+    with safe_open(path, "pt") as stored:
+        return list(stored.keys())
+
+
+def weight_files(folder: Path) -> dict[str, Path]:
+    """The file that holds each tensor of a saved model. Empty for an adapter."""
+    single, index = folder / SAFE_WEIGHTS_NAME, folder / SAFE_WEIGHTS_INDEX_NAME
+    if single.exists() or not index.exists():
+        return dict.fromkeys(tensor_names(single), single)
+    return {name: folder / file for name, file in json.loads(index.read_text())["weight_map"].items()}
+
+
+@contextmanager
+def explained(settings: Model) -> Iterator[None]:
+    try:
+        yield
+    except SnugpackError:
+        raise
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        if "trust_remote_code" in str(error):
+            reason = "it comes with code of its own. Set model.trust_remote_code=true if you trust it."
+        raise SnugpackError(f"Cannot load model.name={settings.name}: {reason}") from None
