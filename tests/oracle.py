@@ -22,6 +22,7 @@ _MIXED = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attent
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _SEQ2SEQ = {"decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 48, "dropout": 0.0}
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 8}
 _BERT = {"is_decoder": True, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 
 PACKED = {
@@ -54,10 +55,11 @@ PACKED = {
     "smollm3": {"no_rope_layers": [1, 0]},
     "phi": {},
     "falcon": {},
+    "stablelm": {},
     "bert": _BERT,
     "roberta": {**_BERT, "pad_token_id": 1},
 }
-PADDED = {
+ROWS = {
     "mamba": {"state_size": 4},
     "qwen3_next": {
         **_EXPERTS,
@@ -73,12 +75,18 @@ PADDED = {
     "bloom": {},
     "bart": _SEQ2SEQ,
     "pegasus": _SEQ2SEQ,
+    "granitemoehybrid": {
+        **_LOCAL_EXPERTS,
+        **_MAMBA,
+        "layer_types": ["mamba", "attention"],
+        "shared_intermediate_size": 16,
+    },
 }
 
 
 def tiny_model(name="llama", *, seed=0, spread=0.15, attention="eager", **changes):
     """Weights are far larger than at initialisation, so that a wrong mask or position shows."""
-    config = AutoConfig.for_model(name, **{**_SIZES, **{**PACKED, **PADDED}.get(name, {}), **changes})
+    config = AutoConfig.for_model(name, **{**_SIZES, **{**PACKED, **ROWS}.get(name, {}), **changes})
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config, attn_implementation=attention)
     with torch.no_grad():

@@ -14,7 +14,7 @@ import transformers
 
 from snugpack.recipe import read_recipe
 from snugpack.settings.recipe import Recipe
-from tests.oracle import PACKED, PADDED
+from tests.oracle import PACKED, ROWS
 from tests.words import command
 
 ROOT = Path(__file__).parents[1]
@@ -84,7 +84,7 @@ def test_the_reference_names_every_key():
 
 def test_the_table_of_models_names_every_tested_one():
     text = (ROOT / "docs" / "exactness.md").read_text("utf-8")
-    assert [name for name in (*PACKED, *PADDED) if f"`{name}`" not in text] == []
+    assert [name for name in (*PACKED, *ROWS) if f"`{name}`" not in text] == []
 
 
 def test_links_lead_somewhere():

@@ -13,7 +13,7 @@ from snugpack.attach.probe import probe
 from snugpack.data.padding import pad_rows
 from tests.oracle import (
     PACKED,
-    PADDED,
+    ROWS,
     VOCABULARY,
     awkward_rows,
     distance,
@@ -31,12 +31,12 @@ def assert_same_step(model, rows, packing=Packing()):  # noqa: B008
     assert distance(take_gradient(model), gradient) < 1e-4
 
 
-@pytest.mark.parametrize("name", [*PACKED, *PADDED])
+@pytest.mark.parametrize("name", [*PACKED, *ROWS])
 def test_gradients_equal_those_of_one_sample_at_a_time(name, caplog):
     model = tiny_model(name).train(name != "phimoe")  # its router samples while training
     assert_same_step(model, awkward_rows(), Packing(mode="tree", budget=70))
     assert_same_step(model, awkward_rows(), Packing(mode="flat"))
-    assert caplog.text.count("cannot be packed") == (name in PADDED)
+    assert probe(model).name == ("rows" if name in ROWS else "forest") and "cannot be packed" not in caplog.text
     assert probe_head(model, True).transform is not None
 
 
@@ -76,10 +76,11 @@ def test_a_head_that_is_not_just_scaled_or_capped_is_left_to_the_model():
     assert_same_step(model, awkward_rows())
 
 
+@pytest.mark.parametrize("name", ["llama", "lfm2"])
 @pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "lm_head"]])
-def test_lora_is_exact(targets):
+def test_lora_is_exact(targets, name):
     config = LoraConfig(r=4, target_modules=targets, init_lora_weights=False, task_type="CAUSAL_LM")
-    assert_same_step(get_peft_model(tiny_model(), config), awkward_rows())
+    assert_same_step(get_peft_model(tiny_model(name), config), awkward_rows())
 
 
 def test_a_routers_balancing_loss_is_that_of_the_step_as_one_batch():
@@ -118,7 +119,7 @@ def test_autocast_is_as_close_to_float32_as_the_stock_model_is(dtype):
     assert distance(take_gradient(model) / 64, exact) < 1.5 * distance(stock, exact)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2", "bloom"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "lfm2"])
 @pytest.mark.parametrize("reentrant", [None, False, True])
 def test_logprobs_stay_exact_when_backward_comes_later(name, reentrant, monkeypatch):
     monkeypatch.setattr(head, "chunk_rows", lambda *_: 7)

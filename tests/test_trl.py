@@ -39,9 +39,11 @@ def test_whole_steps_make_trls_run(tmp_path, settings, caplog):
     assert "snugpack.packed" not in caplog.text
 
 
-def test_trls_metrics_and_evaluation_are_logged(tmp_path):
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_trls_metrics_and_evaluation_are_logged(tmp_path, architecture):
     options = {"eval_dataset": datasets.Dataset.from_list(ROWS[:8])}
     settings = {"gradient_accumulation_steps": 1, "eval_strategy": "steps", "max_steps": 6, "learning_rate": 2e-2}
+    settings |= {"architecture": architecture, "completion_only_loss": False}
     names = ["loss", "entropy", "mean_token_accuracy", "num_tokens"]
     assert_same_history(
         *both(tmp_path, [*names, *(f"eval_{name}" for name in names)], options, optim="sgd", **settings)

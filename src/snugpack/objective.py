@@ -13,11 +13,12 @@ from torch import nn
 from snugpack.attach.forest import ForestLayout
 from snugpack.attach.layout import Layout, PaddedLayout
 from snugpack.attach.model import check_ids, device_of, embedding_rows, padding_id, refuse_unsupported, stock_model
+from snugpack.attention.rule import Unpackable
 from snugpack.data.lengths import numbered_rows, row_lengths
 from snugpack.data.samples import Parser
 from snugpack.errors import SnugpackError
 from snugpack.losses.base import Loss, Outcome
-from snugpack.notices import say_once
+from snugpack.notices import logger, say_once
 from snugpack.plan.order import grouped_steps
 from snugpack.plan.planner import Pass, Step, StepPlan, plan_step
 from snugpack.plan.prefixes import sort_keys
@@ -125,11 +126,13 @@ class TokenObjective:
             layout = loss.find_layout(model)
         if layout.obstacle and loss.needs_views:
             raise SnugpackError(f"This task has to mask attention, and {name}'s cannot be: {layout.obstacle}.")
-        if layout.obstacle:
+        if layout.obstacle and not layout.packs:
+            passes = "length-sorted padded passes" if layout.name == "padded" else "passes of one sample"
             say_once(
-                f"{name} cannot be packed: {layout.obstacle}. "
-                "It trains in length-sorted padded passes instead, with the same result."
+                f"{name} cannot be packed: {layout.obstacle}. It trains in {passes} instead, with the same result."
             )
+        else:
+            logger.info(f"Layout: {layout.name}{f', since {layout.obstacle}' if layout.obstacle else ''}.")
         device = device_of(model).type
         self.layout = replace(layout, mode=self.packing.mode, device=device, every_token=loss.every_token)
         self._vocabulary = embedding_rows(model)
@@ -151,7 +154,7 @@ class TokenObjective:
         for index, sample in enumerate(step.samples):
             if budget is not None and (longest := max(map(len, sample.paths))) > budget:
                 raise SnugpackError(f"Sample {index} has {longest:,} tokens, over packing.budget={budget}. Raise it.")
-        weights, supervised = loss.weights(step.samples, self.weighting)
+        weights, supervised = loss.weights(step, self.weighting)
         plan = plan_step(step, self.layout, weights, whole_samples=loss.whole_samples)
         passes = loss.arrange(plan.passes, step)
         return replace(plan, passes=passes, computed=sum(one.batch.computed for one in passes), supervised=supervised)
@@ -172,4 +175,9 @@ class TokenObjective:
 
     def run(self, model: nn.Module, one_pass: Pass) -> Outcome:
         check_ids(one_pass.batch.tokens, self._vocabulary, "input_ids")
-        return self.loss.compute(model, self.layout.inputs(one_pass.batch, device_of(model)), one_pass)
+        try:
+            return self.loss.compute(model, self.layout.inputs(one_pass.batch, device_of(model)), one_pass)
+        except Unpackable as reason:
+            raise SnugpackError(
+                f"These rows cannot be packed: {reason}. Use snugpack.packed with your trainer."
+            ) from None

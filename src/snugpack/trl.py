@@ -24,7 +24,7 @@ class SFTTrainer(Trainer, trl.SFTTrainer):
     _prepares_data: ClassVar[bool] = True
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if self._engine is not None:
+        if self._engine is not None and logs.keys() & {"loss", "eval_loss"}:
             self._metrics["train" if self.model.training else "eval"]["num_tokens"] = [self._total_train_tokens]
         super().log(logs, *args, **kwargs)
 
@@ -35,7 +35,7 @@ class SFTTrainer(Trainer, trl.SFTTrainer):
     def _choose_loss(self) -> Loss | None:
         loss = super()._choose_loss()
         if isinstance(loss, CrossEntropy):
-            loss.token_metrics = True
+            loss.like_trl = True
         return loss
 
     def _padding_reasons(self) -> list[str]:

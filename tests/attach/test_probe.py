@@ -4,13 +4,13 @@ import torch
 import snugpack
 from snugpack.attach.probe import probe
 from snugpack.attention.rule import Unpackable, read_rule
-from tests.oracle import PACKED, PADDED, awkward_rows, distance, stock_step, take_gradient, tiny_model
+from tests.oracle import PACKED, ROWS, awkward_rows, distance, stock_step, take_gradient, tiny_model
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3_text", "mixtral", "roberta", *PADDED])
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "mixtral", "roberta", *ROWS])
 def test_half_precision_and_small_weights_do_not_change_the_verdict(name):
     layout = probe(tiny_model(name, spread=0).bfloat16())
-    assert (layout.name == "forest") == (name in PACKED)
+    assert layout.name == ("forest" if name in PACKED else "rows")
     assert getattr(layout, "counts_after", None) == (1 if name == "roberta" else None)
 
 

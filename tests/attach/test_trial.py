@@ -18,10 +18,10 @@ def call_packed(model):
 PROBES = [call_packed, lambda model: snugpack.logprobs(model, random_rows(6))]
 
 
-@pytest.mark.parametrize("use", PROBES)
-def test_4_bit_weights_are_not_repacked_for_inference(use, tmp_path):
+@pytest.mark.parametrize(("use", "name"), zip(PROBES, ["llama", "lfm2"], strict=True))
+def test_4_bit_weights_are_not_repacked_for_inference(use, name, tmp_path):
     """bitsandbytes does that on CPUs with AVX512-BF16, which its flag stands in for."""
-    tiny_model(hidden_size=64, intermediate_size=64).save_pretrained(tmp_path)
+    tiny_model(name, hidden_size=64, intermediate_size=64).save_pretrained(tmp_path)
     quantised = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=quantised, device_map="cpu")
     model = get_peft_model(base, LoraConfig(target_modules="all-linear", init_lora_weights=False)).train()

@@ -173,9 +173,13 @@ def test_sample_text_stays_text_in_the_terminal_and_the_report(words, tmp_path):
     assert "script" not in tags and tags.count("svg") == 3 and "{{ 7*7 }}" in page
 
 
-def test_verify_passes_a_packed_and_a_padded_model_and_fails_a_wrong_gradient(words, tmp_path, monkeypatch):
+def test_verify_passes_each_layout_and_fails_a_wrong_gradient(words, tmp_path, monkeypatch):
     model_folder(tmp_path / "bloom", "bloom")
-    assert [figures("verify", *words, f"model.name={name}")["packed"] for name in ("base", "bloom")] == [True, False]
+    assert [figures("verify", *words, f"model.name={name}")["layout"] for name in ("base", "bloom")] == [
+        "forest",
+        "rows",
+    ]
+    assert figures("plan", *words, "model.name=bloom")["layout"] == "rows"
     loss = Head.loss
     monkeypatch.setattr(Head, "loss", lambda *args: (value := loss(*args)) + 0.01 * (value - value.detach()))
     result = command("verify", *words, "--json")

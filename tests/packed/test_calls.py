@@ -2,7 +2,10 @@
 
 import copy
 import gc
+import pickle
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -14,7 +17,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 import snugpack
 from snugpack import Packing, SnugpackError
 from tests.encoders import ENCODERS, sentence_pairs, tiny_encoder
-from tests.oracle import PACKED, VOCABULARY, distance, random_rows, take_gradient, tiny_model
+from tests.oracle import PACKED, ROWS, VOCABULARY, distance, random_rows, take_gradient, tiny_model
 
 
 def padded(rows=None, side="right", pad_id=0):
@@ -58,7 +61,7 @@ def distinct_prefixes(rows):
     return len({tuple(row["input_ids"][: n + 1]) for row in rows for n in range(len(row["input_ids"]))})
 
 
-@pytest.mark.parametrize("name", PACKED)
+@pytest.mark.parametrize("name", [*PACKED, *ROWS])
 def test_every_real_token_is_the_stock_one_wherever_the_padding_is(name):
     model = tiny_model(name).train(name != "phimoe")
     for side in "right", "left", "holes":
@@ -98,8 +101,9 @@ def test_a_token_classifier_and_a_pooler(name):
     assert compare(classifier, batch, lambda output: output.logits[:, None].expand(-1, width, -1)).packed_calls == 1
 
 
-def test_hidden_states_router_logits_and_tuples_come_back_in_the_padded_shape():
-    model, batch = tiny_model("mixtral"), padded()
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_next"])
+def test_hidden_states_router_logits_and_tuples_come_back_in_the_padded_shape(name):
+    model, batch = tiny_model(name), padded()
 
     def read(output):
         routed = [logits.view(*batch["input_ids"].shape, -1) for logits in output.router_logits]
@@ -121,9 +125,10 @@ def test_virtual_tokens_are_given_embeddings():
     assert compare(model, padded(), lambda output: output.logits[:, 2:]).packed_calls == 1
 
 
+@pytest.mark.parametrize("name", ["llama", "lfm2"])
 @pytest.mark.parametrize("how", ["reentrant", "plain", "wrapper"])
-def test_two_calls_and_a_stock_one_before_one_backward_that_comes_after_the_block(how):
-    model = get_peft_model(tiny_model(), LoraConfig(target_modules="all-linear", init_lora_weights=False)).train()
+def test_two_calls_and_a_stock_one_before_one_backward_that_comes_after_the_block(how, name):
+    model = get_peft_model(tiny_model(name), LoraConfig(target_modules="all-linear", init_lora_weights=False)).train()
     batches = [padded(random_rows(6, seed), side) for seed, side in enumerate(["right", "left"])]
 
     def loss():
@@ -155,8 +160,9 @@ def test_a_budget_and_a_mode_apply(packing):
     assert {"auto": sizes[-1] <= 30, "flat": sizes[-1] == real, "off": not savings.calls}[packing.mode]
 
 
-def test_scoring_without_gradients_packs_and_its_unasked_cache_is_the_stock_one():
-    model, batch = tiny_model().eval(), padded(side="left")
+@pytest.mark.parametrize("name", ["llama", "lfm2"])
+def test_scoring_without_gradients_packs_and_its_unasked_cache_is_the_stock_one(name):
+    model, batch = tiny_model(name).eval(), padded(side="left")
     more = {
         "input_ids": torch.full((8, 1), 5),
         "attention_mask": torch.nn.functional.pad(batch["attention_mask"], (0, 1), value=1),
@@ -208,7 +214,7 @@ def mixed_embeddings(model):
         (tiny_model, {"position_ids": torch.arange(24)[None] % 12}, "several samples"),
         (tiny_model, {"some_bias": torch.zeros(1)}, "the argument some_bias"),
         (tiny_model, {"labels": torch.full((8, 24), 5)}, "predicted from padding"),
-        (lambda: mixed_embeddings(tiny_model()), {}, "differ from the stock ones"),
+        (lambda: mixed_embeddings(tiny_model()), {}, "not causal"),
     ],
 )
 def test_a_call_that_cannot_be_served_takes_the_stock_path_and_says_why_once(make, arguments, reason, caplog):
@@ -228,13 +234,52 @@ def test_a_hook_that_adds_noise_to_embeddings_only_in_training_is_noticed(caplog
     assert not compare(model, padded()).packed_calls and "a hook changes its embeddings" in caplog.text
 
 
-def test_a_gradient_that_reaches_padding_stops_by_name():
-    model = tiny_model()
+@pytest.mark.parametrize("name", ["llama", "lfm2"])
+def test_a_gradient_that_reaches_padding_stops_by_name(name):
+    model = tiny_model(name)
     with snugpack.packed(model):
         logits = model(**padded()).logits
     assert logits.isfinite().all()
     with pytest.raises(SnugpackError, match="at padding"):
         logits.mean().backward()
+
+
+def test_padding_that_a_head_may_read_unseen_is_computed(caplog):
+    batch = padded(sentence_pairs(8), pad_id=1)
+    frozen = tiny_encoder("bert", transformers.AutoModel).requires_grad_(False)
+    answering = tiny_encoder("bert", transformers.AutoModelForQuestionAnswering)
+    for model, graph in (frozen, True), (answering, False):
+        with torch.set_grad_enabled(graph):
+            expected = model(**batch)[0]
+            with snugpack.packed(model):
+                assert torch.equal(model(**batch)[0], expected)
+    assert "frozen" in caplog.text and "softmax over positions" in caplog.text
+
+
+@pytest.mark.parametrize("change", ["adapter", "input"])
+def test_an_unasked_cache_is_not_computed_from_what_has_changed_since(change):
+    model, batch = get_peft_model(tiny_model(), LoraConfig(init_lora_weights=False)).eval(), padded()
+    with snugpack.packed(model), torch.no_grad(), model.disable_adapter() if change == "adapter" else nullcontext():
+        cache = model(**batch)[1]
+    if change == "input":
+        batch["input_ids"] += 1
+    with pytest.raises(SnugpackError, match="use_cache=True"):
+        cache.get_seq_length()
+
+
+def test_hooks_inside_the_backbone_are_told_of(caplog):
+    model = tiny_model()
+    model.model.layers[0].register_forward_pre_hook(lambda *_: None)
+    assert compare(model, padded()).packed_calls and caplog.text.count("Your hooks") == 1
+
+
+def test_threads_share_a_model():
+    model, batch = tiny_model().eval(), padded()
+    real = batch["attention_mask"].bool()
+    expected = model(**batch).logits[real]
+    with snugpack.packed(model), ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda n: model(**batch, use_cache=n % 2 == 0).logits[real], range(16)))
+    assert max(distance(result, expected) for result in results) < 1e-5
 
 
 def test_a_classifier_that_would_pool_padding_takes_the_stock_path(caplog):
@@ -271,10 +316,12 @@ def test_the_model_is_stock_again_after_an_exception_and_a_copy_is_its_own(caplo
     with pytest.raises(IndexError), snugpack.packed(model):
         model(**padded())
         twin = copy.deepcopy(model)
+        assert b"snugpack" not in pickle.dumps(model)
         model(**{**padded(), "input_ids": padded()["input_ids"] + 1000})
     assert {name: set(vars(module)) for name, module in model.named_modules()} == before
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
     assert model.config._attn_implementation == "sdpa" and "of the work" in caplog.messages[-1]
+    assert not any(module._forward_hooks or "forward" in vars(module) for module in twin.modules())
     torch.nn.init.zeros_(twin.model.norm.weight)
     assert not twin(**padded()).logits.any()
 

@@ -13,8 +13,8 @@ PAIRS = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": " no
 PROMPTS = [{"prompt": row["prompt"]} for row in ROWS]
 
 
-def language_model(seed=0):
-    return tiny_model(seed=seed, vocab_size=320, eos_token_id=0, attention="sdpa")
+def language_model(seed=0, name="llama"):
+    return tiny_model(name, seed=seed, vocab_size=320, eos_token_id=0, attention="sdpa")
 
 
 def reward_model():
@@ -31,11 +31,11 @@ def config(kind, folder, **changes):
     return kind(str(folder), **{**settings, **changes})
 
 
-def trl_trainer(name, folder, lora=False, sft=trl.SFTTrainer, rows=None, options=None, **changes):
+def trl_trainer(name, folder, lora=False, sft=trl.SFTTrainer, rows=None, options=None, architecture="llama", **changes):
     def make(kind, settings, own_rows, model=None, own=None, **more):
         adapter = LoraConfig(target_modules="all-linear", init_lora_weights=False) if lora else None
         return kind(
-            model=model or language_model(),
+            model=model or language_model(name=architecture),
             args=config(settings, folder, **(own or {}), **changes),
             train_dataset=datasets.Dataset.from_list(rows or own_rows),
             processing_class=small_tokenizer(),

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from snugpack.plan.batches import build_forest, build_padded
+from snugpack.plan.batches import build_forest, build_padded, build_shared_rows
 from snugpack.plan.prefixes import find_prefixes
 from snugpack.plan.sample import TokenPath, View
 
@@ -63,6 +63,25 @@ def test_a_forest_has_one_token_for_each_distinct_prefix():
             (some, prefixes.cost(ranks)),
         ):
             assert cost == len({tuple(path.tokens[: n + 1]) for path in chosen for n in range(len(path))})
+
+
+def test_each_cell_of_shared_rows_is_copied_from_one_with_the_same_prefix():
+    for seed in range(150):
+        paths = random_paths(np.random.default_rng(seed))
+        rows = build_shared_rows(paths)
+        prefixes = {
+            cell: tuple(path.tokens[: n + 1])
+            for path, cells in zip(paths, rows.places, strict=True)
+            for n, cell in enumerate(cells)
+        }
+        assert all(prefixes[rows.distinct[rows.copies[cell]]] == prefix for cell, prefix in prefixes.items())
+        assert rows.computed == len(set(prefixes.values()))
+
+
+def test_tokens_merge_only_where_their_columns_agree_too():
+    paths = [TokenPath(np.array([1, 2, 3]), columns={"kind": np.array(kinds)}) for kinds in ([0, 0, 7], [0, 7, 7])]
+    forest = build_forest([*paths, TokenPath(np.array([1, 2]))])
+    assert sorted(zip(forest.tokens, forest.columns["kind"], strict=True)) == [(1, 0), (2, 0), (2, 7), (3, 7), (3, 7)]
 
 
 def test_padded_rows_read_the_same_tokens():

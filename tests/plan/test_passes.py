@@ -1,3 +1,4 @@
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -5,12 +6,14 @@ import pytest
 
 from snugpack.plan.batches import build_forest, build_padded
 from snugpack.plan.bins import fewest_bins
-from snugpack.plan.cuts import cut_flat, cut_padded, cut_tree
+from snugpack.plan.cuts import cut_flat, cut_padded, cut_rows, cut_tree
 from snugpack.plan.deal import deal_by_cost, deal_paths
 from snugpack.plan.order import grouped_steps
 from snugpack.plan.prefixes import find_prefixes
 from snugpack.plan.sample import TokenPath
 from tests.oracle import random_rows
+
+cut_shared_rows = partial(cut_rows, cell_cost=0.3, pass_cost=8)
 
 
 def paths_of(count, seed):
@@ -27,7 +30,7 @@ def test_bins_are_as_few_as_brute_force_finds():
         assert all(np.bincount(places, sizes).max() > 20 for places in fewer)
 
 
-@pytest.mark.parametrize("cut", [cut_flat, cut_tree, cut_padded])
+@pytest.mark.parametrize("cut", [cut_flat, cut_tree, cut_padded, cut_shared_rows])
 def test_every_path_is_in_one_pass_and_no_pass_is_over_the_budget(cut):
     for seed in range(100):
         paths, budget = paths_of(1 + seed % 30, seed), 20 + 3 * seed
@@ -38,9 +41,20 @@ def test_every_path_is_in_one_pass_and_no_pass_is_over_the_budget(cut):
             members = [paths[index] for index in one.members]
             assert (
                 one.tokens
-                == (build_padded(members) if cut is cut_padded else build_forest(members, share=one.share)).tokens.size
+                == (
+                    build_padded(members)
+                    if cut in (cut_padded, cut_shared_rows)
+                    else build_forest(members, share=one.share)
+                ).tokens.size
             )
             assert one.tokens <= budget or len(members) == 1
+
+
+def test_rows_are_cut_by_prefix_where_that_shares_and_by_length_where_nothing_does():
+    families = [TokenPath.causal([n % 2] * 40 + [n] * (n // 2)) for n in range(8)]
+    assert sorted(sorted(cut.members) for cut in cut_shared_rows(families, 180)) == [[0, 2, 4, 6], [1, 3, 5, 7]]
+    strangers = [TokenPath.causal([n] * (5 + 40 * (n % 2))) for n in range(8)]
+    assert sorted(cut.tokens for cut in cut_shared_rows(strangers, 180)) == [20, 180]
 
 
 def test_many_answers_to_one_long_prompt_share_a_pass():

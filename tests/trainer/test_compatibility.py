@@ -103,6 +103,55 @@ def test_an_overridden_method_is_honoured(tmp_path, own, caplog):
     assert (ROUTED in caplog.text) == (own is not OwnLoader)
 
 
+def test_in_whole_steps_prepared_inputs_are_honoured_unless_they_change_the_count_of_labels(tmp_path, caplog):
+    class OtherTokens:
+        def _prepare_inputs(self, inputs):
+            return super()._prepare_inputs({**inputs, "input_ids": inputs["input_ids"].clamp(max=50)})
+
+    def run(own, kind, **options):
+        kind = type("Own", (own, kind), {})
+        return trained(kind(tiny_model(), arguments(tmp_path), padding_collator, random_rows(22), **options))
+
+    expected = run(OtherTokens, transformers.Trainer)
+    assert_same_history(run(OtherTokens, snugpack.Trainer, packing=Packing(budget=50)), expected)
+    assert ROUTED not in caplog.text
+    with pytest.raises(SnugpackError, match="_prepare_inputs changes which tokens"):
+        run(OwnInputs, snugpack.Trainer, packing=Packing(budget=50))
+
+
+def test_a_wrapper_of_your_own_and_rows_that_only_the_collator_can_read(tmp_path):
+    class Wrapper(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = tiny_model()
+
+        def forward(self, input_ids, attention_mask, labels):
+            return {"loss": self.inner(input_ids, attention_mask, labels=labels, use_cache=False).loss}
+
+    assert_same_run(tmp_path, Wrapper)
+    rows = [(row["input_ids"], row["labels"]) for row in random_rows(22)]
+    trainer = packed_trainer(
+        arguments(tmp_path),
+        train_dataset=rows,
+        data_collator=lambda rows: padding_collator([{"input_ids": a, "labels": b} for a, b in rows]),
+    )
+    assert_same_history(trained(trainer), trained(stock_trainer(arguments(tmp_path))))
+
+
+def test_a_stock_loss_that_depends_on_accumulation_is_said(tmp_path, caplog):
+    for accepts in True, False:
+        model = tiny_model()
+        model.accepts_loss_kwargs = accepts
+        packed_trainer(arguments(tmp_path, max_steps=1), model=model).train()
+        assert ("depends on gradient_accumulation_steps" in caplog.text) != accepts
+
+
+def test_training_step_takes_a_padded_batch_of_your_own(tmp_path):
+    trainer, batch = packed_trainer(arguments(tmp_path)), padding_collator(random_rows(3))
+    trainer.current_gradient_accumulation_steps = 1
+    assert trainer.training_step(trainer.model, batch) == trainer.model(**batch).loss
+
+
 def test_a_collator_set_after_construction_is_used(tmp_path):
     def labelling(rows):
         return padding_collator([{**row, "labels": row["input_ids"]} for row in rows])

@@ -37,7 +37,7 @@ ENGINES = {
         for stage in (2, 3)
     },
 }
-WRAPPERS = {"ddp": "DistributedDataParallel", "fsdp": "FSDPLlamaForCausalLM"}
+WRAPPERS = {"ddp": "DistributedDataParallel", "fsdp": "FSDP"}
 # One sample takes a process's whole budget, so that pass counts differ.
 UNEVEN = [*random_rows(21), {"input_ids": list(range(3, 63)), "labels": list(range(3, 63))}]
 # One process has nothing to learn.
@@ -74,7 +74,7 @@ def case(folder, engine, make, rows, under=nullcontext, **options):
     with under(trainer) as savings:
         trainer.train()
     assert under is nullcontext or savings.packed_calls
-    assert type(trainer.model_wrapped).__name__ == WRAPPERS.get(engine, "DeepSpeedEngine")
+    assert type(trainer.model_wrapped).__name__.startswith(WRAPPERS.get(engine, "DeepSpeedEngine"))
     return history(trainer)
 
 
@@ -89,6 +89,10 @@ def main(folder, engine):
         for name, rows in (("uneven", UNEVEN), ("lonely", LONELY))
     }
     results["packed"] = [results["uneven"][0], case(folder, engine, stock_trainer, UNEVEN, under=snugpack.packed)]
+    results["rows"] = [
+        case(folder, engine, make, UNEVEN, model=tiny_model("lfm2"), **options)
+        for make, options in [(stock_trainer, {}), (packed_trainer, {"packing": Packing(budget=60)})]
+    ]
     if engine == "ddp":
         results["TRL under packed"] = [dpo(folder, nullcontext), dpo(folder, snugpack.packed)]
         model = fail_above(tiny_model(), 62, "backward") if os.environ["RANK"] == "1" else tiny_model()

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,7 @@ NAME = "snugpack"
 
 # Arguments that reach attention and have no bearing on it once the mask's rule is known.
 _HARMLESS = {"position_ids", "cache_position", "position_embeddings", "logits_to_keep", "layer_idx", "token_type_ids"}
-_HARMLESS |= {"num_items_in_batch"}
+_HARMLESS |= {"num_items_in_batch", "shared_kv_states", "labels", "mm_token_type_ids"}
 _RUNS: ContextVar[Runs] = ContextVar("snugpack_runs")
 
 
@@ -43,8 +44,19 @@ class RunsAttachment:
 class _Mask:
     """What travels to each attention layer in the mask's place. It is no dataclass, because FSDP copies those."""
 
-    def __init__(self, runs: Runs, rule: Rule) -> None:
-        self.runs, self.rule = runs, rule
+    def __init__(self, runs: Runs, mask_function: Callable[..., Tensor], size: int | None) -> None:
+        self.runs, self._function, self._size = runs, mask_function, size
+
+    @cached_property
+    def rule(self) -> Rule:
+        """Read when a layer first needs it, since a model may make masks that none of its layers use."""
+        return read_rule(self._function, self._size, self.runs.longest)
+
+    def __getitem__(self, index: Any) -> Self:
+        """Gemma 4 slices its masks, which in training keeps all of them."""
+        if not all(part in (slice(None), slice(0, None)) for part in index):
+            raise Unpackable("it slices its attention mask")
+        return self
 
 
 @torch.compiler.disable
@@ -66,10 +78,15 @@ def _attention(
     runs, rule = attention_mask.runs, attention_mask.rule
     if rule.causal != runs.causal:
         raise Unpackable(f"its attention is {'' if rule.causal else 'not '}causal")
-    if sliding_window and rule.window is None and rule.chunk is None:
+    if sliding_window and sliding_window < runs.longest and rule.window is None and rule.chunk is None:
         raise Unpackable("a layer has a sliding window that its mask lacks")
     for name, given in others.items():
-        if name not in _HARMLESS and given is not None and not isinstance(given, bool):
+        if (
+            name not in _HARMLESS
+            and not name.startswith("output_")
+            and given is not None
+            and not isinstance(given, bool)
+        ):
             raise Unpackable(f"its attention takes {name}")
     if {(x.shape[0], x.shape[2]) for x in (query, key, value)} != {(1, len(runs.forest.tokens))}:
         raise Unpackable("its attention has keys that are not the sample's tokens")
@@ -81,7 +98,7 @@ def _attention(
 
 @torch.compiler.disable
 def _mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> _Mask:
-    return _Mask(_RUNS.get(), read_rule(mask_function, local_size))
+    return _Mask(_RUNS.get(), mask_function, local_size)
 
 
 AttentionInterface.register(NAME, _attention)

@@ -12,8 +12,9 @@ from snugpack.attach.head import Head
 from snugpack.attach.layout import PaddedLayout
 from snugpack.attach.logits import LogitTransform, pick
 from snugpack.attach.model import device_of, output_hooks, replaced, stock_model
-from snugpack.attach.probe import probe_paths
+from snugpack.attach.probe import probe_paths, unpackable_on_error
 from snugpack.attach.trial import inspecting
+from snugpack.attention.rule import Unpackable
 from snugpack.errors import SnugpackError
 
 _SMALL, _HUGE = 2.0**-12, 2.0**40
@@ -34,8 +35,11 @@ def probe_head(model: nn.Module, causal: bool) -> Head:
         head = Head(transform=_fit_transform(model, module, inputs) if chunked else None, vocabulary=vocabulary)
         if not causal:
             return head
-        with replaced(stock, "training", True):  # some terms are added only then
-            output = model(**inputs, labels=tokens)
+        try:
+            with unpackable_on_error(), replaced(stock, "training", True):  # some terms are added only then
+                output = model(**inputs, labels=tokens)
+        except Unpackable:  # it computes no loss from text alone, so there is none to differ from
+            return head
     return _with_own_loss(head, output, logits, tokens[0], stock.config.get_text_config())
 
 

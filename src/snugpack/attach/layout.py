@@ -1,9 +1,9 @@
 """How a pass is laid out for a model. A layout costs a pass, builds it, and attaches to the model to run it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar
 
@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from snugpack.attach.model import OWN_CALL, replaced, setting
+from snugpack.attention.rule import Unpackable
 from snugpack.devices import to_device
 from snugpack.plan.batches import Batch, Padded, build_padded
 from snugpack.plan.cuts import Cut, cut_padded
@@ -30,9 +31,12 @@ class Layout(ABC):
     """The probe finds a model's layout. ``mode``, ``device`` and ``every_token`` are then set for the run."""
 
     name: ClassVar[str]
+    packs: ClassVar[bool] = True  # whether it leaves out padding, and can share prefixes
 
     causal: bool = True
     obstacle: str | None = None  # why the model cannot have a better layout
+    # A multimodal model's token types mark pictures. For each kind: whether zeros are the same as leaving it out.
+    picture_marks: Mapping[str, bool] = field(default_factory=dict)
     mode: Mode = "auto"
     device: str = "cpu"
     every_token: bool = False  # the loss counts each token of each sample, so none is merged or left out
@@ -62,9 +66,16 @@ class Layout(ABC):
 
     def inputs(self, batch: Any, device: torch.device) -> dict[str, Any]:
         """The model's keyword arguments for a batch. The call needs ``attached`` around it."""
-        arrays = {name: values for name, values in self._arrays(batch).items() if name not in (KEY, POSITION)}
+        self.check_marks(batch.columns)
+        unread = (KEY, POSITION, *self.picture_marks)
+        arrays = {name: values for name, values in self._arrays(batch).items() if name not in unread}
         options = {"return_dict": True, "use_cache": False} if self.causal else {"return_dict": True}
         return {name: to_device(values, device) for name, values in arrays.items()} | options
+
+    def check_marks(self, columns: Mapping[str, np.ndarray]) -> None:
+        for name, neutral in self.picture_marks.items():
+            if name in columns and (not neutral or columns[name].any()):
+                raise Unpackable(f"its {name} change what each token sees")
 
     @abstractmethod
     def _arrays(self, batch: Any) -> dict[str, np.ndarray]: ...
@@ -103,6 +114,7 @@ class PaddedLayout(Layout):
     """The stock model on padded rows: sorted by length, or under ``mode=off`` in the stock trainer's micro-batches."""
 
     name: ClassVar[str] = "padded"
+    packs: ClassVar[bool] = False
 
     pad_id: int = 0
 
@@ -126,3 +138,19 @@ class PaddedLayout(Layout):
     def _arrays(self, batch: Padded) -> dict[str, np.ndarray]:
         mask = np.arange(batch.tokens.shape[1]) < batch.lengths[:, None]
         return {"input_ids": batch.tokens, "attention_mask": mask.astype(np.int64), **batch.columns}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SingleLayout(PaddedLayout):
+    """Each path in a pass of its own, for a model whose tokens depend on what follows them, padding included."""
+
+    name: ClassVar[str] = "single"
+
+    def cost(self, paths: Sequence[TokenPath]) -> int:
+        return sum(map(len, paths)) + (1 << 40) * (len(paths) > 1)  # no budget holds two
+
+    def cut(self, paths: Sequence[TokenPath], budget: int, micro_batch: int | None = None) -> list[Cut]:
+        return [Cut([index], len(path)) for index, path in enumerate(paths)]
+
+    def worst_lengths(self, size: int, longest: int) -> list[int]:
+        return [longest]

@@ -35,6 +35,18 @@ def called_model(model: nn.Module) -> nn.Module:
     return model if wrapped is None else called_model(wrapped)
 
 
+def find_backbone(model: PreTrainedModel) -> PreTrainedModel:
+    """The part without the head. Trainers call it directly, and so do some models with the decoder inside it."""
+    backbone = model.base_model
+    if backbone is model and model.get_output_embeddings() is not None:
+        backbone = next((child for child in model.children() if isinstance(child, PreTrainedModel)), model)
+    while len(children := list(backbone.children())) == 1 and isinstance(children[0], PreTrainedModel):
+        if children[0].config is not backbone.config:  # a multimodal wrapper, which makes the masks
+            break
+        backbone = children[0]
+    return backbone
+
+
 def embedding_rows(model: nn.Module) -> int:
     """The size of the input vocabulary, also where PEFT has wrapped the embeddings."""
     layers = stock_model(model).get_input_embeddings().modules()
@@ -65,7 +77,9 @@ def refuse_unsupported(model: nn.Module) -> None:
         raise SnugpackError(f"{type(stock).__name__} is an encoder-decoder, which snugpack does not train.")
     for adapter in getattr(called_model(model), "peft_config", {}).values():
         if adapter.is_prompt_learning:
-            raise SnugpackError(f"{type(adapter).__name__} adds virtual tokens, which cannot be packed. Use LoRA.")
+            raise SnugpackError(
+                f"{type(adapter).__name__} adds virtual tokens, which passes cannot hold. Use LoRA, or snugpack.packed."
+            )
 
 
 def hook_owners(hooks: Iterable[Callable[..., Any]]) -> list[str]:

@@ -3,9 +3,11 @@
 Every check is a forward call on a few dozen tokens, so it also works on sharded and quantised models.
 """
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,25 +17,50 @@ from torch.overrides import TorchFunctionMode
 
 from snugpack.attach.attention import RunsAttachment
 from snugpack.attach.forest import ForestLayout
-from snugpack.attach.layout import Layout, PaddedLayout, attached
-from snugpack.attach.model import device_of, embedding_rows, padding_id, stock_model
+from snugpack.attach.layout import Layout, PaddedLayout, SingleLayout, attached
+from snugpack.attach.model import device_of, embedding_rows, find_backbone, padding_id, stock_model
+from snugpack.attach.rows import RowsLayout
+from snugpack.attach.tokenwise import find_tokenwise
 from snugpack.attach.trial import inspecting
 from snugpack.attention.rule import Unpackable
 from snugpack.notices import say_once
 from snugpack.plan.batches import Batch, build_forest
-from snugpack.plan.sample import TokenPath
+from snugpack.plan.sample import TYPES, TokenPath
 
 
 def probe(model: nn.Module, *, causal: bool = True, call: Callable[..., Any] | None = None) -> Layout:
     """The best layout that is exact. ``model`` may be wrapped, and ``call`` stands in for calling it."""
     with inspecting(model, device_of(model)):
         trial = Trial(model, causal, call or model)
-        try:
-            with unpackable_on_error():
-                forest = _check_forest(trial)
-        except Unpackable as error:
-            return replace(trial.stock, obstacle=str(error))
+        return replace(_best_layout(trial), picture_marks=_picture_marks(trial))
+
+
+def _best_layout(trial: "Trial") -> Layout:
+    try:
+        with unpackable_on_error():
+            forest = _check_forest(trial)
         return _try_varlen(trial, forest) if trial.device.type == "cuda" else forest
+    except Unpackable as error:
+        stock = replace(trial.stock, obstacle=str(error))
+    if not trial.causal:
+        return stock
+    if not _is_causal(trial):
+        return SingleLayout(obstacle="it is not causal, since a token's output depends on what follows it")
+    try:
+        with unpackable_on_error():
+            return _check_rows(trial, stock)
+    except Unpackable:
+        return stock
+
+
+def _picture_marks(trial: "Trial") -> dict[str, bool]:
+    stock, marks = stock_model(trial.model), {}
+    if stock.config.get_text_config() is not stock.config:
+        for name in (name for name in TYPES if name in inspect.signature(type(stock).forward).parameters):
+            paths = [replace(path, columns={name: path.column(name)}) for path in trial.paths]
+            marked = trial.outputs(trial.stock, trial.stock.build(paths, False))
+            marks[name] = trial.distance(marked, trial.expected) <= trial.tolerance
+    return marks
 
 
 @contextmanager
@@ -44,13 +71,18 @@ def unpackable_on_error() -> Iterator[None]:
     except (torch.OutOfMemoryError, Unpackable):
         raise
     except Exception as error:
+        if "_Mask" in str(error):
+            raise Unpackable("its attention reads the mask by itself") from None
         raise Unpackable(f"a packed pass raises {type(error).__name__}: {error}") from None
 
 
 def probe_paths(model: nn.Module) -> list[TokenPath]:
     """Five paths of ordinary tokens: a lone one, a repeat of it, and three with a common start."""
-    special = getattr(stock_model(model).config.get_text_config(), "pad_token_id", None)
-    ordinary = [token for token in range(min(embedding_rows(model), 1000)) if token != special]
+    config = stock_model(model).config
+    names = ("pad_token_id", "image_token_id", "video_token_id", "audio_token_id")
+    special = [getattr(own, name, None) for own in (config, config.get_text_config()) for name in names]
+    size = min(embedding_rows(model), getattr(config.get_text_config(), "vocab_size", 1000), 1000)
+    ordinary = [token for token in range(size) if token not in special]
     t = np.random.default_rng(0).choice(ordinary[len(ordinary) // 4 :], 26)
     rows = t[:5], t[:5], t[5:10], np.r_[t[5:8], t[10:18]], np.r_[t[5:7], t[18:26]]
     return [TokenPath(row, row, shift=0) for row in rows]
@@ -142,6 +174,30 @@ def _check_positions(trial: Trial, layout: ForestLayout) -> None:
         outputs, trial.outputs(layout, replace(flat, positions=flat.positions * 2))
     ):
         raise Unpackable("it ignores position_ids")
+
+
+def _is_causal(trial: Trial) -> bool:
+    """Other tokens later in a row must change nothing, and a row padded in a batch must be what it is alone."""
+    first, other = trial.paths[3:]
+    changed = TokenPath(np.r_[first.tokens[:4], other.tokens[::-1], other.tokens][: len(first)])
+    one, two = (trial.outputs(trial.stock, trial.stock.build([path], False)) for path in (first, changed))
+    alone = trial.outputs(trial.stock, trial.stock.build(trial.paths[:1], False))
+    return (
+        trial.distance(two[:4], one[:4]) <= trial.tolerance / 100
+        and trial.distance(trial.expected[: len(alone)], alone) <= trial.tolerance
+    )
+
+
+def _check_rows(trial: Trial, stock: PaddedLayout) -> RowsLayout:
+    batch = stock.build(trial.paths, False)
+    backbone, call = find_backbone(stock_model(trial.model)), partial(trial.outputs, stock, batch)
+    head = stock_model(trial.model).get_output_embeddings()
+    found = find_tokenwise(backbone, call, batch.tokens.shape, trial.tolerance)
+    tokenwise = frozenset(module for module in found if head not in module.modules())
+    layout = RowsLayout(obstacle=stock.obstacle, pad_id=stock.pad_id, tokenwise=tokenwise)
+    if not tokenwise or not trial.error(layout, True) <= trial.tolerance:
+        raise Unpackable
+    return layout
 
 
 def _try_varlen(trial: Trial, layout: ForestLayout) -> ForestLayout:

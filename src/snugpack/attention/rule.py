@@ -33,17 +33,25 @@ class Rule:
         return Rule(self.causal, window, chunk)
 
 
-def read_rule(mask_function: Callable[..., Tensor], size: int | None) -> Rule:
-    """Name the rule behind a transformers mask function by asking it about the places where rules differ."""
+def read_rule(mask_function: Callable[..., Tensor], size: int | None, longest: int = 1 << 30) -> Rule:
+    """Name the rule behind a transformers mask function by asking it about the places where rules differ.
+
+    One that looks tokens up in a table has no answer beyond the pass, whose paths have at most ``longest`` tokens.
+    """
     rules = [Rule(), Rule(causal=False)]
     places = [(0, 0), (0, 1), (1, 0), (1 << 20, 0), (1 << 20, 1 << 19)]
     if size:
         rules += [Rule(window=size), Rule(chunk=size), Rule(False, window=size + 1), Rule(False, window=size)]
         places += [(size - 1, 0), (size, 0), (size + 1, 0), (size, 1), (size, size - 1), (0, size), (0, size + 1)]
         places += [(2 * size + 1, key) for key in (0, 1, size + 1, size + 2)]
-    queries, keys = torch.tensor(places).unbind(1)
-    zero = torch.tensor(0)
-    answers = torch.tensor([bool(mask_function(zero, zero, q, k)) for q, k in zip(queries, keys, strict=True)])
+    zero, known = torch.tensor(0), {}
+    for place in places:
+        try:
+            known[place] = bool(mask_function(zero, zero, *torch.tensor(place)))
+        except IndexError:
+            if max(place) < longest:
+                raise Unpackable("its attention mask does not cover the pass") from None
+    (queries, keys), answers = torch.tensor(list(known)).unbind(1), torch.tensor(list(known.values()))
     for rule in rules:
         if torch.equal(rule.sees(queries, keys), answers):
             return rule

@@ -19,7 +19,7 @@ class Runs:
     def __init__(self, forest: Forest, *, causal: bool, varlen: bool) -> None:
         self.forest, self.causal, self.varlen = forest, causal, varlen
         self.layers: set[nn.Module] = set()  # those that have attended to these runs
-        self._longest = int(forest.positions.max()) + 1
+        self.longest = int(forest.positions.max()) + 1
         earlier = [len(sees) for sees in forest.sees]
         self._flat = not any(earlier)
         sizes = np.diff(forest.offsets)
@@ -32,7 +32,7 @@ class Runs:
         kind = q.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else q.dtype
         q, k, v = (x.to(dtype).contiguous() for x in (q, k, v))
-        scoring = replace(scoring, rule=scoring.rule.within(self._longest))
+        scoring = replace(scoring, rule=scoring.rule.within(self.longest))
         varlen = self.varlen and can_use_varlen(q, v, sinks, scoring, self._gaps)
         if (key := (varlen, q.device)) not in self._batches:
             forest = self.forest

@@ -58,7 +58,8 @@ def compare(recipe: Recipe) -> dict[str, Any]:
     }
     tolerance = 0.1 if args.bf16 else 1e-4
     return {
-        "packed": objective.layout.name != "padded",
+        "packed": objective.layout.packs,
+        "layout": objective.layout.name,
         "samples": len(samples),
         "passes": len(passes),
         "stock_loss": expected_loss,

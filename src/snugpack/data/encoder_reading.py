@@ -12,10 +12,10 @@ from snugpack.data.classes import label_text
 from snugpack.data.files.row import Row, column_name
 from snugpack.data.formats import read_tokens
 from snugpack.data.reading import BATCH, Reading
-from snugpack.data.samples import TYPES, Parser
+from snugpack.data.samples import Parser
 from snugpack.data.tokens import ExampleTokenizer
 from snugpack.errors import SnugpackError
-from snugpack.plan.sample import Sample, TokenPath
+from snugpack.plan.sample import TYPES, Sample, TokenPath
 from snugpack.settings.data import Data
 
 _NAMES = {

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from snugpack.errors import SnugpackError
 from snugpack.notices import say_once
-from snugpack.plan.sample import IGNORE, NOTHING, Ints, Sample, TokenPath
+from snugpack.plan.sample import IGNORE, NOTHING, TYPES, Ints, Sample, TokenPath
 
 PARSED = "snugpack_samples"
 """The column of a row that already holds its samples."""
@@ -17,7 +17,6 @@ PARSED = "snugpack_samples"
 LABELS = ("labels", "label_ids", "label")  # the stock collators take any of these
 MASKS = ("completion_mask", "assistant_masks")  # TRL's: only tokens marked 1 are supervised
 PACKS = ("position_ids", "seq_lengths", "rows")  # they cut a row into samples
-TYPES = ("token_type_ids",)
 FIELDS = ("input_ids", "attention_mask", *LABELS, *MASKS, *PACKS, *TYPES)
 
 
@@ -87,7 +86,7 @@ class Parser:
         if "input_ids" not in row:
             raise SnugpackError(f"there are no input_ids, only {', '.join(row) or 'nothing'}. Tokenise the data first.")
         unsupported = {*self.model_inputs, "shift_labels"}.difference(FIELDS)
-        unsupported |= {*TYPES}.intersection(self.model_inputs) if self.causal else {"position_ids", "seq_lengths"}
+        unsupported |= set() if self.causal else {"position_ids", "seq_lengths"}
         for name in sorted(unsupported.intersection(row)):
             raise SnugpackError(f"{name} cannot be packed. Remove it, or use snugpack.packed with your own trainer.")
 

@@ -57,12 +57,12 @@ class Loss(ABC):
         """What ``order=grouped`` sorts the rows by."""
         return [row.paths[0].tokens[:_GROUPING_DEPTH].astype(np.int32) for row in rows]
 
-    def weights(self, samples: Sequence[Sample], weighting: Weighting) -> tuple[np.ndarray, int | None]:
+    def weights(self, step: Step, weighting: Weighting) -> tuple[np.ndarray, int | None]:
         """For each sample, the weight of its supervised tokens; and their count, if the loss is a mean over them."""
-        counts = np.array([sum(len(path.at) for path in sample.paths) for sample in samples], dtype=np.int64)
+        counts = np.array([sum(len(path.at) for path in sample.paths) for sample in step.samples], dtype=np.int64)
         if weighting == "sample":
             return 1 / np.maximum(counts * np.count_nonzero(counts), 1), None
-        return np.full(len(samples), 1 / max(counts.sum(), 1)), int(counts.sum()) if self.causal else None
+        return np.full(len(counts), 1 / max(counts.sum(), 1)), int(counts.sum()) if self.causal else None
 
     def find_layout(self, model: nn.Module) -> Layout:
         return found(model, probe, causal=self.causal)

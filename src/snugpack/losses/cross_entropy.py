@@ -1,7 +1,6 @@
 """Cross-entropy on the supervised tokens of a causal language model."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,8 @@ from torch import Tensor, nn
 from snugpack.attach.model import stock_model
 from snugpack.losses.base import Loss, Outcome
 from snugpack.notices import say_once
-from snugpack.plan.planner import Pass
-from snugpack.plan.sample import IGNORE, Sample
+from snugpack.plan.planner import Pass, Step
+from snugpack.plan.sample import IGNORE
 from snugpack.settings.packing import Weighting
 
 
@@ -21,19 +20,21 @@ class CrossEntropy(Loss):
     Args:
         counts_first_labels: Divide by every label, as the stock trainer does for models such as GPT-2 that it does
             not know to shift them, although nothing predicts a row's first.
-        token_metrics: Also report ``entropy`` and ``mean_token_accuracy``.
+        like_trl: Also report ``entropy`` and ``mean_token_accuracy``, and evaluate by each batch's own plain mean.
     """
 
     is_stock = True
 
-    def __init__(self, *, counts_first_labels: bool = False, token_metrics: bool = False) -> None:
-        self.counts_first_labels, self.token_metrics = counts_first_labels, token_metrics
+    def __init__(self, *, counts_first_labels: bool = False, like_trl: bool = False) -> None:
+        self.counts_first_labels, self.like_trl = counts_first_labels, like_trl
+        self._metric_scale = 1.0  # from the weights of the step being run to a mean over its predictions
 
-    def weights(self, samples: Sequence[Sample], weighting: Weighting) -> tuple[np.ndarray, int | None]:
-        weights, count = super().weights(samples, weighting)
-        self._metric_scale = 1.0
+    def weights(self, step: Step, weighting: Weighting) -> tuple[np.ndarray, int | None]:
+        (weights, count), self._metric_scale = super().weights(step, weighting), 1.0
+        if self.like_trl and not step.training:
+            return weights, None
         if count and self.counts_first_labels:
-            firsts = sum(int((path.labels[:1] != IGNORE).sum()) for sample in samples for path in sample.paths)
+            firsts = sum(int((path.labels[:1] != IGNORE).sum()) for sample in step.samples for path in sample.paths)
             self._metric_scale = (count + firsts) / count
             return weights / self._metric_scale, count + firsts
         return weights, count
@@ -66,6 +67,6 @@ class CrossEntropy(Loss):
             metrics["entropy"] -= (logprobs.exp().mul_(logprobs).nansum(-1) * weights).sum()
             metrics["mean_token_accuracy"] += ((logprobs.argmax(-1) == targets) * weights).sum()
 
-        observer = observe if self.token_metrics and one_pass.samples else None
+        observer = observe if self.like_trl and one_pass.samples else None
         loss = self.head.loss(model, inputs, one_pass.batch.predictions, one_pass.prediction_weights, observer)
         return Outcome(loss, dict(metrics))

@@ -13,7 +13,6 @@ from snugpack.attach.trial import without_dropout
 from snugpack.devices import to_device
 from snugpack.losses.base import Loss, Outcome
 from snugpack.plan.planner import Pass, Step
-from snugpack.plan.sample import Sample
 from snugpack.settings.packing import Weighting
 
 
@@ -40,8 +39,8 @@ class Dpo(Loss):
     def __init__(self, beta: float = 0.1) -> None:
         self.beta = beta
 
-    def weights(self, samples: Sequence[Sample], weighting: Weighting) -> tuple[np.ndarray, None]:
-        return np.full(len(samples), 1 / max(1, len(samples))), None
+    def weights(self, step: Step, weighting: Weighting) -> tuple[np.ndarray, None]:
+        return np.full(len(step.samples), 1 / max(1, len(step.samples))), None
 
     def arrange(self, passes: Sequence[Pass], step: Step) -> Sequence[Pass]:
         arranged = [one for one in passes if len(one.paths) > 1]

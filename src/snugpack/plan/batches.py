@@ -50,6 +50,21 @@ class Padded(Batch):
     lengths: Ints
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SharedRows(Padded):
+    """Padded rows, of which only the cells at the flat indices ``distinct`` hold something new.
+
+    Cell ``c`` has the same state as cell ``distinct[copies[c]]``. Padding is mapped to the first.
+    """
+
+    distinct: Ints
+    copies: Ints
+
+    @property
+    def computed(self) -> int:
+        return len(self.distinct)
+
+
 def build_forest(paths: Sequence[TokenPath], *, share: bool = True) -> Forest:
     """Merge paths so that each shared prefix appears once, or with ``share=False`` lay them end to end, in order.
 
@@ -105,6 +120,23 @@ def build_padded(paths: Sequence[TokenPath], pad_id: int = 0) -> Padded:
         predictions=_predictions(paths, places),
         lengths=np.array([len(path) for path in paths], dtype=np.int64),
     )
+
+
+def build_shared_rows(paths: Sequence[TokenPath], pad_id: int = 0, *, share: bool = True) -> SharedRows:
+    """Predictions are read at the distinct cells, so that those which several paths make are made once."""
+    padded = build_padded(paths, pad_id)
+    distinct, copies = find_distinct(paths, padded.places, padded.tokens.size, share=share)
+    places = [distinct[copies[cells]] for cells in padded.places]
+    fields = {**vars(padded), "predictions": _predictions(paths, places)}
+    return SharedRows(**fields, distinct=distinct, copies=copies)
+
+
+def find_distinct(paths: Sequence[TokenPath], places: Sequence[Ints], cells: int, *, share: bool) -> tuple[Ints, Ints]:
+    """``distinct`` and ``copies`` of ``SharedRows``, for paths whose tokens are in the cells ``places``."""
+    nodes, real = np.concatenate(build_forest(paths, share=share).places), np.concatenate(places)
+    copies = np.zeros(cells, dtype=np.int64)
+    copies[real] = nodes
+    return real[np.unique(nodes, return_index=True)[1]], copies
 
 
 def pad_arrays(rows: Sequence[np.ndarray], filling: int, *, left: bool = False) -> np.ndarray:

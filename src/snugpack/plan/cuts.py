@@ -57,6 +57,40 @@ def cut_padded(paths: Sequence[TokenPath], budget: int, *, rows: int | None = No
     return [Cut(group, len(group) * width) for group, width in zip(groups, widths, strict=True)]
 
 
+def cut_rows(paths: Sequence[TokenPath], budget: int, *, cell_cost: float, pass_cost: float) -> list[Cut]:
+    """Cut into padded passes of at most ``budget`` cells, where a distinct token costs 1.
+
+    Sorted by prefix, neighbours share most; sorted by length, they pad least. Each order is cut where that is
+    cheapest, and the cheaper one is taken.
+    """
+    if not paths:
+        return []
+    prefixes = find_prefixes(paths)
+    lengths, options = prefixes.lengths.tolist(), []
+    for ranks in range(len(paths)), sorted(range(len(paths)), key=lengths.__getitem__):
+        # Between neighbours by length, this is a lower bound of what is shared.
+        shared = [0, *(int(prefixes.shared[min(a, b) + 1 : max(a, b) + 1].min()) for a, b in pairwise(ranks))]
+        best = [(0.0, 0)]  # for each end: the least cost up to there, and where its last pass starts
+        for end in range(1, len(ranks) + 1):
+            choices, width, tokens = list[tuple[float, int]](), 0, 0
+            for start in reversed(range(end)):
+                width, tokens = max(width, lengths[ranks[start]]), tokens + lengths[ranks[start]] - shared[start]
+                if choices and (end - start) * width > budget:
+                    break
+                cost = tokens + shared[start] + cell_cost * (end - start) * width + pass_cost
+                choices.append((best[start][0] + cost, start))
+            best.append(min(choices))
+        groups, end = [], len(ranks)
+        while end:
+            groups.append(sorted(ranks[best[end][1] : end]))
+            end = best[end][1]
+        options.append((best[-1][0], groups))
+    return [
+        Cut(prefixes.order[group].tolist(), len(group) * max(lengths[rank] for rank in group), share=True)
+        for group in min(options)[1]
+    ]
+
+
 def _consecutive(prefixes: Prefixes, budget: int) -> list[list[int]]:
     """Fill each pass in sorted order. A cut repeats only the prefix that it falls within."""
     passes: list[list[int]] = []

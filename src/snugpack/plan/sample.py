@@ -15,6 +15,9 @@ IGNORE = -100
 
 NOTHING = np.zeros(0, dtype=np.int64)
 
+TYPES = ("token_type_ids", "mm_token_type_ids")
+"""Columns that are inputs of some models."""
+
 # Columns that are for the planner, and not inputs of the model.
 KEY = "key"  # keeps tokens apart that have equal ids but are not the same
 POSITION = "position"  # where windows and chunks take a token to be, if not at 0, 1, 2, ...

@@ -62,7 +62,7 @@ class TokenReport:
             tallest=int(counts.max()),
             columns=columns,
             pictures=[
-                (title, sum(batch.tokens.size for batch in passes), len(passes), _boxes(passes, columns))
+                (title, sum(batch.computed for batch in passes), len(passes), _boxes(passes, columns))
                 for title, passes in pictures.items()
             ],
         )
@@ -70,7 +70,12 @@ class TokenReport:
     def _table(self) -> dict[str, Any]:
         table = dict(self.summary)
         computed = table.pop("computed_tokens")
-        for mode, name in ("off", "padded"), ("flat", "flat"), ("tree", "as a tree"):
+        names = {"off": "padded", "flat": "flat", "tree": "as a tree"}
+        if table["layout"] == "rows":
+            names |= {"flat": "without padding", "tree": "with shared prefixes"}
+        elif table["layout"] != "forest" and computed["flat"] == computed["tree"] != table["tokens"]:
+            names = {"off": "padded", "flat": "sorted by length"}
+        for mode, name in names.items():
             saving = f" ({computed['off'] / max(1, computed[mode]):.2f}x fewer)" if mode != "off" else ""
             table[f"computed {name}"] = f"{computed[mode]:,} tokens an epoch{saving}"
         return table

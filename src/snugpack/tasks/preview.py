@@ -8,7 +8,14 @@ from typing import Any
 import numpy as np
 from transformers import TrainingArguments
 
+from snugpack import models
+from snugpack.attach.forest import ForestLayout
+from snugpack.attach.layout import Layout
+from snugpack.attach.miniature import miniature
+from snugpack.attach.probe import probe, unpackable_on_error
+from snugpack.attention.rule import Unpackable
 from snugpack.errors import SnugpackError
+from snugpack.notices import say_once
 from snugpack.objective import TokenObjective
 from snugpack.plan.planner import Step, StepPlan
 from snugpack.plan.sample import IGNORE, TokenPath
@@ -24,6 +31,7 @@ _MOST_PLANNED = 50_000  # samples; the counts of a larger epoch are scaled up fr
 
 def token_preview(recipe: Recipe, args: TrainingArguments, sets: Datasets, objective: TokenObjective) -> Preview:
     rows, packing, device, loss = sets.train, recipe.packing, args.device.type, objective.loss
+    layout = _foreseen_layout(recipe) if loss.causal and not loss.needs_views else ForestLayout(causal=loss.causal)
     bounds = objective.bounds(rows, device)
     bounds.check(packing.budget, objective.unit)
     budget = packing.budget or bounds.ceiling
@@ -35,6 +43,8 @@ def token_preview(recipe: Recipe, args: TrainingArguments, sets: Datasets, objec
 
     def plan(samples: Sequence[Any], mode: Mode) -> StepPlan:
         planner = TokenObjective(loss, replace(packing, mode=mode), device)
+        if mode != "off":
+            planner.layout = replace(layout, mode=mode, device=device)
         return planner.plan(Step(samples=samples, budget=budget, micro_batch=args.train_batch_size))
 
     modes: set[Mode] = {"flat", "tree", packing.mode}
@@ -58,6 +68,7 @@ def token_preview(recipe: Recipe, args: TrainingArguments, sets: Datasets, objec
         "steps": len(steps),
         "passes": round(passes * scale),
         "budget": budget,
+        "layout": "padded" if packing.mode == "off" and not loss.needs_views else layout.name,
         "computed_tokens": {mode: round(count * scale) for mode, count in computed.items()},
     }
     if scale > 1:
@@ -79,6 +90,17 @@ def token_preview(recipe: Recipe, args: TrainingArguments, sets: Datasets, objec
         passes=[one.batch for one in plan(first, packing.mode).passes],
     )
     return Preview(summary=summary, screen=report.screen(), page=report.page)
+
+
+def _foreseen_layout(recipe: Recipe) -> Layout:
+    """What the probe finds on the model's architecture, built small with random weights."""
+    config = models.load_config(recipe.model)
+    try:
+        with unpackable_on_error():
+            return probe(miniature(config))
+    except Unpackable:
+        say_once("This architecture cannot be tried without its weights, so the plan assumes the forest layout.")
+        return ForestLayout()
 
 
 def _stretches(path: TokenPath, tokenizer: Any) -> list[tuple[str, bool]]:

@@ -1,11 +1,12 @@
 """What a trainer has been asked to do that passes cannot: it then runs under ``packed``, or is refused by name."""
 
 from collections.abc import Collection, Iterator, Mapping
-from inspect import unwrap
+from inspect import signature, unwrap
 from typing import Any
 
 import transformers
 
+from snugpack.attach.model import called_model
 from snugpack.data.samples import MASKS
 from snugpack.errors import SnugpackError
 from snugpack.notices import say_once
@@ -26,9 +27,30 @@ def needs_padded_batches(trainer: transformers.Trainer, reproduced: Collection[t
         "label_smoothing_factor": args.label_smoothing_factor,
         "neftune_noise_alpha": args.neftune_noise_alpha is not None,
     }
-    methods = ("compute_loss", "_prepare_inputs", "_prepare_input")
-    options |= {f"Your {name}": overrides(trainer, name, reproduced) for name in methods}
+    options["Your compute_loss"] = overrides(trainer, "compute_loss", reproduced)
+    wrapper = called_model(trainer.model)
+    takes_any = any(one.kind == one.VAR_KEYWORD for one in signature(wrapper.forward).parameters.values())
+    options[f"{type(wrapper).__name__}.forward"] = not takes_any and not hasattr(wrapper, "config")
     return [f"{option} needs padded micro-batches" for option, used in options.items() if used]
+
+
+def changes_batches(trainer: transformers.Trainer, reproduced: Collection[type]) -> bool:
+    return any(overrides(trainer, name, reproduced) for name in ("_prepare_inputs", "_prepare_input"))
+
+
+def skipped_methods(trainer: transformers.Trainer, reproduced: Collection[type]) -> list[str]:
+    """A subclass's methods that whole steps would not give their padded micro-batches."""
+    methods = ("training_step", "_get_num_items_in_batch")
+    return [f"Your {name} expects padded micro-batches" for name in methods if overrides(trainer, name, reproduced)]
+
+
+def note_accumulation(trainer: transformers.Trainer, *, causal: bool) -> None:
+    """The stock trainer divides by a step's tokens only in a language model that takes their count."""
+    if trainer.args.gradient_accumulation_steps > 1 and not (causal and trainer.model_accepts_loss_kwargs):
+        say_once(
+            "For this model the stock Trainer's loss depends on gradient_accumulation_steps, as it sums or averages "
+            "the micro-batches' means. snugpack computes each step as one batch; snugpack.packed keeps the stock loss."
+        )
 
 
 def overrides(trainer: transformers.Trainer, name: str, reproduced: Collection[type]) -> bool:

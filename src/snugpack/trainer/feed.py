@@ -13,6 +13,8 @@ from snugpack.attach.model import padding_id
 from snugpack.data.lengths import row_lengths
 from snugpack.data.padding import pad_rows
 from snugpack.data.samples import MASKS, PARSED, unbatch
+from snugpack.errors import SnugpackError
+from snugpack.plan.sample import IGNORE
 from snugpack.trainer.compatibility import refuse_over_max_length
 
 Collator = Callable[[list[Any]], Any]
@@ -49,7 +51,9 @@ class _Collated:
     def lengths(self) -> np.ndarray:
         """The collator is left alone if it can be, since it may draw random numbers of its own."""
         first = self.dataset[0] if len(self) else ()
-        return row_lengths(self if isinstance(first, Mapping) and "input_ids" not in first else self.dataset)
+        tokens = first.get("input_ids") if isinstance(first, Mapping) else first
+        plain = isinstance(tokens, list | tuple | np.ndarray | torch.Tensor) and not any(map(np.ndim, tokens[:1]))
+        return row_lengths(self.dataset if plain else self)
 
 
 class Feed:
@@ -97,8 +101,9 @@ class Feed:
         users = self.has_users_collator and hasattr(dataset, "__len__")
         return _Collated(dataset, self.row_collator()) if users else dataset
 
-    def samples(self, batch: Any) -> list[Any]:
-        samples = self._objective.collate(batch[_ROWS].rows if _is_carried(batch) else unbatch(batch))
+    def samples(self, batch: Any, prepare: Callable[[Any], Any] | None = None) -> list[Any]:
+        rows = batch[_ROWS].rows if _is_carried(batch) else unbatch(_prepared(batch, prepare) if prepare else batch)
+        samples = self._objective.collate(rows)
         if self._checks_length:  # a stream has not been measured
             self.check_length(max((len(path) for sample in samples for path in sample.paths), default=0))
         return samples
@@ -112,6 +117,19 @@ class Feed:
     def check_length(self, length: int, where: str = "A row") -> None:
         if self._checks_length:
             refuse_over_max_length(self._trainer.args, length, where)
+
+
+def _prepared(batch: Any, prepare: Callable[[Any], Any]) -> Any:
+    def labels(batch: Any) -> int:
+        return int((batch["labels"] != IGNORE).sum()) if "labels" in batch else 0
+
+    before = labels(batch)
+    if labels(batch := prepare(batch)) != before:
+        raise SnugpackError(
+            "Your _prepare_inputs changes which tokens have labels, after the stock Trainer has counted them. "
+            "Whole steps cannot repeat that: leave out packing's budget, order and weighting."
+        )
+    return batch
 
 
 def _is_carried(batch: Any) -> bool:

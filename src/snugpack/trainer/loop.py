@@ -60,7 +60,7 @@ class Trainer(transformers.Trainer):
         self.packing = packing or Packing()
         self.budget = self.packing.budget
         loss = None if _objective else self._choose_loss()
-        self._knows_loss = bool(_objective or loss)
+        self._is_drop_in, self._knows_loss = _objective is None, bool(_objective or loss)
         self._objective: Objective = _objective or TokenObjective(loss or CrossEntropy(), self.packing)
         if _objective is None and isinstance(self._objective, TokenObjective):
             self._objective.read_inputs_of(self.model)
@@ -117,10 +117,12 @@ class Trainer(transformers.Trainer):
         """The stock loop counts micro-batches to track epochs, so the list keeps its length. The last has the step."""
         if self._engine_for(self.model_wrapped) is None:
             return super().get_batch_samples(map(self._feed.padded, epoch_iterator), num_batches, device)
+        if self._changes_batches():
+            self.model_wrapped.train()  # as it is when the stock step prepares its inputs
         batches = list(islice(epoch_iterator, num_batches))
         items: list[dict[str, Any]] = [_counted(0) for _ in batches]
         if items:
-            items[-1][_STEP] = gather_object([sample for batch in batches for sample in self._feed.samples(batch)])
+            items[-1][_STEP] = gather_object([sample for batch in batches for sample in self._samples(batch)])
         return items, None
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
@@ -128,9 +130,11 @@ class Trainer(transformers.Trainer):
         with self._running():
             if (engine := self._engine_for(model)) is None:
                 return self._padded_step(model, inputs, num_items_in_batch)
-            if _STEP not in inputs:
+            if _STEP in inputs:
+                return self._packed_step(engine, model, inputs)
+            if getattr(inputs.get("input_ids"), "is_meta", False):  # the step's earlier micro-batches only count
                 return torch.zeros((), device=self.args.device)
-            return self._packed_step(engine, model, inputs)
+        return super().training_step(model, inputs, num_items_in_batch)  # someone's own call, with a padded batch
 
     def _padded_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any) -> Tensor:
         assert self._savings is not None
@@ -195,7 +199,7 @@ class Trainer(transformers.Trainer):
             if not prediction_loss_only or (engine := self._engine_for(model)) is None:
                 return super().prediction_step(model, self._feed.padded(inputs), prediction_loss_only, *args, **kwargs)
             self._eval_budget = self._eval_budget or self._measure(self._eval_rows).ceiling
-            step = Step(samples=self._feed.samples(inputs), budget=self._eval_budget, training=False)
+            step = Step(samples=self._samples(inputs), budget=self._eval_budget, training=False)
             outcome, plan, self._eval_budget = engine.run_step(step)
         loss = outcome.loss.to(self.args.device)
         if plan.supervised is not None:
@@ -280,15 +284,23 @@ class Trainer(transformers.Trainer):
         if self._engine is None and self._savings is None:
             engine = Engine(model, self._objective, self.accelerator)
             differences = loss.differences(engine.model) if (loss := self._stock_loss()) else []
-            if compatibility.overrides(self, "training_step", self._reproduced):
-                differences.append("Your training_step expects padded micro-batches")
+            differences += compatibility.skipped_methods(self, self._reproduced)
+            changes = ["Your _prepare_inputs expects padded micro-batches"] * self._changes_batches()
             # A budget, an order or a weighting asks for whole steps.
-            if differences and loss and self.packing == Packing(mode=self.packing.mode):
-                self._keep_micro_batches(differences[0])
-            else:
-                say_differences(differences)
-                self._engine = engine
+            if (differences or changes) and loss and self.packing == Packing(mode=self.packing.mode):
+                self._keep_micro_batches([*differences, *changes][0])
+                return None
+            say_differences(differences)
+            if loss and self._is_drop_in and self.is_in_train and not self._prepares_data:
+                compatibility.note_accumulation(self, causal=loss.causal)
+            self._engine = engine
         return self._engine
+
+    def _changes_batches(self) -> bool:
+        return compatibility.changes_batches(self, self._reproduced)
+
+    def _samples(self, batch: Any) -> list[Any]:
+        return self._feed.samples(batch, self._prepare_inputs if self._changes_batches() else None)
 
     def _measure(self, dataset: Any) -> BudgetBounds:
         with torch.random.fork_rng([]):  # a collator may draw random numbers

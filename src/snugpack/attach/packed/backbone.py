@@ -2,28 +2,31 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial, wraps
-from types import MethodType
+from threading import RLock
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from snugpack.attach.model import OWN_CALL, device_of, hook_owners
+from snugpack.attach.findings import found
+from snugpack.attach.head_probe import probe_head
+from snugpack.attach.model import OWN_CALL, device_of, find_backbone, hook_owners
 from snugpack.attach.packed.cache import with_lazy_cache
 from snugpack.attach.packed.call import PaddedCall, uses_cache
 from snugpack.attach.packed.prefill import prefill_once
-from snugpack.attach.packed.support import Support, probe_support
+from snugpack.attach.packed.probe import probe_support
+from snugpack.attach.packed.support import Support
+from snugpack.attach.packed.wrapping import wrapping
+from snugpack.attach.probe import unpackable_on_error
 from snugpack.attach.trial import has_dropout
 from snugpack.attention.rule import Unpackable
 from snugpack.notices import notice_scope, say_once
+from snugpack.plan.prefixes import find_prefixes
 from snugpack.settings.packing import Packing
-
-# Attention over runs has a cost of its own, which a smaller saving of tokens would not pay for.
-_LEAST_SAVING = {"cpu": 0.05, "other": 0.12}
 
 
 @dataclass
@@ -38,26 +41,16 @@ class Savings:
     cached_calls: int = 0
 
     def report(self) -> str:
-        cached = f" {self.cached_calls:,} calls with a cache, as in generation, are not counted." * bool(
+        cached = f" Calls with a cache, as in generation, are not counted ({self.cached_calls:,})." * bool(
             self.cached_calls
         )
         if not self.calls:
-            return f"snugpack.packed saved no work, since no model was called on a batch.{cached}"
+            return f"snugpack.packed saved no work, since no padded batch reached it.{cached}"
         return (
             f"snugpack.packed saved {1 - self.computed / max(1, self.padded):.0%} of the work: it computed "
             f"{self.computed:,} of {self.padded:,} tokens, and packed {self.packed_calls:,} of {self.calls:,} "
             f"calls.{cached}"
         )
-
-
-def find_backbone(model: PreTrainedModel) -> PreTrainedModel:
-    """The part without the head. Trainers call it directly, and so do some models with the decoder inside it."""
-    backbone = model.base_model
-    if backbone is model and model.get_output_embeddings() is not None:
-        backbone = next((child for child in model.children() if isinstance(child, PreTrainedModel)), model)
-    while len(children := list(backbone.children())) == 1 and isinstance(children[0], PreTrainedModel):
-        backbone = children[0]
-    return backbone
 
 
 class PackedBackbone:
@@ -67,43 +60,38 @@ class PackedBackbone:
         self.stock: Callable[..., Any] = self.module.forward
         self._signature = inspect.signature(type(self.module).forward)
         self._supports: dict[object, Support | str] = {}
+        self._other_loss: bool | None = None
         self._labelled: list[Mapping[str, Any]] = []  # the inputs of the calls that the backbone's is part of
 
     @contextmanager
     def wrapped(self) -> Iterator[None]:
-        module, own, active = self.module, vars(self.module).get("forward"), True
+        lock, active = RLock(), True  # a packed call switches the attention of the whole model, for every thread
 
-        @wraps(type(module).forward)
-        def forward(called: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if called is not module:  # a deep copy of the model
-                return type(called).forward(called, *args, **kwargs)
+        @wraps(self.stock)
+        def forward(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():
                 self._say_compiled()
             elif active and not OWN_CALL.get():
-                return self._call(args, kwargs)
+                with lock:
+                    return self._call(args, kwargs)
             return self.stock(*args, **kwargs)
 
-        def enter(called: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-            if called is self.model and not torch.compiler.is_compiling():
+        def enter(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+            if not torch.compiler.is_compiling():
                 self._labelled.append(kwargs)
+                if self._other_loss is None and kwargs.get("labels") is not None and not OWN_CALL.get():
+                    with lock:
+                        self._other_loss = self._has_other_loss()  # here, since it calls the whole model
 
-        def leave(called: nn.Module, args: Any, output: Any) -> None:
-            if called is self.model and not torch.compiler.is_compiling():
+        def leave(model: nn.Module, args: Any, output: Any) -> None:
+            if not torch.compiler.is_compiling():
                 del self._labelled[-1:]
 
-        module.forward = wrapper = MethodType(forward, module)
         try:
-            with (
-                self.model.register_forward_pre_hook(enter, with_kwargs=True),
-                self.model.register_forward_hook(leave, always_call=True),
-            ):
+            with wrapping(self.model, self.module, forward, enter, leave):
                 yield
         finally:
             active = False  # for good, even if someone has wrapped ours in turn
-            if vars(module).get("forward") is wrapper:
-                del module.forward
-                if own is not None:
-                    module.forward = own
 
     @contextmanager
     def expecting(self, inputs: Mapping[str, Any]) -> Iterator[None]:
@@ -140,16 +128,17 @@ class PackedBackbone:
         if output is None:
             return stock()
         if support.layout.causal and call.would_cache(self.module):
-            output = with_lazy_cache(output, self.module, stock)
+            output = with_lazy_cache(output, self.module, stock, arguments)
         return output if call.return_dict else output.to_tuple()
 
     def _packed(self, support: Support, call: PaddedCall) -> tuple[Any, int | None]:
         """The output and the tokens computed; or nothing, if there is too little to gain."""
         layout = replace(support.layout, mode=self.packing.mode, device=call.device.type)
+        layout.check_marks(call.columns)
         paths = support.paths(self.module, call)
         layout = replace(layout, every_token=not call.can_merge(self.module))
-        least = 0 if layout.mode != "auto" else _LEAST_SAVING.get(layout.device, _LEAST_SAVING["other"])
-        budget, cost = self.packing.budget, layout.cost(paths)
+        least = support.least_saving[layout.device != "cpu"] if layout.mode == "auto" else 0
+        budget, cost = self.packing.budget, find_prefixes(paths).cost() if layout.shares else sum(map(len, paths))
         if cost >= (1 - least) * call.mask.size and (budget is None or cost <= budget):
             return None, None
         self._check_reads(layout.causal, call)
@@ -161,7 +150,8 @@ class PackedBackbone:
             say_once(
                 "Dropout is on, and rows that share a prefix share its draws there. packing.mode=flat avoids that."
             )
-        return support.run(self.module, self.stock, call, layout, paths, budget)
+        with self._unchanged_embeddings(call):
+            return support.run(self.module, self.stock, call, layout, paths, budget)
 
     def _support(self) -> Support:
         try:
@@ -186,20 +176,54 @@ class PackedBackbone:
                 raise Unpackable(
                     "some labels are predicted from padding. Pad on the right, and give padding the label -100"
                 )
-            if any(inputs.get(name) is not None for name in ("start_positions", "end_positions")) and call.has_padding:
-                raise Unpackable("its loss is a softmax over positions, padding included")
+            if self._other_loss and inputs.get("labels") is not None and call.has_padding:
+                raise Unpackable("its loss has terms of its own, which may read padding")
+        if "QuestionAnswering" in type(self.model).__name__ and call.has_padding:
+            raise Unpackable("its answer is a softmax over positions, padding included")
+        if call.has_padding and torch.is_grad_enabled() and not call.has_gradient(self.module):
+            raise Unpackable(
+                "its backbone is frozen, so nothing would show that a head in training reads padding. "
+                "If none does, call the backbone under torch.no_grad()"
+            )
         if not causal and not call.mask[:, 0].all():
             raise Unpackable("an encoder's head reads each row's first position, and some rows have padding there")
         if causal and "SequenceClassification" in type(self.model).__name__ and call.pools_padding():
             raise Unpackable("it looks for config.pad_token_id to find a row's end, and the padding is another token")
 
     def _check_hooks(self) -> None:
-        embeddings = self.module.get_input_embeddings()
-        inner = [module for module in self.module.modules() if module is not self.module and module is not embeddings]
-        if "peft" in hook_owners(hook for module in inner for hook in module._forward_pre_hooks.values()):
+        inner = [module for module in self.module.modules() if module is not self.module]
+        before = hook_owners(hook for module in inner for hook in module._forward_pre_hooks.values())
+        after = hook_owners(hook for module in inner for hook in module._forward_hooks.values())
+        if "peft" in before:
             raise Unpackable("PEFT treats its rows differently, as with adapter_names or an activated LoRA")
-        if hook_owners(hook for module in inner for hook in module._forward_hooks.values()):
+        if {*before, *after} - {"peft"}:
             say_once(f"Your hooks inside {type(self.module).__name__} see packed tokens, not the padded batch.")
+
+    @contextmanager
+    def _unchanged_embeddings(self, call: PaddedCall) -> Iterator[None]:
+        """Equal ids are taken to have equal embeddings, which a hook could make untrue."""
+        embeddings, before = self.module.get_input_embeddings(), list[Tensor]()
+
+        def keep(module: nn.Module, args: Any, output: Tensor) -> None:
+            before.append(output.detach().clone())
+
+        def compare(module: nn.Module, args: Any, output: Tensor) -> None:
+            if not torch.equal(output, before.pop()):
+                raise Unpackable("a hook changes its embeddings")
+
+        with ExitStack() as hooks:
+            if hook_owners(embeddings._forward_hooks.values()) and not call.is_noisy(self.module):
+                hooks.enter_context(embeddings.register_forward_hook(keep, prepend=True))
+                hooks.enter_context(embeddings.register_forward_hook(compare))
+            yield
+
+    def _has_other_loss(self) -> bool:
+        """Whether the model's own loss has terms that may read padding, as a z-loss over all logits does."""
+        try:
+            with unpackable_on_error():
+                return self.model.can_generate() and found(self.model, probe_head, causal=True).own_loss == "other"
+        except Unpackable:
+            return False  # the gradient's guard still holds
 
     @torch.compiler.disable
     def _say_compiled(self) -> None:

@@ -1,29 +1,33 @@
 """The cache that a stock call returns without being asked. It is computed only if someone reads it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import Cache
 
 from snugpack.errors import SnugpackError
 
-_NAMES = ("cache", "past_key_values")
+_NAMES = ("cache", "past_key_values", "cache_params")
 
 
-def with_lazy_cache(output: Any, backbone: nn.Module, stock_call: Callable[[], Any]) -> Any:
+def with_lazy_cache(
+    output: Any, backbone: nn.Module, stock_call: Callable[[], Any], arguments: Mapping[str, Any]
+) -> Any:
     name = next((field.name for field in fields(output) if field.name in _NAMES), None)
     if name is None:
         return output
     kind = output[0].device.type
-    weights, graph = _version(backbone), torch.is_grad_enabled()
+    state, graph = _state(backbone, arguments), torch.is_grad_enabled()
     precision = torch.autocast(kind, torch.get_autocast_dtype(kind), enabled=torch.is_autocast_enabled(kind))
 
     def compute() -> Any:
-        if _version(backbone) != weights:
-            raise SnugpackError("The weights have changed since the call that this cache is of. Pass use_cache=True.")
+        if _state(backbone, arguments) != state:
+            raise SnugpackError(
+                "The model or its inputs have changed since the call that this cache is of. Pass use_cache=True."
+            )
         with torch.set_grad_enabled(graph), precision:
             result = stock_call()
         return result[name] if isinstance(result, dict) else next(item for item in result if isinstance(item, Cache))
@@ -45,5 +49,10 @@ class _LazyCache(Cache):
         return object.__getattribute__(self, name)
 
 
-def _version(model: nn.Module) -> int:
-    return sum(parameter._version for parameter in model.parameters() if not parameter.is_inference())
+def _state(model: nn.Module, arguments: Mapping[str, Any]) -> list[Any]:
+    """Differs after a step, a switch of mode or adapter, or a change to an input."""
+    names = ("training", "_disable_adapters", "_active_adapter")
+    switches = [str(own[name]) for own in map(vars, model.modules()) for name in names if name in own]
+    inputs = [value for value in arguments.values() if isinstance(value, Tensor)]
+    versions = [tensor._version for tensor in (*model.parameters(), *inputs) if not tensor.is_inference()]
+    return [switches, versions, [tensor.tolist() for tensor in inputs if tensor.is_inference() and tensor.ndim == 2]]

@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
 from snugpack.attention.rule import Unpackable
-from snugpack.plan.sample import IGNORE
+from snugpack.plan.sample import IGNORE, TYPES
 
 _CACHES = ("cache", "past_key_values", "cache_params", "mems", "state")
-_COLUMNS = ("position_ids", "token_type_ids")
-_FOR_THE_LOSS = ("labels", "shift_labels", "num_items_in_batch", "logits_to_keep")
+_COLUMNS = ("position_ids", *TYPES)
+_FOR_THE_LOSS = ("labels", "shift_labels", "num_items_in_batch")
 
 
 def uses_cache(arguments: Mapping[str, Any]) -> bool:
@@ -25,6 +26,7 @@ class PaddedCall:
 
     def __init__(self, arguments: Mapping[str, Any], config: Any) -> None:
         given = {name: value for name, value in arguments.items() if value is not None and name not in _FOR_THE_LOSS}
+        self.arguments = arguments
         self.config, self.cache_unsaid = config, "use_cache" not in given
         self.return_dict = given.pop("return_dict", getattr(config, "return_dict", True))
         self.input_ids: Tensor | None = given.pop("input_ids", None)
@@ -40,11 +42,15 @@ class PaddedCall:
         self.mask = values != 0
         if (values != self.mask).any():
             raise Unpackable("attention_mask holds more than zeros and ones")
+        if not self.mask.any():
+            raise Unpackable("a call holds nothing but padding")
         self.columns = {name: _array(given.pop(name), name, shape) for name in _COLUMNS if name in given}
+        if isinstance(kept := given.pop("logits_to_keep", 0), Tensor) or kept:
+            raise Unpackable("its backbone keeps only some positions, by logits_to_keep")
         if given.get("output_attentions", getattr(config, "output_attentions", False)):
             raise Unpackable("output_attentions asks for every row's attention weights")
         for name, value in given.items():
-            if not isinstance(value, bool) and not name.startswith("output_"):
+            if not all(isinstance(leaf, int | float | str) for leaf in tree_leaves(value)):
                 raise Unpackable(f"its calls have the argument {name}")
         self.options = given
         self._check_positions()
@@ -69,6 +75,10 @@ class PaddedCall:
     def can_merge(self, backbone: PreTrainedModel) -> bool:
         """Whether equal ids stand for equal embeddings."""
         return self.embeddings is None and not self.is_noisy(backbone)
+
+    def has_gradient(self, backbone: PreTrainedModel) -> bool:
+        given = self.embeddings is not None and self.embeddings.requires_grad
+        return given or any(parameter.requires_grad for parameter in backbone.parameters())
 
     def would_cache(self, backbone: PreTrainedModel) -> bool:
         """Whether the stock call would return a cache without being asked to."""

@@ -18,7 +18,7 @@ _DEFAULT = Packing()
 
 
 @contextmanager
-def packed(model_or_trainer: Any, packing: Packing = _DEFAULT) -> Iterator[Savings]:
+def packed(model_or_trainer: Any, packing: Packing | None = None) -> Iterator[Savings]:
     """Within the block, a model computes no padding and each shared prefix once, and returns what it always did.
 
     A padded batch goes in and padded hidden states come out, so heads, losses and trainers stay as they are. A call
@@ -30,6 +30,7 @@ def packed(model_or_trainer: Any, packing: Packing = _DEFAULT) -> Iterator[Savin
             holds its policy, reference, teacher and reward models.
         packing: Its ``mode`` and ``budget`` apply. The order and weighting of samples stay the caller's.
     """
+    packing = packing or _DEFAULT
     for name in "order", "weighting":
         if getattr(packing, name) != getattr(_DEFAULT, name):
             raise SnugpackError(f"snugpack.packed sees one call at a time, so it cannot apply packing.{name}.")

@@ -12,7 +12,7 @@ from snugpack.devices import to_device
 from snugpack.errors import SnugpackError
 from snugpack.plan.sample import Ints
 
-_BY_TOKEN = ("last_hidden_state", "hidden_states", "router_logits")
+BY_TOKEN = ("last_hidden_state", "hidden_states", "router_logits")
 
 
 def padded_output(
@@ -37,7 +37,7 @@ def padded_output(
 
     fields = {}
     for name in outputs[0]:
-        if name in _BY_TOKEN:
+        if name in BY_TOKEN:
             fields[name] = restore([output[name] for output in outputs])
         elif name == "pooler_output" and isinstance(pooler := getattr(backbone, "pooler", None), nn.Module):
             fields[name] = pooler(fields["last_hidden_state"])

@@ -1,62 +1,38 @@
-"""Which padded calls a backbone can have packed, as found by trying, and the packed call itself."""
+"""How one layout serves a backbone's padded calls, and the trial of that."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from snugpack.attach.forest import ForestLayout, count_after
 from snugpack.attach.layout import Layout
-from snugpack.attach.model import device_of, hook_owners, padding_id, stock_model
+from snugpack.attach.model import padding_id
 from snugpack.attach.packed.call import PaddedCall
-from snugpack.attach.packed.outputs import padded_output
-from snugpack.attach.probe import Trial, clearly_below, probe, unpackable_on_error
-from snugpack.attach.trial import inspecting
-from snugpack.attention.rule import Unpackable
+from snugpack.attach.probe import Trial
 from snugpack.devices import to_device
-from snugpack.plan.sample import KEY, POSITION, TokenPath
+from snugpack.plan.sample import TokenPath
 
 Forward = Callable[..., Any]
 
+USUAL, AWKWARD = ("xxxxxxxxxx", "xxxxxx....", "xxxxxxxx.."), ("....xxxxxx", "xx...xxxx.", "....xxxxx.")
+"""Masks to try, with x for a real token."""
+
 
 @dataclass(frozen=True)
-class Support:
-    layout: Layout
-    # What the model counts when it numbers positions by itself. None: only right padding can be served.
-    counts: Literal["columns", "mask", "tokens"] | None = "columns"
-    relative: bool = False  # whether it cannot tell when all of a row's positions are shifted
+class Support(ABC):
+    # The share of tokens that has to be saved to pay for the layout's own cost: on a CPU, and elsewhere.
+    least_saving: ClassVar[tuple[float, float]] = (0.05, 0.12)
 
+    layout: Layout
+
+    @abstractmethod
     def paths(self, backbone: PreTrainedModel, call: PaddedCall) -> list[TokenPath]:
         """A path for each row that has a token."""
-        mask, columns = call.mask, dict(call.columns)
-        if not mask.any():
-            raise Unpackable("a call holds nothing but padding")
-        cells = np.broadcast_to(np.arange(mask.shape[1]), mask.shape)
-        firsts = mask.argmax(-1)[:, None]
-        if "position_ids" not in columns and (self.counts == "tokens" or not call.right_padded):
-            columns["position_ids"] = self._positions(call, cells)
-        # Rotary scaling may begin above this length, and then follows the highest position of the call.
-        positions, plain = columns.get("position_ids", cells), _unscaled_length(call.config)
-        if positions.max() < plain:
-            if self.relative and "position_ids" in columns:
-                columns["position_ids"] = positions - np.take_along_axis(positions, firsts, -1)
-        elif positions[mask].max() < positions.max() and _scales_by_length(call.config):
-            raise Unpackable("its rotary scaling follows the length of the padding")
-        if (mask & (cells - firsts != mask.cumsum(-1) - 1)).any():  # windows count the holes in a mask
-            columns[POSITION] = cells - firsts
-        if not call.can_merge(backbone):
-            columns[KEY] = np.arange(mask.size).reshape(mask.shape)
-        whole = [
-            TokenPath(tokens, columns={name: values[row] for name, values in columns.items()})
-            for row, tokens in enumerate(call.tokens)
-        ]
-        return [path.take(real) for path, real in zip(whole, mask, strict=True) if real.any()]
 
+    @abstractmethod
     def run(
         self,
         backbone: PreTrainedModel,
@@ -67,118 +43,19 @@ class Support:
         budget: int | None = None,
     ) -> tuple[Any, int]:
         """The padded output, and the tokens that were computed."""
-        whole = budget is None or call.is_noisy(backbone) or _scales_by_length(call.config)
-        groups = [list(range(len(paths)))] if whole else [cut.members for cut in layout.cut(paths, budget or 0)]
-        outputs, sizes, places = [], list[int](), dict[int, np.ndarray]()
-        for members in groups:
-            batch = layout.build([paths[member] for member in members], layout.shares)
-            places |= {member: own + sum(sizes) for member, own in zip(members, batch.places, strict=True)}
-            inputs = call.options | layout.inputs(batch, call.device)
-            cells = to_device(batch.columns[KEY], call.device) if KEY in batch.columns else None
-            if call.embeddings is not None:
-                inputs["inputs_embeds"] = call.embeddings.flatten(0, 1)[cells][None]
-                del inputs["input_ids"]
-            with layout.attached(backbone, batch, backward_later=True), _embedding(backbone, call, cells):
-                outputs.append(forward(**inputs))
-            sizes.append(batch.tokens.size)
-        index = np.zeros(call.mask.shape, dtype=np.int64)  # padding shows some token's values
-        index[call.mask] = np.concatenate([places[member] for member in range(len(paths))])
-        return padded_output(backbone, outputs, sizes, index, call.mask), sum(sizes)
-
-    def _positions(self, call: PaddedCall, cells: np.ndarray) -> np.ndarray:
-        if self.counts is None:
-            raise Unpackable("it numbers positions in a way of its own where padding is not at the end of a row")
-        if self.counts == "tokens":
-            pad_id = call.config.get_text_config().pad_token_id
-            return cells + pad_id + 1 if call.input_ids is None else count_after(call.tokens, pad_id)
-        return cells if self.counts == "columns" else call.mask.cumsum(-1) - 1
 
 
-def probe_support(backbone: PreTrainedModel, forward: Forward) -> Support:
-    """Raises ``Unpackable`` if no call can be packed."""
-    if getattr(backbone.config, "is_encoder_decoder", False):
-        raise Unpackable("it is an encoder-decoder")
-    with unpackable_on_error():
-        layout = probe(backbone, call=forward)
-        if layout.obstacle == "its attention is not causal":
-            layout = probe(backbone, causal=False, call=forward)
-        if not isinstance(layout, ForestLayout):
-            raise Unpackable(layout.obstacle)
-        with inspecting(backbone, device_of(backbone)):
-            return _try_calls(Trial(backbone, layout.causal, forward), layout)
-
-
-def _try_calls(trial: Trial, layout: ForestLayout) -> Support:
-    backbone, tokens = stock_model(trial.model), np.stack([path.tokens[:10] for path in trial.paths[3:]])
-
-    def error(support: Support, rows: list[str], **arguments: Any) -> float:
-        mask = np.array([[cell == "x" for cell in row] for row in rows])
-        ids = np.where(mask, tokens, padding_id(backbone))
-        arguments |= {"input_ids": to_device(ids, trial.device), "return_dict": True}
-        arguments["attention_mask"] = to_device(mask.astype(np.int64), trial.device)
-        expected, call = trial.call(**arguments), PaddedCall(arguments, backbone.config)
-        actual, _ = support.run(backbone, trial.call, call, layout, support.paths(backbone, call))
-        pairs = [tuple(output[0][call.mask].float() for output in (actual, expected))]
-        if "pooler_output" in expected and call.mask[:, 0].all():
-            pairs.append((actual["pooler_output"].float(), expected["pooler_output"].float()))
-        return max(trial.distance(*pair) if pair[0].shape == pair[1].shape else np.inf for pair in pairs)
-
-    usual, awkward = ["xxxxxxxxxx", "xxxxxx...."], ["....xxxxxx", "xx...xxxx."]
-    support = Support(layout, "columns" if layout.counts_after is None else "tokens")
-    if not (off := error(support, usual)) <= trial.tolerance:
-        raise Unpackable(f"its packed outputs differ from the stock ones by {off:.1e}")
-    off, other = error(support, awkward), replace(support, counts="mask")
-    if layout.counts_after is None and clearly_below(its := error(other, awkward), off):
-        support, off = other, its
-    if not off <= trial.tolerance:
-        return replace(support, counts=None)
-    # Half precision would hide a small table of positions, so that is looked for too.
-    tables = {module for module in backbone.modules() if isinstance(module, nn.Embedding)}
-    if _rope(backbone.config) and tables <= set(backbone.get_input_embeddings().modules()):
-        far = torch.arange(10, device=trial.device)[None] + min(500, max(0, _unscaled_length(backbone.config) - 11))
-        relative = replace(support, relative=True)
-        return relative if error(relative, usual, position_ids=far) <= trial.tolerance else support
-    return support
-
-
-@contextmanager
-def _embedding(backbone: PreTrainedModel, call: PaddedCall, cells: Tensor | None) -> Iterator[None]:
-    """NEFTune's noise depends on the padded shape, so it is drawn in that. No other hook may change the embeddings."""
-    embeddings, before = backbone.get_input_embeddings(), list[Tensor]()
-
-    def pad(module: nn.Module, args: Any) -> Any:
-        return (call.input_ids, *args[1:])
-
-    def compare(module: nn.Module, args: Any, output: Tensor) -> None:
-        if not torch.equal(output, before.pop()):
-            raise Unpackable("a hook changes its embeddings")
-
-    with ExitStack() as hooks:
-        if call.is_noisy(backbone):
-            if "token_type_ids" in call.columns and not hasattr(call.config, "type_vocab_size"):
-                raise Unpackable("NEFTune would also add noise to its token types")
-            hooks.enter_context(embeddings.register_forward_pre_hook(pad, prepend=True))
-            hooks.enter_context(embeddings.register_forward_hook(lambda _, args, out: out.flatten(0, 1)[cells][None]))
-        elif hook_owners(embeddings._forward_hooks.values()):
-            keep = embeddings.register_forward_hook(
-                lambda _, args, out: before.append(out.detach().clone()), prepend=True
-            )
-            hooks.enter_context(keep)
-            hooks.enter_context(embeddings.register_forward_hook(compare))
-        yield
-
-
-def _rope(config: Any) -> list[dict[str, Any]]:
-    """The rotary settings of each kind of layer."""
-    settings = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    return [settings] if "rope_type" in settings else [own for own in settings.values() if isinstance(own, dict)]
-
-
-def _scales_by_length(config: Any) -> bool:
-    return any(own.get("rope_type") in ("dynamic", "longrope") for own in _rope(config))
-
-
-def _unscaled_length(config: Any) -> int:
-    holders = [*_rope(config), vars(config.get_text_config())]
-    names = ("original_max_position_embeddings", "max_position_embeddings")
-    return min((holder[name] for holder in holders for name in names if holder.get(name)), default=1 << 30)
+def call_error(trial: Trial, support: Support, rows: Sequence[str], **arguments: Any) -> float:
+    """How far a served call is from the stock one, at real tokens and in the pooler."""
+    backbone: PreTrainedModel = trial.model
+    mask = np.array([[cell == "x" for cell in row] for row in rows])
+    ids = np.where(mask, np.stack([trial.paths[n].tokens[:10] for n in (3, 4, 3)]), padding_id(backbone))
+    arguments |= {"input_ids": to_device(ids, trial.device), "return_dict": True}
+    arguments |= {"attention_mask": to_device(mask.astype(np.int64), trial.device)}
+    arguments |= {"use_cache": False} if trial.causal else {}
+    expected, call = trial.call(**arguments), PaddedCall(arguments, backbone.config)
+    actual, _ = support.run(backbone, trial.call, call, support.layout, support.paths(backbone, call))
+    pairs = [tuple(output[0][call.mask].float() for output in (actual, expected))]
+    if "pooler_output" in expected and call.mask[:, 0].all():
+        pairs.append((actual["pooler_output"].float(), expected["pooler_output"].float()))
+    return max(trial.distance(*pair) if pair[0].shape == pair[1].shape else np.inf for pair in pairs)

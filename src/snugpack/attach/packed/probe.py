@@ -1,0 +1,33 @@
+"""Find out which padded calls a backbone can have packed."""
+
+from transformers import PreTrainedModel
+
+from snugpack.attach.forest import ForestLayout
+from snugpack.attach.layout import SingleLayout
+from snugpack.attach.model import device_of
+from snugpack.attach.packed.forest import forest_support
+from snugpack.attach.packed.rows import rows_support
+from snugpack.attach.packed.support import USUAL, Forward, Support, call_error
+from snugpack.attach.probe import Trial, probe, unpackable_on_error
+from snugpack.attach.rows import RowsLayout
+from snugpack.attach.trial import inspecting
+from snugpack.attention.rule import Unpackable
+
+
+def probe_support(backbone: PreTrainedModel, forward: Forward) -> Support:
+    """Raises ``Unpackable`` if none can."""
+    if getattr(backbone.config, "is_encoder_decoder", False):
+        raise Unpackable("it is an encoder-decoder")
+    with unpackable_on_error():
+        layout = probe(backbone, call=forward)
+        if isinstance(layout, SingleLayout):
+            encoder = probe(backbone, causal=False, call=forward)
+            layout = layout if encoder.obstacle == "its attention is causal" else encoder
+        if not isinstance(layout, ForestLayout | RowsLayout):
+            raise Unpackable(layout.obstacle)
+        with inspecting(backbone, device_of(backbone)):
+            trial = Trial(backbone, layout.causal, forward)
+            support = forest_support(trial, layout) if isinstance(layout, ForestLayout) else rows_support(trial, layout)
+            if not (off := call_error(trial, support, USUAL)) <= trial.tolerance:
+                raise Unpackable(f"its packed outputs differ from the stock ones by {off:.1e}")
+    return support
