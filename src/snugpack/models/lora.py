@@ -106,7 +106,7 @@ def _fused_experts(layers: dict[str, nn.Module]) -> dict[str, Tensor]:
     return {
         f"{name}.{key}": weight
         for name, layer in layers.items()
-        if "Expert" in type(layer).__name__ or name.endswith(".experts")
+        if name.endswith(".experts") or ("Expert" in type(layer).__name__ and not name.endswith("norm"))
         for key, weight in layer.named_parameters(recurse=False)
         if len(_shape(weight)) > 1 and "bias" not in key
     }

@@ -10,8 +10,10 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from snugpack.models.multimodal import is_multimodal
-from snugpack.models.source import base_file, tensor_names, weight_files
+from snugpack.attach.model import stock_model
+from snugpack.models.multimodal import is_multimodal, towers
+from snugpack.models.source import base_file, base_name, tensor_names, weight_files
+from snugpack.notices import say_once
 from snugpack.settings.model import Model
 
 # These are copied, since building a processor needs torchvision.
@@ -30,7 +32,11 @@ def save_whole(model: Any, settings: Model) -> Any:
     if not is_multimodal(model.config):
         return model
     files = [path for name in _PROCESSOR_FILES if (path := base_file(settings, name))]
+    if not files and towers(stock_model(model)):
+        say_once(f"Found no processor files for {base_name(settings)}, so the saved model has none either.")
     skipped = {} if settings.init == "random" or hasattr(model, "peft_config") else _skipped_tensors(model, settings)
+    if skipped:
+        say_once(f"{type(model).__name__} does not load {min(skipped)} or its like, so those are saved untrained.")
     stock = type(model).save_pretrained
 
     def save_pretrained(folder: str | Path, *, is_main_process: bool = True, **options: Any) -> None:
