@@ -14,7 +14,7 @@ test: .venv/.ready-to-test
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 
 # Uses whatever Python is active, and installs nothing.
 gpu-check:

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,6 +6,12 @@ import pytest
 import torch
 
 torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest tests start first, so that no worker is left alone with them at the end."""
+    items.sort(key=lambda item: "two_processes" not in item.name)
+    gc.freeze()  # or every full collection walks all that the libraries have imported
 
 
 def pytest_runtest_setup(item):

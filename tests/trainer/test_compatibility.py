@@ -152,6 +152,17 @@ def test_training_step_takes_a_padded_batch_of_your_own(tmp_path):
     assert trainer.training_step(trainer.model, batch) == trainer.model(**batch).loss
 
 
+def test_columns_that_cannot_be_stacked_need_no_collator(tmp_path):
+    rows = [
+        row | {"messages": [{"role": "user"}] * n} | ({"odd": 1} if n % 2 else {})
+        for n, row in enumerate(random_rows(22))
+    ]
+    expected = trained(stock_trainer(arguments(tmp_path)))
+    assert_same_history(
+        trained(packed_trainer(arguments(tmp_path, remove_unused_columns=False), train_dataset=rows)), expected
+    )
+
+
 def test_a_collator_set_after_construction_is_used(tmp_path):
     def labelling(rows):
         return padding_collator([{**row, "labels": row["input_ids"]} for row in rows])

@@ -37,18 +37,18 @@ def answers(recipe: Recipe, *, prefer_trained: bool) -> list[dict[str, Any]]:
         raise SnugpackError(f"snugpack generate serves task=sft and dpo, not task={recipe.task}.")
     if prefer_trained and ((folder := output_folder(recipe, fresh=False)) / RESULTS).exists():
         recipe = replace(recipe, model=replace(recipe.model, name=str(folder), init="pretrained"))
-    _, examples, data = open_model(recipe)
-    tokenizer = examples.stock
+    _, tokenizing, data = open_model(recipe)
+    tokenizer = tokenizing.stock
     logger.info(f"Answering with {recipe.model.name}.")
     if recipe.prompt is not None:
-        chat = _trained_on_chats(examples.tokenizer) if data.chat is None else data.chat
+        chat = _trained_on_chats(tokenizing.tokenizer) if data.chat is None else data.chat
         asked: list[Example] = [
             Chat([{"role": "user", "content": recipe.prompt}]) if chat else Plain(recipe.prompt, "")
         ]
     else:
         asked = _file_prompts(data, recipe.generate.rows)
     prompts = [
-        example.paths[0].tokens.tolist() if isinstance(example, Tokens) else examples.prompt(example)
+        example.paths[0].tokens.tolist() if isinstance(example, Tokens) else tokenizing.prompt(example)
         for example in asked
     ]
     room = (data.max_length or 1 << 30) - max(map(len, prompts), default=0)
@@ -58,7 +58,7 @@ def answers(recipe: Recipe, *, prefer_trained: bool) -> list[dict[str, Any]]:
     model = models.load_for_inference(recipe.model, PartialState(cpu=recipe.training.get("use_cpu", False)).device)
     ends = [*np.atleast_1d(model.generation_config.eos_token_id).tolist(), getattr(tokenizer, "eos_token_id", None)]
     if any(isinstance(example, Chat) for example in asked):
-        ends.append(tokenizer.convert_tokens_to_ids(examples.template.end_token))
+        ends.append(tokenizer.convert_tokens_to_ids(tokenizing.template.end_token))
     ends = [end for end in ends if end is not None]
     temperature = recipe.generate.temperature
     options: dict[str, Any] = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}

@@ -24,25 +24,25 @@ def pad_rows(
     ``add_labels``, a causal row without labels is supervised throughout.
     """
     rows = [plain for row in rows for plain in _plain_rows(row, parser, add_labels and parser.causal)]
-    names = dict.fromkeys(name for row in rows for name in row)
-    for name in (name for name in names if any(name not in row for row in rows)):
-        raise SnugpackError(f"Some rows have {name} and others do not.")
-    fillings = {"input_ids": pad_id, "labels": IGNORE}
-    batch = {}
-    for name in names:
-        values = [np.asarray(row[name].cpu() if torch.is_tensor(row[name]) else row[name]) for row in rows]
-        by_token = all(own.shape[:1] == (len(row["input_ids"]),) for own, row in zip(values, rows, strict=True))
-        if by_token and values[0].dtype.kind in "iubf":
-            batch[name] = torch.from_numpy(pad_arrays(values, fillings.get(name, 0), left=left))
-            continue
+    batch: dict[str, Any] = {}
+    for name in dict.fromkeys(name for row in rows for name in row):
         try:
-            batch |= default_data_collator([{name: row[name]} for row in rows])
-        except (ValueError, TypeError, RuntimeError):
-            if name in FIELDS:
+            batch |= _stacked(name, rows, {"input_ids": pad_id, "labels": IGNORE}.get(name, 0), left)
+        except (KeyError, ValueError, TypeError, RuntimeError):
+            # Any other column is of no use to the model, and a loss of the user's own would say that it is missing.
+            if name in (*FIELDS, *parser.model_inputs):
                 for row in rows:
-                    parser(row)  # which says what is wrong
-            raise SnugpackError(f"The rows' {name} cannot be stacked. Give a data_collator that does it.") from None
+                    parser(row)  # which says what is wrong, if it can
+                raise SnugpackError(f"The rows' {name} cannot be stacked. Give a data_collator that does.") from None
     return batch
+
+
+def _stacked(name: str, rows: list[dict[str, Any]], filling: int, left: bool) -> dict[str, Any]:
+    values = [np.asarray(row[name].cpu() if torch.is_tensor(row[name]) else row[name]) for row in rows]
+    by_token = all(own.shape[:1] == (len(row["input_ids"]),) for own, row in zip(values, rows, strict=True))
+    if by_token and values[0].dtype.kind in "iubf":
+        return {name: torch.from_numpy(pad_arrays(values, filling, left=left))}
+    return default_data_collator([{name: row[name]} for row in rows])
 
 
 def _plain_rows(row: Any, parser: Parser, add_labels: bool) -> Iterator[dict[str, Any]]:

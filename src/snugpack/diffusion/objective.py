@@ -107,11 +107,11 @@ class DiffusionObjective:
         return nullcontext()
 
     def run(self, model: nn.Module, one_pass: ImagePass) -> Outcome:
-        examples, send = one_pass.examples, partial(to_device, device=self._device, pin=True)
+        examples, on_device = one_pass.examples, partial(to_device, device=self._device, pin=True)
         drawn = [self.noised(example, one_pass.epoch) for example in examples]
-        noisy, timesteps, target = (send(torch.stack(parts)) for parts in zip(*drawn, strict=True))
-        ids = send(torch.tensor([example.ids for example in examples], dtype=torch.long))
-        frames = send(torch.stack([describe(example.photo.frame) for example in examples]))
+        noisy, timesteps, target = (on_device(torch.stack(parts)) for parts in zip(*drawn, strict=True))
+        ids = on_device(torch.tensor([example.ids for example in examples], dtype=torch.long))
+        frames = on_device(torch.stack([describe(example.photo.frame) for example in examples]))
         errors = (model(noisy, timesteps, ids, frames).float() - target).square().mean((1, 2, 3)).sum()
         return Outcome(errors.detach() * one_pass.share + (errors - errors.detach()) * one_pass.weight)
 

@@ -31,7 +31,7 @@ def token_job(
         objective.bounds(rows, args.device.type).check(recipe.packing.budget, objective.unit)
 
     def finish_and_merge(trainer: Trainer, folder: Path) -> dict[str, Any]:
-        summary = {"packed": objective.layout.name != "padded", **finish(trainer, folder)}
+        summary = {"packed": objective.layout.packs, "layout": objective.layout.name, **finish(trainer, folder)}
         if isinstance(sets.train, Stream):
             sets.train.reading.report()
         if not recipe.model.lora.merge:

@@ -5,6 +5,7 @@ from inspect import signature, unwrap
 from typing import Any
 
 import transformers
+from torch import nn
 
 from snugpack.attach.model import called_model
 from snugpack.data.samples import MASKS
@@ -28,10 +29,14 @@ def needs_padded_batches(trainer: transformers.Trainer, reproduced: Collection[t
         "neftune_noise_alpha": args.neftune_noise_alpha is not None,
     }
     options["Your compute_loss"] = overrides(trainer, "compute_loss", reproduced)
-    wrapper = called_model(trainer.model)
-    takes_any = any(one.kind == one.VAR_KEYWORD for one in signature(wrapper.forward).parameters.values())
-    options[f"{type(wrapper).__name__}.forward"] = not takes_any and not hasattr(wrapper, "config")
     return [f"{option} needs padded micro-batches" for option, used in options.items() if used]
+
+
+def takes_passes(model: nn.Module) -> bool:
+    """False for a wrapper of the user's own whose ``forward`` takes only the columns of a padded batch."""
+    wrapper = called_model(model)
+    parameters = signature(wrapper.forward).parameters.values()
+    return hasattr(wrapper, "config") or any(one.kind == one.VAR_KEYWORD for one in parameters)
 
 
 def changes_batches(trainer: transformers.Trainer, reproduced: Collection[type]) -> bool:

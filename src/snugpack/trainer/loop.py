@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import get_last_checkpoint, has_length
 
-from snugpack.attach.model import stock_model
 from snugpack.attach.packed import Savings, packed
 from snugpack.attach.trial import without_repacking
 from snugpack.errors import SnugpackError
@@ -224,11 +223,10 @@ class Trainer(transformers.Trainer):
         return int(self.state.epoch or 0)
 
     def _choose_loss(self) -> Loss | None:
-        loss = choose_loss(self.model)
+        loss = choose_loss(self.model) if compatibility.takes_passes(self.model) else None
         if isinstance(loss, CrossEntropy):
-            loss.counts_first_labels = self.model_accepts_loss_kwargs and not getattr(
-                self, "_loss_shifts_labels", False
-            )
+            shifts = getattr(self, "_loss_shifts_labels", False)
+            loss.counts_first_labels = self.model_accepts_loss_kwargs and not shifts
         return loss
 
     def _check_options(self) -> None:
@@ -239,7 +237,7 @@ class Trainer(transformers.Trainer):
             compatibility.refuse_trl_options(self.args, self.train_dataset, has_collator=self._feed.has_users_collator)
 
     def _padding_reasons(self) -> list[str]:
-        unknown = [f"{type(stock_model(self.model)).__name__} has a loss of its own"] if not self._knows_loss else []
+        unknown = [f"{type(self.model).__name__} has a loss of its own"] if not self._knows_loss else []
         return compatibility.needs_padded_batches(self, self._reproduced) + unknown
 
     def _refuse_unless_paddable(self, reason: str) -> None:
@@ -286,8 +284,9 @@ class Trainer(transformers.Trainer):
             differences = loss.differences(engine.model) if (loss := self._stock_loss()) else []
             differences += compatibility.skipped_methods(self, self._reproduced)
             changes = ["Your _prepare_inputs expects padded micro-batches"] * self._changes_batches()
-            # A budget, an order or a weighting asks for whole steps.
-            if (differences or changes) and loss and self.packing == Packing(mode=self.packing.mode):
+            # An order, a weighting or a budget asks for whole steps, as does the budget in a checkpoint.
+            whole = self.budget is not None or self.packing != Packing(mode=self.packing.mode)
+            if (differences or changes) and loss and not whole:
                 self._keep_micro_batches([*differences, *changes][0])
                 return None
             say_differences(differences)
