@@ -123,6 +123,7 @@ def write_store(folder: Path, records: Iterable[Record], facts: Callable[[], dic
     """``facts`` is asked once all records have been read. A path that lacks a column of the others gets zeros."""
     offsets, supervised, rows = array("q", [0]), array("q"), array("q")
     streams: dict[str, IO[bytes]] = {}
+    ends: dict[str, int] = {}  # the tokens written to each; asking the stream would be a system call
     shift = 1
     with ExitStack() as stack:
         for record in records:
@@ -133,8 +134,9 @@ def write_store(folder: Path, records: Iterable[Record], facts: Callable[[], dic
                 for name, values in {**columns, **path.columns}.items():
                     if name not in streams:
                         streams[name] = stack.enter_context(open(folder / name, "wb"))
-                    if streams[name].tell() != 4 * offsets[-1]:
+                    if ends.get(name, 0) != offsets[-1]:
                         streams[name].seek(4 * offsets[-1])
+                    ends[name] = offsets[-1] + len(values)
                     streams[name].write(values.astype(np.int32, copy=False).tobytes())
                 offsets.append(offsets[-1] + len(path))
                 shift = path.shift
