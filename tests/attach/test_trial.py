@@ -18,7 +18,7 @@ def call_packed(model):
 PROBES = [call_packed, lambda model: snugpack.logprobs(model, random_rows(6))]
 
 
-@pytest.mark.parametrize(("use", "name"), zip(PROBES, ["llama", "lfm2"], strict=True))
+@pytest.mark.parametrize(("use", "name"), [(PROBES[0], "llama"), (PROBES[1], "lfm2")])
 def test_4_bit_weights_are_not_repacked_for_inference(use, name, tmp_path):
     """bitsandbytes does that on CPUs with AVX512-BF16, which its flag stands in for."""
     tiny_model(name, hidden_size=64, intermediate_size=64).save_pretrained(tmp_path)
