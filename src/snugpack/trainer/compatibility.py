@@ -27,8 +27,8 @@ def needs_padded_batches(trainer: transformers.Trainer, reproduced: Collection[t
         "compute_loss_func": trainer.compute_loss_func is not None,
         "label_smoothing_factor": args.label_smoothing_factor,
         "neftune_noise_alpha": args.neftune_noise_alpha is not None,
+        "Your compute_loss": overrides(trainer, "compute_loss", reproduced),
     }
-    options["Your compute_loss"] = overrides(trainer, "compute_loss", reproduced)
     return [f"{option} needs padded micro-batches" for option, used in options.items() if used]
 
 

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
 from snugpack.attention.rule import Unpackable
-from snugpack.plan.sample import IGNORE, TYPES
+from snugpack.plan.sample import IGNORE, KEY, TYPES, TokenPath
 
 _CACHES = ("cache", "past_key_values", "cache_params", "mems", "state")
 _COLUMNS = ("position_ids", *TYPES)
@@ -75,6 +75,16 @@ class PaddedCall:
     def can_merge(self, backbone: PreTrainedModel) -> bool:
         """Whether equal ids stand for equal embeddings."""
         return self.embeddings is None and not self.is_noisy(backbone)
+
+    def paths(self, backbone: PreTrainedModel, columns: Mapping[str, np.ndarray], kept: np.ndarray) -> list[TokenPath]:
+        """A path of the ``kept`` cells for each row that has some. If tokens may not merge, the key is the cell."""
+        if not self.can_merge(backbone):
+            columns = {**columns, KEY: np.arange(kept.size).reshape(kept.shape)}
+        return [
+            TokenPath(tokens, columns={name: values[row] for name, values in columns.items()}).take(kept[row])
+            for row, tokens in enumerate(self.tokens)
+            if kept[row].any()
+        ]
 
     def has_gradient(self, backbone: PreTrainedModel) -> bool:
         given = self.embeddings is not None and self.embeddings.requires_grad

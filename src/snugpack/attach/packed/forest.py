@@ -43,13 +43,7 @@ class ForestSupport(Support):
             raise Unpackable("its rotary scaling follows the length of the padding")
         if (mask & (cells - firsts != mask.cumsum(-1) - 1)).any():  # windows count the holes in a mask
             columns[POSITION] = cells - firsts
-        if not call.can_merge(backbone):
-            columns[KEY] = np.arange(mask.size).reshape(mask.shape)
-        whole = [
-            TokenPath(tokens, columns={name: values[row] for name, values in columns.items()})
-            for row, tokens in enumerate(call.tokens)
-        ]
-        return [path.take(real) for path, real in zip(whole, mask, strict=True) if real.any()]
+        return call.paths(backbone, columns, mask)
 
     def run(
         self,

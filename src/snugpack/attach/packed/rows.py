@@ -18,7 +18,7 @@ from snugpack.attach.rows import RowsAttachment, RowsLayout, Selection
 from snugpack.attention.rule import Unpackable
 from snugpack.notices import say_once
 from snugpack.plan.batches import find_distinct
-from snugpack.plan.sample import KEY, TokenPath
+from snugpack.plan.sample import TokenPath
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,7 @@ class RowsSupport(Support):
         if not (self.any_padding or call.right_padded):
             raise Unpackable("padding that is not at the end of a row changes its tokens")
         columns = dict(call.columns) if call.right_padded else {**call.columns, "attention_mask": call.mask}
-        if not call.can_merge(backbone):
-            columns[KEY] = np.arange(call.mask.size).reshape(call.mask.shape)
-        return [
-            TokenPath(tokens, columns={name: values[row] for name, values in columns.items()}).take(slice(end))
-            for row, (tokens, end) in enumerate(zip(call.tokens, _ends(call), strict=True))
-            if end
-        ]
+        return call.paths(backbone, columns, np.arange(call.mask.shape[1]) < np.array(_ends(call))[:, None])
 
     def run(
         self,
