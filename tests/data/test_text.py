@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from snugpack import SnugpackError
 from snugpack.data.causal_reading import CausalReading
-from snugpack.data.formats import Chat
+from snugpack.data.examples import Chat
 from snugpack.data.tokens import ExampleTokenizer
 from snugpack.data.too_long import split_paths
 from snugpack.plan.sample import TokenPath

@@ -10,12 +10,9 @@ from accelerate import PartialState
 from transformers import set_seed
 
 from snugpack import models
+from snugpack.data.examples import Chat, Example, Plain, Tokens
 from snugpack.data.files.find import find_source
 from snugpack.data.formats import (
-    Chat,
-    Example,
-    Plain,
-    Tokens,
     column_names,
     recognise_samples,
     with_answer,

@@ -8,12 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from snugpack.data.examples import Chat, Example, Plain, Tokens
 from snugpack.data.files.row import Row
 from snugpack.data.formats import (
-    Chat,
-    Example,
-    Plain,
-    Tokens,
     column_names,
     recognise_pairs,
     recognise_samples,

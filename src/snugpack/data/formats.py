@@ -1,41 +1,19 @@
 """Recognise the layout of a file's rows, and read examples from them."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from snugpack.data.chat.messages import Message, read_messages, read_tools
+from snugpack.data.chat.messages import read_messages, read_tools
+from snugpack.data.examples import Chat, Example, Message, Plain, Tokens
 from snugpack.data.files.row import Row, column_name
 from snugpack.data.samples import FIELDS, LABELS, Parser
 from snugpack.errors import SnugpackError
 from snugpack.notices import say_once
 from snugpack.plan.sample import TokenPath
 from snugpack.settings.data import Data
-
-
-@dataclass(frozen=True)
-class Plain:
-    """Text without a template. With no prompt, every token is supervised."""
-
-    prompt: str | None
-    completion: str
-
-
-@dataclass(frozen=True)
-class Chat:
-    messages: list[Message]
-    tools: list[dict[str, Any]] = field(default_factory=list)
-    context: int = 0  # leading messages that are not supervised, whoever speaks
-
-
-@dataclass(frozen=True)
-class Tokens:
-    paths: list[TokenPath]  # several are the samples of a pack
-
-
-Example = Plain | Chat | Tokens
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,11 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from snugpack.data.cache import cached
 from snugpack.data.files.find import find_source
 from snugpack.data.files.row import Row
 from snugpack.data.samples import as_row
-from snugpack.data.store import Record, Store, cached, write_store
+from snugpack.data.store import Record, Store, write_store
 from snugpack.data.tokens import ExampleTokenizer
 from snugpack.data.too_long import LengthPolicy
 from snugpack.errors import SnugpackError

@@ -11,15 +11,10 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-from filelock import FileLock
 
 from snugpack.data.samples import as_row
 from snugpack.errors import SnugpackError
-from snugpack.files import cache_folder, replacing
 from snugpack.plan.sample import NOTHING, Sample, TokenPath
-
-FORMAT = 2
-"""Part of every cache key, so raise it whenever the files or the tokenisation change."""
 
 
 class Record(NamedTuple):
@@ -153,15 +148,3 @@ def temporary(records: Iterable[Record], facts: Callable[[], dict[str, Any]], fi
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         write_store(Path(folder), records, facts)
         yield Store(Path(folder), files)
-
-
-def cached(key: object, write: Callable[[Path], None]) -> Path:
-    """The folder for ``key``. One process writes it while the others wait, and it appears only when whole."""
-    folder = cache_folder() / "text" / hashlib.sha256(repr((FORMAT, key)).encode()).hexdigest()[:32]
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            with replacing(folder, locked=True, remedy=" Set SNUGPACK_CACHE.") as draft:
-                draft.mkdir()
-                write(draft)
-    return folder

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from snugpack.data.chat.template import DEFAULT_TEMPLATE, Rendered, Template
-from snugpack.data.formats import Chat, Example, Plain, Tokens
+from snugpack.data.examples import Chat, Example, Plain, Tokens
 from snugpack.errors import SnugpackError
 from snugpack.plan.sample import IGNORE, TokenPath
 

@@ -9,7 +9,7 @@ import transformers
 from matplotlib.figure import Figure
 from tokenizers import ByteLevelBPETokenizer
 
-from snugpack.data.formats import Plain
+from snugpack.data.examples import Plain
 from snugpack.data.padding import pad_rows
 from snugpack.data.tokens import ExampleTokenizer
 from snugpack.demo.floor_plans import floor_plans

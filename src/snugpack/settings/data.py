@@ -1,7 +1,7 @@
 """Where samples come from, and what happens to those that do not fit."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from snugpack.errors import SnugpackError
 
@@ -34,6 +34,8 @@ class Data:
     columns: Columns = field(default_factory=Columns)
     sample_by: Literal["line", "paragraph", "document"] = "line"  # for plain text
     chat: bool | None = None  # whether a prompt and its completion go through the chat template; None: Alpaca rows do
+    chat_template: str | None = None  # a file, or the name of a model whose template to use
+    template_args: dict[str, Any] = field(default_factory=dict)
     max_length: int | None = None  # the model's limit
     too_long: TooLong = "error"
     snap: int | None = None  # what the model needs

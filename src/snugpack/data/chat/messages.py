@@ -2,9 +2,8 @@
 
 from typing import Any
 
+from snugpack.data.examples import Message
 from snugpack.data.files.row import Row
-
-Message = dict[str, Any]
 
 MOST_MESSAGES = 2000
 _ROLES = {

@@ -8,9 +8,8 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from snugpack.data.chat.messages import Message
+from snugpack.data.examples import Chat, Message
 from snugpack.data.files.row import json_text
-from snugpack.data.formats import Chat
 from snugpack.errors import SnugpackError
 from snugpack.notices import say_once
 
