@@ -1,7 +1,7 @@
 """One reading of a source: into the cached store, or as a stream."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
@@ -11,6 +11,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from snugpack.data.cache import cached
 from snugpack.data.files.find import find_source
+from snugpack.data.files.findings import Findings
 from snugpack.data.files.row import Row
 from snugpack.data.samples import as_row
 from snugpack.data.store import Record, Store, write_store
@@ -22,7 +23,7 @@ from snugpack.plan.sample import Sample
 from snugpack.settings.data import Data
 
 BATCH = 256  # rows tokenised in one call
-_MOST_NAMED = 100  # rows named in one notice
+_STREAM_LOOKAHEAD = 10_000  # rows of a stream searched for more bad ones, once it has to stop
 
 
 class Reading(ABC):
@@ -32,13 +33,13 @@ class Reading(ABC):
         name = data.train if split == "train" else data.eval
         if not name:
             raise SnugpackError("Name the data, as in data.train=rows.jsonl.")
-        streaming = data.streaming and split == "train"
-        self.source = find_source(name, split=split, streaming=streaming, config_name=data.config_name)
+        self.streaming = data.streaming and split == "train"
+        self.source = find_source(name, split=split, streaming=self.streaming, config_name=data.config_name)
         self.files = list(self.source.files) or [self.source.name]
         self.data, self.tokenizer = data, tokenizer
         self.policy = LengthPolicy(data.max_length, data.too_long)
         self.formats: dict[str, None] = {}
-        self._remarks: dict[str, list[str]] = {}
+        self.findings = Findings(self.source.name, self.files)
 
     @abstractmethod
     def samples(self) -> Iterator[tuple[Row, list[Sample]]]:
@@ -49,27 +50,37 @@ class Reading(ABC):
         """What else decides the result, beside the content, the tokenizer and the settings."""
 
     def facts(self) -> dict[str, Any]:
-        return {"format": ", ".join(self.formats), "too_long": asdict(self.policy.account)}
+        account = asdict(self.policy.account)
+        return {"format": ", ".join(self.formats), "too_long": account, "skipped_rows": self.findings.bad}
+
+    def rows(self, wanted: Collection[str]) -> Iterator[Row]:
+        """The source's rows. Work on each inside ``with row:``, so that a bad one is noted and the next is read."""
+        return self.source.rows(wanted, self.data.sample_by, self.findings)
 
     def records(self) -> Iterator[Record]:
-        self.policy, self._remarks = LengthPolicy(self.data.max_length, self.data.too_long), {}
-        places, empty = {name: place for place, name in enumerate(self.files)}, True
+        self.policy = LengthPolicy(self.data.max_length, self.data.too_long)
+        self.findings = findings = Findings(self.source.name, self.files, skip=self.data.bad_rows == "skip")
+        places, empty, searched = {name: place for place, name in enumerate(self.files)}, True, 0
         for row, samples in self.samples():
-            empty = False
-            yield Record(samples, places[row.file], row.number)
+            if findings.skip or not findings.bad:
+                empty = False
+                yield Record(samples, places[row.file], row.number)
+            elif self.streaming and (searched := searched + 1) > _STREAM_LOOKAHEAD:
+                raise findings.refusal(whole=False)
+        if findings.bad and (empty or not findings.skip):
+            raise findings.refusal()
         self.report()
         if empty:
             raise SnugpackError(f"{self.source.name} has no samples{' left' if self.formats else ''} to train on.")
 
     def remark(self, remark: str, row: Row) -> None:
-        self._remarks.setdefault(remark, []).append(f"row {row.number}" if len(self.files) < 2 else row.where)
+        self.findings.remark(remark, (row.file, row.number))
 
     def report(self) -> None:
         if self.policy.account.samples_touched:
             say_once(f"{self.source.name}: {self.policy.report()}")
-        for remark, rows in self._remarks.items():
-            more = f" and {len(rows) - _MOST_NAMED:,} more" if len(rows) > _MOST_NAMED else ""
-            say_once(f"{self.source.name}: {remark} ({len(rows):,}): {', '.join(rows[:_MOST_NAMED])}{more}.")
+        for notice in self.findings.notices():
+            say_once(notice)
 
     def store(self) -> Store:
         """Tokenise once. The key does not cover the name, so a renamed file is still known."""

@@ -38,6 +38,7 @@ class Data:
     template_args: dict[str, Any] = field(default_factory=dict)
     max_length: int | None = None  # the model's limit
     too_long: TooLong = "error"
+    bad_rows: Literal["error", "skip"] = "error"
     snap: int | None = None  # what the model needs
     max_pixels: int | None = None
 

@@ -12,6 +12,7 @@ from typing import Any
 import fsspec
 
 from snugpack.data.files import parse
+from snugpack.data.files.findings import Findings
 from snugpack.data.files.row import Row, column_name
 from snugpack.errors import SnugpackError, nearest
 from snugpack.notices import say_once
@@ -31,8 +32,17 @@ class Source:
     files: dict[str, str]
     table: Any = None
 
-    def rows(self, wanted: Collection[str] = (), sample_by: str = "line") -> Iterator[Row]:
+    def rows(
+        self, wanted: Collection[str] = (), sample_by: str = "line", findings: Findings | None = None
+    ) -> Iterator[Row]:
         """``wanted`` holds the column names that the caller could use, by which a table's header is found."""
+        for row in self._rows(wanted, sample_by):
+            if findings is not None:
+                findings.rows += 1
+                row.findings = findings
+            yield row
+
+    def _rows(self, wanted: Collection[str], sample_by: str) -> Iterator[Row]:
         names = {column_name(name) for name in wanted}
         for number, fields in enumerate(() if self.table is None else self.table, 1):
             yield Row.of(parse.without_nulls(fields), self.name, number)

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from snugpack.data.files.findings import BadFile, BadRow, Findings
 from snugpack.errors import SnugpackError, nearest
 
 MOST_CHARACTERS = 1 << 24  # in one row
@@ -49,18 +50,23 @@ def _unless_nan(value: Any) -> Any:
     return None if isinstance(value, float) and math.isnan(value) else value
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Row:
-    """``fields`` has its names in lower case. ``number`` is the line for text formats, and counts from 1."""
+    """``fields`` has its names in lower case. ``number`` is the line for text formats, and counts from 1.
+
+    ``with row:`` makes a ``SnugpackError`` in the block this row's fault. If the row has ``findings``, it is noted
+    there, and the work goes on after the block.
+    """
 
     fields: dict[str, Any]
     file: str
     number: int
+    findings: Findings | None = None
 
     @classmethod
     def of(cls, fields: Any, file: str, number: int) -> "Row":
         if not isinstance(fields, dict):
-            raise SnugpackError(f'{file}, row {number}: a row must be an object with named fields, such as "text".')
+            raise BadRow(file, number, 'a row must be an object with named fields, such as "text".')
         row = cls({column_name(name): _unless_nan(value) for name, value in fields.items()}, file, number)
         if len(row.fields) != len(fields):
             row.fail("two fields have the same name, apart from letter case. Rename one.")
@@ -71,7 +77,26 @@ class Row:
         return f"{self.file}, row {self.number}"
 
     def fail(self, problem: str) -> NoReturn:
-        raise SnugpackError(f"{self.where}: {problem}") from None
+        raise BadRow(self.file, self.number, problem) from None
+
+    def fail_file(self, problem: str) -> NoReturn:
+        raise BadFile(f"{self.where}: {problem}") from None
+
+    def leave_unused(self, what: str) -> None:
+        if self.findings is not None:
+            self.findings.leave_unused(what, (self.file, self.number))
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, SnugpackError) or isinstance(error, BadFile):
+            return False
+        fault = error if isinstance(error, BadRow) else BadRow(self.file, self.number, str(error))
+        if self.findings is None:
+            raise fault from None
+        self.findings.reject(fault)
+        return True
 
     def value(self, name: str) -> Any:
         value = self.fields.get(column_name(name))
