@@ -1,3 +1,7 @@
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from snugpack import SnugpackError
@@ -69,3 +73,32 @@ def test_a_bad_file_is_named(tmp_path, text, message):
     (tmp_path / "r.yaml").write_text(text)
     with pytest.raises(SnugpackError, match=message):
         read_recipe([str(tmp_path / "r.yaml")])
+
+
+def test_a_mistyped_key_is_refused_before_torch_is_imported():
+    code = (
+        "import sys; from snugpack.cli import main\n"
+        "try: main()\n"
+        "finally: print(sorted({'torch', 'transformers'} & set(sys.modules)))"
+    )
+    words = "train", "training.max_steps=1", "learning_rate=1"
+    run = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True)
+    assert (run.returncode, run.stdout) == (1, "[]\n") and "Did you mean training.learning_rate?" in run.stderr
+
+
+def test_a_tilde_is_the_home_folder_in_paths_and_nowhere_else(tmp_path, monkeypatch):
+    for name in "HOME", "USERPROFILE":
+        monkeypatch.setenv(name, str(tmp_path))
+    (tmp_path / "r.yaml").write_text("model: {cache_dir: ~/hub}\ndata: {eval: ~}\ntraining: {deepspeed: ~/zero.json}")
+    recipe = read_recipe(["~/r.yaml", "data.train=~/a.csv,~/b.csv", "pack.out=~/p.parquet", "prompt=~/a"])
+    paths = recipe.model.cache_dir, recipe.training["deepspeed"], *recipe.data.train, recipe.pack.out
+    assert list(map(Path, paths)) == [tmp_path / name for name in ("hub", "zero.json", "a.csv", "b.csv", "p.parquet")]
+    assert (recipe.prompt, recipe.data.eval) == ("~/a", None)
+
+
+@pytest.mark.parametrize("name", ["a,b.csv", "[v2] rows [1]", "[ab]*.csv"])
+def test_a_files_name_or_a_glob_is_no_list(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if "*" not in name:
+        Path(name).touch()
+    assert read_recipe([f"data.train={name}"]).data.train == name

@@ -4,11 +4,14 @@ Every value is read as text and then converted by the type of its key. So ``pack
 ``2e-5`` is a number, and a prompt stays as typed whatever it contains.
 """
 
+import ast
 import dataclasses
 import enum
 import math
+import os
 import types
 from collections.abc import Callable, Iterator, Sequence
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -26,12 +29,29 @@ ALIASES: dict[str, Callable[[Any], dict[str, Any]]] = {
     "training.gist.inbatch_reconstruct_ratio": lambda value: {"gist.reconstruct": value},
     "training.gist.num_gist_tokens": lambda value: {"gist.k": value},
     "training.eval_on_test": lambda value: {"gist.eval_on_test": value},
+    "training.early_stopping_patience": lambda value: {"early_stopping.patience": value},
+    "training.early_stopping_threshold": lambda value: {"early_stopping.threshold": value},
+    "model.lora.r": lambda value: {"model.lora.rank": value},
+    "model.lora.lora_alpha": lambda value: {"model.lora.alpha": value},
+    "model.lora.lora_dropout": lambda value: {"model.lora.dropout": value},
+    "model.lora.target_modules": lambda value: {"model.lora.targets": value},
+    "model.lora.rslora": lambda value: {"model.lora.use_rslora": value},
+    "model.lora.dora": lambda value: {"model.lora.use_dora": value},
     "tools": lambda value: {"gist.tools": value},
     "function": lambda value: {"gist.function": value},
     "dialogue": lambda value: {"gist.dialogue": value},
 }
 """Other names that users type: for the value given, the keys and values that they stand for."""
 
+# A leading ~ is expanded in these. model.name is expanded where it is opened: stored DPO scores are keyed on its text.
+_PATHS = {
+    "model.cache_dir",
+    *(f"data.{name}" for name in ("train", "eval", "chat_template")),
+    *(f"training.{name}" for name in ("output_dir", "resume_from_checkpoint", "deepspeed", "fsdp_config")),
+    "training.accelerator_config",
+    *(f"gist.{name}" for name in ("predictions", "tools", "file", "dialogue")),
+    "pack.out",
+}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -60,8 +80,9 @@ def boolean(value: Any, key: str) -> bool:
 def _assignments(arguments: Sequence[str]) -> Iterator[tuple[str, Any]]:
     for place, word in enumerate(arguments):
         key, equals, value = word.partition("=")
-        if place == 0 and (not equals or (Path(word).suffix in (".yaml", ".yml") and Path(word).is_file())):
-            yield from _file(Path(word))
+        path = Path(os.path.expanduser(word))
+        if place == 0 and (not equals or (path.suffix in (".yaml", ".yml") and os.path.isfile(path))):
+            yield from _file(path)
         elif equals:
             yield key.lstrip("-+").strip(), value
         else:
@@ -153,11 +174,17 @@ def _keys(kind: Any, prefix: str) -> Iterator[str]:
 
 
 def _suggestion(key: str) -> str:
-    from transformers import TrainingArguments
-
-    keys = [*_keys(Recipe, ""), *_keys(TrainingArguments, "training."), *ALIASES]
+    keys = [*_keys(Recipe, ""), *_training_keys(), *ALIASES]
     misplaced = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
     return nearest(key, misplaced) or nearest(key, keys) or nearest(f"training.{key}", keys)
+
+
+def _training_keys() -> Iterator[str]:
+    """Read from the source, since importing transformers would make a mistyped key wait for several seconds."""
+    source = distribution("transformers").locate_file("transformers/training_args.py")
+    for node in ast.parse(source.read_bytes()).body if source.exists() else ():
+        if isinstance(node, ast.ClassDef) and node.name == "TrainingArguments":
+            yield from (f"training.{ast.unparse(one.target)}" for one in node.body if isinstance(one, ast.AnnAssign))
 
 
 def _convert(value: Any, kind: Any, key: str) -> Any:
@@ -165,7 +192,12 @@ def _convert(value: Any, kind: Any, key: str) -> Any:
         return kind(**_fields(kind, value, f"{key}."))
     options = get_args(kind) if get_origin(kind) in (Union, types.UnionType) else (kind,)
     origins = {get_origin(option) or option: option for option in options}
-    if isinstance(value, str) and value.startswith(("[", "{")) and origins.keys() & {list, dict}:
+    if isinstance(value, str) and key in _PATHS and value != "~":  # by itself, ~ is YAML's null
+        value = os.path.expanduser(value)
+        if list in origins and os.path.exists(value):  # a file's name may hold commas and brackets
+            return value
+    closed = isinstance(value, str) and (str not in origins or value.rstrip().endswith(("]", "}")))  # unlike [ab]*.csv
+    if closed and value.startswith(("[", "{")) and origins.keys() & {list, dict}:
         value = _yaml(value, key)
     if isinstance(value, dict) and (dict in origins or Any in origins):
         return _untyped(value)
@@ -188,8 +220,8 @@ def _convert(value: Any, kind: Any, key: str) -> Any:
     choices = {str(choice).lower(): choice for option in options for choice in _choices(option)}
     if word in choices:
         return choices[word]
-    if not choices and str in origins:
-        return value.split(",") if list in origins and "," in value else value
+    if not choices and str in origins and not (list in origins and "," in value):
+        return value
     if list in origins:
         return _convert([item.strip() for item in value.split(",")], kind, key)
     if Any in origins:

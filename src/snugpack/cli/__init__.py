@@ -2,6 +2,8 @@
 
 import io
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -22,6 +24,21 @@ app.command(context_settings=DASHED_OVERRIDES)(verify.verify)
 app.command(context_settings=DASHED_OVERRIDES)(generate.generate)
 app.command(context_settings=DASHED_OVERRIDES)(pack.pack)
 app.add_typer(gist.app, name="gist")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"snugpack {version('snugpack')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

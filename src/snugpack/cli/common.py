@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, TextIO
 
 import typer
@@ -26,6 +27,16 @@ Overrides = Annotated[
     typer.Argument(metavar="[RECIPE.yaml] [KEY=VALUE]...", help="Settings; see docs/settings.md.", show_default=False),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object; all else goes to standard error.")]
+
+
+def expanded(path: Path | None) -> Path | None:
+    """The callback of a path option. No shell expands the ~ of --out=~/runs."""
+    return path and Path(os.path.expanduser(path))
+
+
+def is_typed(key: str, overrides: list[str] | None) -> bool:
+    """Whether the key is on the command line, and not only in the recipe's file."""
+    return any(word.lstrip("-+").startswith(f"{key}=") for word in overrides or [])
 
 
 @dataclass(frozen=True)

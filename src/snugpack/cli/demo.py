@@ -3,9 +3,11 @@ from typing import Annotated
 
 import typer
 
-from snugpack.cli.common import AsJson, command
+from snugpack.cli.common import AsJson, command, expanded
 
-Out = Annotated[Path | None, typer.Option(help="A new folder for the results.", show_default="snugpack-demo")]
+Out = Annotated[
+    Path | None, typer.Option(callback=expanded, help="A new folder for the results.", show_default="snugpack-demo")
+]
 Steps = Annotated[int, typer.Option(min=1, help="Optimiser steps in each of the two runs.")]
 
 

@@ -1,4 +1,4 @@
-from snugpack.cli.common import AsJson, Overrides, command
+from snugpack.cli.common import AsJson, Overrides, command, is_typed
 
 
 def generate(overrides: Overrides = None, as_json: AsJson = False) -> None:
@@ -11,8 +11,7 @@ def generate(overrides: Overrides = None, as_json: AsJson = False) -> None:
         from snugpack.commands.generate import answers
         from snugpack.report.terminal import printable
 
-        named = any(word.lstrip("-+").startswith("model.name=") for word in overrides or [])
-        results = answers(recipe, prefer_trained=not named)
+        results = answers(recipe, prefer_trained=not is_typed("model.name", overrides))
         if recipe.prompt is not None:
             output.show(results[0], printable(results[0]["completion"]))
         else:

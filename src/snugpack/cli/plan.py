@@ -3,11 +3,13 @@ from typing import Annotated
 
 import typer
 
-from snugpack.cli.common import AsJson, Overrides, command
+from snugpack.cli.common import AsJson, Overrides, command, expanded
 from snugpack.errors import SnugpackError
 from snugpack.notices import logger
 
-Report = Annotated[Path | None, typer.Option(metavar="FILE.html", help="Also write a page with pictures.")]
+Report = Annotated[
+    Path | None, typer.Option(metavar="FILE.html", callback=expanded, help="Also write a page with pictures.")
+]
 
 
 def plan(overrides: Overrides = None, report: Report = None, as_json: AsJson = False) -> None:

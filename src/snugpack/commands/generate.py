@@ -4,8 +4,6 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-import numpy as np
-import torch
 from accelerate import PartialState
 from transformers import set_seed
 
@@ -21,9 +19,9 @@ from snugpack.data.formats import (
 from snugpack.errors import SnugpackError
 from snugpack.files import check_version
 from snugpack.notices import logger
-from snugpack.plan.sample import IGNORE
 from snugpack.settings.data import Data
 from snugpack.settings.recipe import Recipe
+from snugpack.tasks.answering import answer, prompt_of
 from snugpack.tasks.datasets import PROMPT_STYLE, open_model
 from snugpack.tasks.folder import RESULTS, output_folder
 
@@ -44,36 +42,20 @@ def answers(recipe: Recipe, *, prefer_trained: bool) -> list[dict[str, Any]]:
         ]
     else:
         asked = _file_prompts(data, recipe.generate.rows)
-    prompts = [
-        example.paths[0].tokens.tolist() if isinstance(example, Tokens) else tokenizing.prompt(example)
-        for example in asked
-    ]
+    prompts = [prompt_of(one.paths[0]) if isinstance(one, Tokens) else tokenizing.prompt(one) for one in asked]
     room = (data.max_length or 1 << 30) - max(map(len, prompts), default=0)
     if room < 1:
         raise SnugpackError(f"A prompt leaves no room for an answer within data.max_length={data.max_length}.")
     set_seed(recipe.training.get("seed", 42))
     model = models.load_for_inference(recipe.model, PartialState(cpu=recipe.training.get("use_cpu", False)).device)
-    ends = [*np.atleast_1d(model.generation_config.eos_token_id).tolist(), getattr(tokenizer, "eos_token_id", None)]
-    if any(isinstance(example, Chat) for example in asked):
-        ends.append(tokenizer.convert_tokens_to_ids(tokenizing.template.end_token))
-    ends = [end for end in ends if end is not None]
-    temperature = recipe.generate.temperature
-    options: dict[str, Any] = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    options |= {"eos_token_id": ends, "pad_token_id": ends[0]} if ends else {}
-    results = []
+    chats = any(isinstance(example, Chat) for example in asked)
+    ends = [tokenizer.convert_tokens_to_ids(tokenizing.template.end_token)] if chats else []
+    most, results = min(room, recipe.generate.max_new_tokens), []
     for prompt in prompts:
-        ids = torch.tensor([prompt], device=model.device)
-        most = min(room, recipe.generate.max_new_tokens)
-        output = model.generate(
-            ids, attention_mask=torch.ones_like(ids), max_new_tokens=most, use_cache=True, **options
-        )
-        answer = output[0, len(prompt) :].tolist()
-        if answer[-1] in ends:
-            answer.pop()
-        else:
+        given = answer(model, tokenizer, prompt, most=most, temperature=recipe.generate.temperature, ends=ends)
+        if not given.finished:
             logger.info(f"An answer was cut off after {most} tokens; see generate.max_new_tokens.")
-        texts = [" ".join(map(str, part)) if tokenizer is None else tokenizer.decode(part) for part in (prompt, answer)]
-        results.append({"prompt": texts[0], "completion": texts[1]})
+        results.append({"prompt": given.prompt, "completion": given.completion})
     return results
 
 
@@ -100,5 +82,4 @@ def _question(example: Example) -> Example:
         return replace(example, messages=example.messages[:-1]) if answered else example
     if isinstance(example, Plain):
         return Plain(example.completion if example.prompt is None else example.prompt, "")
-    path = example.paths[0]
-    return Tokens([path.take(slice(int((path.labels != IGNORE).argmax()) or None))])
+    return example

@@ -1,9 +1,12 @@
 """Which model, and which of its weights train."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from snugpack.errors import SnugpackError
+
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,14 +15,21 @@ class Lora:
     alpha: float | None = None  # twice the rank
     targets: list[str] | None = None  # every linear layer of the language model but the head
     merge: bool = False
+    dropout: float | None = None  # none, or that of the adapter that goes on
+    use_rslora: bool = False
+    use_dora: bool = False
+    modules_to_save: list[str] | None = None  # layers that train whole
+    tokens: list[str] | None = None  # whose embeddings train: the data's special tokens that the base never learnt
 
     def __post_init__(self) -> None:
         if self.rank < 0:
             raise SnugpackError(f"model.lora.rank={self.rank} must be 0 (train all weights) or more.")
-        if not self.rank and (self.merge or self.targets or self.alpha is not None):
-            raise SnugpackError(
-                "model.lora.alpha, targets and merge need LoRA. Set model.lora.rank, for example to 16."
-            )
+        if self.dropout is not None and not 0 <= self.dropout < 1:
+            raise SnugpackError(f"model.lora.dropout={self.dropout} must be at least 0 and below 1.")
+
+    def given(self) -> dict[str, Any]:
+        """The keys that differ from their defaults."""
+        return {name: value for name, value in vars(self).items() if value != getattr(Lora, name)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,3 +41,16 @@ class Model:
     cache_dir: str | None = None
     trust_remote_code: bool = False
     lora: Lora = field(default_factory=Lora)
+
+    def __post_init__(self) -> None:
+        if not self.uses_lora and (given := [name for name, value in self.lora.given().items() if value != []]):
+            raise SnugpackError(f"model.lora.{given[0]} needs LoRA. Set model.lora.rank, for example to 16.")
+
+    @property
+    def is_adapter(self) -> bool:
+        return os.path.exists(os.path.join(os.path.expanduser(self.name), ADAPTER_CONFIG)) if self.name else False
+
+    @property
+    def uses_lora(self) -> bool:
+        """Whether a run trains an adapter: a new one, or the one that ``name`` leads to."""
+        return self.lora.rank > 0 or self.is_adapter
