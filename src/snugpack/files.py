@@ -15,7 +15,7 @@ from snugpack.errors import SnugpackError
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("SNUGPACK_CACHE") or user_cache_path("snugpack"))
+    return Path(os.environ.get("SNUGPACK_CACHE") or user_cache_path("snugpack")).expanduser()
 
 
 def check_version(found: int | str, supported: int, what: object) -> None:

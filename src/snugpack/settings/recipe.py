@@ -27,10 +27,25 @@ class Generate:
     max_new_tokens: int = 256
     temperature: float = 0.0  # 0 is greedy
     rows: int = 5  # how many of a file's prompts to answer
+    before_and_after: int = 3  # prompts answered before and after training; 0 for none
 
     def __post_init__(self) -> None:
         if min(self.max_new_tokens, self.rows) < 1 or self.temperature < 0:
             raise SnugpackError("generate.max_new_tokens and rows must be 1 or more, and temperature 0 or more.")
+        if self.before_and_after < 0:
+            raise SnugpackError(f"generate.before_and_after={self.before_and_after} must be 0 or more.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EarlyStopping:
+    patience: int = 0  # evaluations in a row that may fail to improve on the best; 0 never stops
+    threshold: float = 0.0  # the least gain that counts as improving
+
+    def __post_init__(self) -> None:
+        if self.patience < 0 or self.threshold < 0:
+            raise SnugpackError("early_stopping.patience and threshold must be 0 or more.")
+        if self.threshold and not self.patience:
+            raise SnugpackError("early_stopping.threshold needs early_stopping.patience, for example 3.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +64,7 @@ class Recipe:
     data: Data = field(default_factory=Data)
     packing: Packing = field(default_factory=Packing)
     training: dict[str, Any] = field(default_factory=dict)  # fields of transformers.TrainingArguments
+    early_stopping: EarlyStopping = field(default_factory=EarlyStopping)
     dpo: Dpo = field(default_factory=Dpo)
     diffusion: Diffusion = field(default_factory=Diffusion)
     gist: Gist = field(default_factory=Gist)

@@ -27,8 +27,20 @@ def output_folder(recipe: Recipe, *, fresh: bool) -> Path:
         return Path(given).expanduser()
     if recipe.wandb.group or recipe.wandb.run:
         return Path("exp", recipe.wandb.group or "default", recipe.wandb.run or "default")
-    names = [Path(name).name.partition(".")[0] for name in (recipe.data.train, recipe.task) if name]
-    return numbered(Path("runs", "-".join(filter(None, names))), fresh=fresh)
+    return numbered(Path("runs", "-".join(filter(None, (recipe.data.stem, recipe.task)))), fresh=fresh)
+
+
+def trained_weights(recipe: Recipe) -> Path | None:
+    """What the recipe's run has made so far: its result, or else its last checkpoint. ``None`` if it never began."""
+    folder = output_folder(recipe, fresh=False)
+    if (folder / RESULTS).exists():
+        return folder
+    if not (folder / RECIPE).exists():
+        return None
+    if last := get_last_checkpoint(str(folder)):
+        say_once(f"The run in {folder} has not finished, so this uses {last}.")
+        return Path(last)
+    raise SnugpackError(f"The run in {folder} has not finished, and has no checkpoint. Train it, or set model.name.")
 
 
 def numbered(base: Path, *, fresh: bool = True) -> Path:

@@ -1,7 +1,7 @@
 """What a task hands to the commands."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol, cast
@@ -24,6 +24,7 @@ class Job:
     train: Any
     eval: Any = None
     tokenizer: Any = None
+    facts: Mapping[str, Any] = field(default_factory=dict)  # what reading the data found
     callbacks: Sequence[TrainerCallback] = ()
     trainer: Callable[..., Trainer] = Trainer
     # Runs on every process after the model has been saved to the folder. What it returns joins the run's summary.

@@ -49,5 +49,6 @@ def token_job(
         train=sets.train,
         eval=sets.eval,
         tokenizer=sets.tokenizer,
+        facts=sets.facts,
         finish=finish_and_merge,
     )
