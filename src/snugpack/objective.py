@@ -15,6 +15,7 @@ from snugpack.attach.layout import Layout, PaddedLayout
 from snugpack.attach.model import check_ids, device_of, embedding_rows, padding_id, refuse_unsupported, stock_model
 from snugpack.attention.rule import Unpackable
 from snugpack.data.lengths import numbered_rows, row_lengths
+from snugpack.data.pictures.processor import PictureProcessor
 from snugpack.data.samples import Parser
 from snugpack.errors import SnugpackError
 from snugpack.losses.base import Loss, Outcome
@@ -91,10 +92,12 @@ class TokenObjective:
         "a lower data.max_length with data.too_long=truncate, or a smaller model."
     )
 
-    def __init__(self, loss: Loss, packing: Packing, device: str = "cpu") -> None:
+    def __init__(
+        self, loss: Loss, packing: Packing, device: str = "cpu", *, processor: PictureProcessor | None = None
+    ) -> None:
         if packing.order == "grouped" and not loss.causal:
             raise SnugpackError("packing.order=grouped gains nothing: an encoder cannot share prefixes. Remove it.")
-        self.loss, self.packing = loss, packing
+        self.loss, self.packing, self.processor = loss, packing, processor
         self.weighting = packing.weighting or loss.weighting
         self.parser = Parser(causal=loss.causal, token_labels=loss.token_labels)
         kind = PaddedLayout if packing.mode == "off" and not loss.needs_views else ForestLayout

@@ -12,6 +12,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from snugpack.data.pictures.table import PictureTable, PictureWriter
 from snugpack.data.samples import as_row
 from snugpack.errors import SnugpackError
 from snugpack.plan.sample import NOTHING, Sample, TokenPath
@@ -44,6 +45,7 @@ class Store:
         self._offsets = self._map("offsets", np.int64)  # where each path starts, and the last ends
         self._all_rows = self._map("rows", np.int64).reshape(-1, 5)  # first path, paths, samples, file, number
         self._rows = self._all_rows if chosen is None else self._all_rows[chosen]
+        self._pictures = PictureTable(folder) if self.facts.get("pictures") else None
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -58,12 +60,20 @@ class Store:
 
     def paths(self, index: int) -> list[TokenPath]:
         first, count = self._rows[index, :2].tolist()
-        paths = []
-        for span in map(slice, self._offsets[first : first + count], self._offsets[first + 1 : first + count + 1]):
-            columns = {name: values[span] for name, values in self._columns.items()}
-            tokens, labels = columns.pop("tokens"), columns.pop("labels", NOTHING)
-            paths.append(TokenPath(tokens, labels, columns=columns, shift=self.facts["shift"]))
-        return paths
+        return [self._path(number) for number in range(first, first + count)]
+
+    def picture_paths(self) -> list[TokenPath]:
+        """A path with the smallest picture and one with the largest, if there are pictures."""
+        return [self._path(number) for number in self._pictures.extremes()] if self._pictures else []
+
+    def changed_pictures(self, origin: object) -> object:
+        """What has happened to the pictures since they were stored, if anything.
+
+        Rows name pictures relative to their own file, so ``origin`` has to be the one among the facts.
+        """
+        if self._pictures is None:
+            return None
+        return [origin] if origin != self.facts["origin"] else self._pictures.changes()
 
     def where(self, index: int) -> str:
         file, number = self._rows[index, 3:].tolist()
@@ -94,6 +104,7 @@ class Store:
         digest = hashlib.sha256(self._rows[:, :2].tobytes())
         for values in *self._columns.values(), self._offsets:
             digest.update(values.data)
+        digest.update(self._pictures.content() if self._pictures else b"")
         return digest.hexdigest()
 
     def hold_out(self, share: float, seed: int) -> tuple["Store", "Store"]:
@@ -110,6 +121,13 @@ class Store:
         extras = {name: values[rows] for name, values in self.extras.items()}
         return Store(self.folder, self.files, rows if self._chosen is None else self._chosen[rows], extras)
 
+    def _path(self, number: int) -> TokenPath:
+        span = slice(*self._offsets[number : number + 2].tolist())
+        columns = {name: values[span] for name, values in self._columns.items()}
+        tokens, labels = columns.pop("tokens"), columns.pop("labels", NOTHING)
+        pictures = self._pictures.of(number) if self._pictures else ()
+        return TokenPath(tokens, labels, columns=columns, shift=self.facts["shift"], pictures=pictures)
+
     def _map(self, name: str, dtype: type) -> np.ndarray:
         return np.asarray(np.memmap(self.folder / name, dtype=dtype, mode="r"))
 
@@ -119,7 +137,7 @@ def write_store(folder: Path, records: Iterable[Record], facts: Callable[[], dic
     offsets, supervised, rows = array("q", [0]), array("q"), array("q")
     streams: dict[str, IO[bytes]] = {}
     ends: dict[str, int] = {}  # the tokens written to each; asking the stream would be a system call
-    shift = 1
+    shift, pictures = 1, PictureWriter(folder)
     with ExitStack() as stack:
         for record in records:
             paths = [path for sample in record.samples for path in sample.paths]
@@ -133,6 +151,8 @@ def write_store(folder: Path, records: Iterable[Record], facts: Callable[[], dic
                         streams[name].seek(4 * offsets[-1])
                     ends[name] = offsets[-1] + len(values)
                     streams[name].write(values.astype(np.int32, copy=False).tobytes())
+                for picture in path.pictures:
+                    pictures.add(len(supervised), picture)
                 offsets.append(offsets[-1] + len(path))
                 shift = path.shift
                 supervised.append(int(np.count_nonzero(path.labels[shift:] >= 0)))
@@ -140,7 +160,8 @@ def write_store(folder: Path, records: Iterable[Record], facts: Callable[[], dic
             stream.truncate(4 * offsets[-1])
     for name, numbers in ("offsets", offsets), ("supervised", supervised), ("rows", rows):
         (folder / name).write_bytes(numbers.tobytes())
-    (folder / "facts.json").write_text(json.dumps({**facts(), "columns": list(streams), "shift": shift}))
+    own = {"columns": list(streams), "shift": shift, "pictures": pictures.close()}
+    (folder / "facts.json").write_text(json.dumps(facts() | own))
 
 
 @contextmanager

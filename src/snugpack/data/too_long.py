@@ -45,6 +45,8 @@ class LengthPolicy:
 
         ``truncate`` gives what is left of the paths. ``split`` gives the pieces, and the tokens that none could hold.
         """
+        if any(getattr(path, "pictures", ()) for path in paths):
+            split = None  # later pieces would ask about a picture that they do not show
         size, account = sum(map(len, paths)), self.account
         account.tokens_in += size
         if self.limit is None or self.fits(paths):
@@ -83,8 +85,9 @@ class LengthPolicy:
 
 
 def truncate_paths(paths: list[TokenPath], length: int) -> list[TokenPath]:
-    """The start of each path, if something in it is supervised."""
-    return [start for path in paths if len((start := path.take(slice(length))).at)]
+    """The start of each path, if something in it is supervised. It ends before a picture that would not be whole."""
+    ends = [min([length, *(one.start for one in path.pictures if one.end > length)]) for path in paths]
+    return [start for path, end in zip(paths, ends, strict=True) if len((start := path.take(slice(end))).at)]
 
 
 def split_paths(paths: list[TokenPath], length: int) -> tuple[list[list[TokenPath]], int]:

@@ -4,6 +4,7 @@ from snugpack.models.config import has_tokenizer, length_limit, load_config, loa
 from snugpack.models.loading import load_base, load_for_inference, load_for_training, merged_model
 from snugpack.models.lora import add_lora
 from snugpack.models.precision import best_precision, compute_dtype
+from snugpack.models.processor import picture_processor
 from snugpack.models.resuming import convert_on_load
 
 __all__ = [
@@ -19,4 +20,5 @@ __all__ = [
     "load_for_training",
     "load_tokenizer",
     "merged_model",
+    "picture_processor",
 ]

@@ -32,7 +32,7 @@ class StepPlan:
     passes: Sequence[Any]
     real: int  # what this process's samples hold
     computed: int  # what its passes hold
-    padded: float | None = None  # what the stock trainer would compute instead, if that is more than `real`
+    padded: float | None = None  # what the stock trainer would compute instead
     supervised: int | None = None  # the step's supervised tokens, if the loss is a mean over those
 
 
@@ -90,12 +90,14 @@ def plan_step(step: Step, layout: Costs, weights: np.ndarray, *, whole_samples: 
         passes.append(
             Pass(batch=batch, paths=chosen, weights=weights[owners[members]], numbers=members, samples=samples)
         )
-    rows = (step.micro_batch or len(given)) * (len(given) // max(1, len(step.samples)) if whole_samples else 1)
+    # A stock trainer gives a chat one row, even if its template gives each turn a path. A pair has two.
+    stock = given if whole_samples else [max(sample.paths, key=len) for sample in step.samples]
+    rows = (step.micro_batch or len(stock)) * (len(stock) // max(1, len(step.samples)))
     return StepPlan(
         passes=passes,
         real=sum(len(given[number]) for number in own),
         computed=sum(one.batch.computed for one in passes),
-        padded=sum(cut.tokens for cut in cut_padded(given, 1 << 62, rows=rows)) / step.processes,
+        padded=sum(cut.tokens for cut in cut_padded(stock, 1 << 62, rows=rows)) / step.processes,
     )
 
 

@@ -28,7 +28,7 @@ class Prefixes:
 
 
 def find_prefixes(paths: Sequence[TokenPath]) -> Prefixes:
-    """Tokens merge on their ids, what they see, and their columns."""
+    """Tokens merge on their ids, what they see, their pictures and their columns."""
     sights: dict[bytes, int] = {b"": 0}
     keys = [_keys(path, sights) for path in paths]
     if names := column_names(paths):
@@ -57,11 +57,17 @@ def _ranks(values: np.ndarray) -> Ints:
 
 
 def _keys(path: TokenPath, sights: dict[bytes, int]) -> Ints:
-    """Two tokens merge only if they also see the same things, so the upper half of a key numbers what is hidden."""
+    """Two tokens merge only if they also see the same things, so the upper half of a key numbers what is hidden.
+
+    At a picture's first token it numbers the picture, with all its tokens, since they may see each other.
+    """
     tokens = np.asarray(path.tokens, dtype=np.int64)
-    if not path.views:
+    if not path.views and not path.pictures:
         return tokens
     sight = np.zeros_like(tokens)
     for view in path.views:
         sight[view.start :] = sights.setdefault(np.asarray(view.hidden, dtype=np.int64).tobytes(), len(sights))
+    for picture in path.pictures:
+        content = picture.digest.encode() + tokens[picture.start : picture.end].tobytes()
+        sight[picture.start] = sights.setdefault(content, len(sights))
     return tokens + (sight << 32)

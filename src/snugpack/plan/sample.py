@@ -1,6 +1,6 @@
 """What the text planner is given."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -32,6 +32,21 @@ class View:
 
 
 @dataclass(frozen=True, eq=False)
+class Picture:
+    """The tokens from ``start`` to ``end`` hold a picture's placeholders. They are shared, or cut, only as a whole.
+
+    Attributes:
+        digest: Names the content. Pictures with equal digests are the same.
+        source: A file's path, encoded bytes, or the tensors that a processor has made.
+    """
+
+    start: int
+    end: int
+    digest: str
+    source: Any
+
+
+@dataclass(frozen=True, eq=False)
 class TokenPath:
     """A sequence of tokens. Without ``views``, a token of a causal model sees every token before it.
 
@@ -46,6 +61,7 @@ class TokenPath:
     views: tuple[View, ...] = ()
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)
     shift: int = 1
+    pictures: tuple[Picture, ...] = ()
 
     @classmethod
     def causal(cls, tokens: ArrayLike, labels: ArrayLike | None = None, views: tuple[View, ...] = ()) -> Self:
@@ -70,16 +86,25 @@ class TokenPath:
         return self.columns[name] if name in self.columns else np.zeros_like(self.tokens)
 
     def take(self, index: slice | np.ndarray) -> Self:
-        """A path of some of the tokens."""
+        """A path of some of the tokens, in their order. It has the pictures that are left whole."""
         labels = self.labels[index] if len(self.labels) else self.labels
         columns = {name: values[index] for name, values in self.columns.items()}
-        return replace(self, tokens=self.tokens[index], labels=labels, columns=columns)
+        pictures = tuple(self._pictures_among(np.arange(len(self))[index])) if self.pictures else ()
+        return replace(self, tokens=self.tokens[index], labels=labels, columns=columns, pictures=pictures)
 
     def needed(self) -> Self:
         """The path without the tail that no prediction depends on, given causal attention."""
         end = int(self.at[-1]) + 1 if len(self.at) else 0
+        for picture in self.pictures:
+            end = picture.end if picture.start < end < picture.end else end
         views = tuple(view for view in self.views if view.start < end)
         return replace(self.take(slice(end)), labels=self.labels, views=views)
+
+    def _pictures_among(self, kept: Ints) -> Iterator[Picture]:
+        for picture in self.pictures:
+            start, end = np.searchsorted(kept, [picture.start, picture.end]).tolist()
+            if end - start == picture.end - picture.start:
+                yield replace(picture, start=start, end=end)
 
 
 @dataclass(frozen=True, eq=False)

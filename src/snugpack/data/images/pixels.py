@@ -66,8 +66,12 @@ def measure(content: bytes) -> Size:
     return size
 
 
+def upright(content: bytes, background: Colour) -> Image.Image:
+    return _to_rgb(_decode(content, rough=False)[0], background)
+
+
 def render(content: bytes, framed: Frame, background: Colour) -> Image.Image:
-    image = _to_rgb(_decode(content, rough=False)[0], background)
+    image = upright(content, background)
     if framed.scaled != framed.source:
         image = image.resize(framed.scaled, Image.Resampling.LANCZOS)
     left, top = framed.corner

@@ -1,0 +1,1 @@
+"""Pictures in chats and in tokenised rows."""
