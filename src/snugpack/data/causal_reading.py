@@ -10,12 +10,8 @@ import numpy as np
 
 from snugpack.data.examples import Chat, Example, Plain, Tokens
 from snugpack.data.files.row import Row
-from snugpack.data.formats import (
-    column_names,
-    recognise_pairs,
-    recognise_samples,
-    with_formats,
-)
+from snugpack.data.formats import column_names, recognise_pairs, recognise_samples, with_formats
+from snugpack.data.preferences import without_common_end
 from snugpack.data.reading import BATCH, Reading
 from snugpack.data.tokens import ExampleTokenizer
 from snugpack.data.too_long import split_paths, truncate_paths
@@ -23,37 +19,51 @@ from snugpack.errors import SnugpackError
 from snugpack.plan.sample import Sample, TokenPath
 from snugpack.settings.data import Data
 
+_PLAIN = "Prompts and answers are joined as plain text, without a chat template; data.chat=true uses the template."
+_TEMPLATED = "Prompts and answers go through the chat template; data.chat=false joins them as plain text."
+_CHATS = "The rows are chats, which always go through the chat template."
+_MIXED = "Some rows go through the chat template and others are plain text; data.chat=true uses it for all."
+
 
 class CausalReading(Reading):
     """``pairs`` reads preferences, as samples of two paths."""
 
     def __init__(self, data: Data, tokenizer: ExampleTokenizer, split: str = "train", *, pairs: bool = False) -> None:
         super().__init__(data, tokenizer, split)
-        self.pairs, self.chat = pairs, False
+        self.pairs = pairs
+        self._forms: set[str] = set()
 
     def key(self) -> object:
         return self.pairs
 
     def facts(self) -> dict[str, Any]:
-        return {**super().facts(), "chat": self.chat}
+        chat = bool(self._forms - {_PLAIN})
+        form = _MIXED if chat and _PLAIN in self._forms else min(self._forms, default=None)
+        return {**super().facts(), "chat": chat, "form": form}
 
     def examples(self) -> Iterator[tuple[Row, tuple[Example, ...]]]:
-        rows = self.source.rows(column_names(self.data), self.data.sample_by)
-        for row, form in with_formats(rows, self.data, recognise_pairs if self.pairs else recognise_samples):
-            self.formats[form.name] = None
-            yield row, form.read(row)
+        rows = self.rows(column_names(self.data))
+        for row, layout in with_formats(rows, self.data, recognise_pairs if self.pairs else recognise_samples):
+            self.formats[layout.name] = None
+            with row:
+                if not (own := layout.read(row)):
+                    self.remark("skipped rows whose label marks the answer as bad", row)
+                    continue
+                if isinstance(own[0], Chat):
+                    self._forms.add(_TEMPLATED if layout.switchable else _CHATS)
+                elif isinstance(own[0], Plain) and own[0].prompt is not None:
+                    self._forms.add(_PLAIN)
+                yield row, own
 
     def samples(self) -> Iterator[tuple[Row, list[Sample]]]:
         examples = self.examples()
         while batch := list(islice(examples, BATCH)):
             self.tokenizer.read_ahead(example for _, own in batch for example in own)
             for row, own in batch:
-                self.chat |= isinstance(own[0], Chat)
-                try:
-                    made = self._pair(row, own) if self.pairs else self._single(row, own[0])
-                except SnugpackError as error:
-                    row.fail(str(error))
-                yield from ((row, samples) for samples in made if samples)
+                with row:
+                    for samples in self._pair(row, *own) if self.pairs else self._single(row, own[0]):
+                        if samples:
+                            yield row, samples
 
     def _single(self, row: Row, example: Example) -> list[list[Sample]]:
         paths = self.tokenizer.paths(example)
@@ -63,15 +73,24 @@ class CausalReading(Reading):
             return [[sample for path in paths for sample in self._fitted(example, [path])]]
         return [[sample] for sample in self._fitted(example, paths)]
 
-    def _pair(self, row: Row, pair: tuple[Example, ...]) -> list[list[Sample]]:
-        if any(map(_is_empty, pair)):
+    def _pair(self, row: Row, *pair: Example) -> list[list[Sample]]:
+        if any(_is_empty(side) or (isinstance(side, Chat) and not _answers(side)) for side in pair):
             self.remark("skipped pairs with an empty answer", row)
             return []
-        paths = [path for example in pair for path in self.tokenizer.paths(example)]
-        if len(paths) != 2:
-            raise SnugpackError("the chat template rewrites earlier turns, so each answer must be a single turn.")
+        paths = [path for side in pair for path in self.tokenizer.paths(side)]
+        if len(paths) > 2 and isinstance(pair[0], Chat) and isinstance(pair[1], Chat):
+            shorter = without_common_end(pair[0], pair[1])
+            paths = (
+                [path for side in shorter for path in self.tokenizer.paths(side)] if all(map(_answers, shorter)) else []
+            )
+            if len(paths) != 2:
+                raise SnugpackError(
+                    "the two sides differ in several turns, which cannot be scored as one answer since the chat "
+                    "template rewrites earlier turns. Make a pair for each turn, or set another data.chat_template."
+                )
+            self.remark("pairs scored only up to their last difference, since the template rewrites turns", row)
         kept = self._fitted(pair[0], paths)[:1]
-        if kept and (len(own := kept[0].paths) == 1 or np.array_equal(own[0].tokens, own[1].tokens)):
+        if kept and (len(own := kept[0].paths) == 1 or _are_equal(*own)):
             self.remark("skipped pairs whose answers are identical, or cut off by data.max_length", row)
             return []
         return [kept]
@@ -89,24 +108,32 @@ class CausalReading(Reading):
         return split_paths(paths, length)
 
 
+def _are_equal(first: TokenPath, second: TokenPath) -> bool:
+    """Equal tokens may still stand for other pictures, which the columns tell."""
+    same = (np.array_equal(first.column(name), second.column(name)) for name in {*first.columns, *second.columns})
+    return np.array_equal(first.tokens, second.tokens) and all(same)
+
+
 def _is_empty(example: Example) -> bool:
     if isinstance(example, Chat):
         last = example.messages[-1] if example.messages else {}
-        return last.get("role") == "assistant" and not last["content"].strip() and "tool_calls" not in last
+        said = last.keys() & {"tool_calls", "reasoning_content"} or str(last.get("content")).strip()
+        return last.get("role") == "assistant" and not said
     return isinstance(example, Plain) and not example.completion.strip()
 
 
+def _answers(chat: Chat) -> list[int]:
+    """The places of the turns that are learnt."""
+    turns = islice(enumerate(chat.messages), max(1, chat.context), None)
+    return [place for place, message in turns if message["role"] == "assistant" and message.get("weight") != 0]
+
+
 def _halves(chat: Chat) -> list[Chat]:
-    """Both keep the system message and the tools."""
-    messages = chat.messages
-    answers = [
-        n
-        for n, m in enumerate(messages)
-        if m["role"] == "assistant" and n >= max(1, chat.context) and m.get("weight") != 0
-    ]
+    """Both keep the system message, the tools and the template's arguments."""
+    messages, answers = chat.messages, _answers(chat)
     starts = [n for n in range(answers[0] + 1, answers[-1]) if messages[n]["role"] == "user"]
     if not starts:
         return []
     middle = starts[len(starts) // 2]
     system = messages[:1] if messages[0]["role"] == "system" else []
-    return [replace(chat, messages=messages[:middle]), Chat(system + messages[middle:], chat.tools)]
+    return [replace(chat, messages=messages[:middle]), replace(chat, messages=system + messages[middle:], context=0)]

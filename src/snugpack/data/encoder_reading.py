@@ -1,18 +1,20 @@
 """From a file's rows to an encoder's tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from functools import partial
 from itertools import groupby, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from snugpack.data.classes import label_text
+from snugpack.data.fields import Fields
+from snugpack.data.files.findings import BadFile
 from snugpack.data.files.row import Row, column_name
-from snugpack.data.formats import read_tokens
 from snugpack.data.reading import BATCH, Reading
 from snugpack.data.samples import Parser
+from snugpack.data.token_rows import read_tokens
 from snugpack.data.tokens import ExampleTokenizer
 from snugpack.errors import SnugpackError
 from snugpack.plan.sample import TYPES, Sample, TokenPath
@@ -21,12 +23,22 @@ from snugpack.settings.data import Data
 _NAMES = {
     "input_ids": ("input_ids",),
     "text": ("text", "sentence"),
-    "prompt": ("prompt", "sentence1", "premise", "question"),
-    "completion": ("completion", "sentence2", "hypothesis", "answer", "sentence"),
+    "prompt": ("prompt", "sentence1", "premise", "question", "question1"),
+    "completion": ("completion", "sentence2", "hypothesis", "answer", "sentence", "question2"),
+    "pair": ("text_pair",),
     "label": ("label", "labels"),
 }
-_LAYOUTS = (("input_ids",), ("prompt", "completion"), ("text",))
+_LAYOUTS = (("input_ids",), ("prompt", "completion"), ("text", "pair"), ("text",))
 _PARSER = Parser(causal=False, token_labels=False, model_inputs=TYPES)
+
+
+class _Item(NamedTuple):
+    """A row that has been read: its texts, or else the tokens that it gives."""
+
+    row: Row
+    texts: list[str] | None
+    given: TokenPath | None
+    label: str | None
 
 
 class EncoderReading(Reading):
@@ -46,16 +58,36 @@ class EncoderReading(Reading):
     def samples(self) -> Iterator[tuple[Row, list[Sample]]]:
         wanted = {name for names in _NAMES.values() for name in names}
         wanted |= {*filter(None, asdict(self.data.columns).values())}
-        for _, rows in groupby(self.source.rows(wanted, self.data.sample_by), key=lambda row: row.file):
-            columns = None
-            while batch := list(islice(rows, BATCH)):
-                columns = columns or self._columns(batch[0])
-                names, label = columns
-                for row, whole in zip(batch, self._tokenised(batch, names), strict=True):
-                    for paths in self._fitted(row, names, whole):
-                        if label:
-                            self.labels.append(label_text(row, label))
-                        yield row, [Sample(tuple(paths))]
+        read = self._read(self.rows(wanted))
+        while batch := list(islice(read, BATCH)):
+            for _, group in groupby(batch, key=lambda item: item.row.file):
+                items = list(group)
+                for item, whole in zip(items, self._tokenised(items), strict=True):
+                    with item.row:
+                        for paths in self._fitted(item.texts, whole):
+                            if item.label is not None:
+                                self.labels.append(item.label)
+                            yield item.row, [Sample(tuple(paths))]
+
+    def _read(self, rows: Iterable[Row]) -> Iterator[_Item]:
+        layouts: dict[str, tuple[list[str], str | None]] = {}
+        for row in rows:
+            with row:
+                if row.file not in layouts:
+                    layouts[row.file] = self._columns(row)
+                (names, label), fields = layouts[row.file], Fields(row)
+                if names == [column_name(self.data.columns.input_ids or "input_ids")]:
+                    texts, given = None, self._given(fields)
+                else:
+                    texts, given = [row.as_text(fields.need(name)) for name in names], None
+                    if not "".join(texts).strip():
+                        row.fail(f"{names[0]} is empty. Fill it in, or remove the row.")
+                    if self.tokenizer.stock is None:
+                        row.fail_file("text needs a tokenizer, and the model has none.")
+                fields.left.pop(label or "", None)
+                if fields.left:
+                    fields.close()
+                yield _Item(row, texts, given, label_text(row, label) if label else None)
 
     def _columns(self, first: Row) -> tuple[list[str], str | None]:
         """A file's first row decides which columns hold the text, and which the label."""
@@ -76,36 +108,25 @@ class EncoderReading(Reading):
         self.formats["/".join(names)] = None
         return names, found["label"] if self.labelled else None
 
-    def _is_tokenised(self, names: list[str]) -> bool:
-        return names == [column_name(self.data.columns.input_ids or "input_ids")]
+    def _tokenised(self, items: list[_Item]) -> list[TokenPath]:
+        """The items of one file are all tokens, or all equally many texts."""
+        given = [item.given for item in items if item.given is not None]
+        return given or self._call(*map(list, zip(*(item.texts or () for item in items), strict=True)))
 
-    def _tokenised(self, rows: list[Row], names: list[str]) -> list[TokenPath]:
-        if self._is_tokenised(names):
-            return [self._given(row) for row in rows]
-        if self.tokenizer.stock is None:
-            rows[0].fail("text needs a tokenizer, and the model has none.")
-        texts = [[row.text(name) for row in rows] for name in names]
-        for row, *own in zip(rows, *texts, strict=True):
-            if not "".join(own).strip():
-                row.fail(f"{names[0]} is empty. Fill it in, or remove the row.")
-        return self._call(*texts)
-
-    def _given(self, row: Row) -> TokenPath:
+    def _given(self, fields: Fields) -> TokenPath:
         for other in "seq_lengths", *["labels"] * (not self.labelled):
-            if row.fields.get(other) is not None:
-                row.fail(f"an encoder's row is one unmasked sample, so it cannot have {other}. Remove that column.")
-        return read_tokens(row, self.data, _PARSER)[0]
+            if fields.values.get(other) is not None:
+                fields.row.fail(
+                    f"an encoder's row is one unmasked sample, so it cannot have {other}. Remove that column."
+                )
+        return read_tokens(fields, self.data, _PARSER)[0]
 
-    def _fitted(self, row: Row, names: list[str], whole: TokenPath) -> list[list[TokenPath]]:
+    def _fitted(self, texts: list[str] | None, whole: TokenPath) -> list[list[TokenPath]]:
         if not len(whole):
-            row.fail("there are no tokens. Remove the row.")
-        texts = None if self._is_tokenised(names) else [row.text(name) for name in names]
+            raise SnugpackError("there are no tokens. Remove the row.")
+        self.tokenizer.check_ids(whole.tokens)
         split = None if self.labelled else partial(self._split, texts)
-        try:
-            self.tokenizer.check_ids(whole.tokens)
-            return self.policy.apply([whole], partial(self._truncate, texts), split)
-        except SnugpackError as error:
-            row.fail(str(error))
+        return self.policy.apply([whole], partial(self._truncate, texts), split)
 
     def _truncate(self, texts: list[str] | None, paths: list[TokenPath], limit: int) -> list[TokenPath]:
         """Text is cut by the tokenizer, which keeps the closing token."""
@@ -124,7 +145,7 @@ class EncoderReading(Reading):
 
     def _check_room(self, texts: list[str], limit: int) -> None:
         if limit < self.tokenizer.stock.num_special_tokens_to_add(pair=len(texts) == 2) + len(texts):
-            raise SnugpackError(f"data.max_length={limit} leaves no room beside the special tokens. Raise it.")
+            raise BadFile(f"data.max_length={limit} leaves no room beside the special tokens. Raise it.")
 
     def _call(self, *texts: list[str], **options: Any) -> list[TokenPath]:
         encoded = self.tokenizer.stock(*texts, return_attention_mask=False, verbose=False, **options)

@@ -1,36 +1,44 @@
-"""Recognise the layout of a file's rows, and read examples from them."""
+"""Recognise the layout of a file's rows, and account for the columns that it does not read."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
-import numpy as np
-
-from snugpack.data.chat.messages import read_messages, read_tools
-from snugpack.data.examples import Chat, Example, Message, Plain, Tokens
+from snugpack.data.answers import ALPACA, CHAT_COLUMNS, as_chat, needs_chat, read_answered, read_turns
+from snugpack.data.chat.attachments import PICTURE_COLUMNS
+from snugpack.data.chat.messages import is_messages, read_messages
+from snugpack.data.examples import Chat, Example, Plain, Tokens
+from snugpack.data.fields import EMPTY, Fields, as_number
 from snugpack.data.files.row import Row, column_name
-from snugpack.data.samples import FIELDS, LABELS, Parser
-from snugpack.errors import SnugpackError
-from snugpack.notices import say_once
-from snugpack.plan.sample import TokenPath
+from snugpack.data.preferences import read_pair
+from snugpack.data.samples import Parser
+from snugpack.data.token_rows import read_tokens
 from snugpack.settings.data import Data
+
+_NAMES = {
+    "input_ids": ("input_ids",),
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("prompt", ALPACA, "question", "input", "query"),
+    "completion": ("completion", "output", "response", "answer", "chosen"),
+    "text": ("text",),
+    "chosen": ("chosen", "chosen_messages", "chosen_response", "preferred_output"),
+    "rejected": ("rejected", "rejected_messages", "rejected_response", "non_preferred_output"),
+}
+_MEDIA = {"audio": "audio", "audios": "audio", "video": "video", "videos": "video"}
+_VERDICTS = ("label", "kto_tag")
+_WEIGHTS = ("sample_weight", "loss_weight", "loss_scale")
 
 
 @dataclass(frozen=True)
 class Format:
     name: str
-    read: Callable[[Row], tuple[Example, ...]]  # one example, or the chosen and the rejected one
+    take: Callable[[Fields], tuple[Example, ...]]
+    switchable: bool = False  # whether data.chat decides between a chat and plain text
 
-
-_NAMES = {
-    "input_ids": ("input_ids",),
-    "messages": ("messages", "conversations", "conversation"),
-    "prompt": ("prompt", "instruction", "question", "input"),
-    "completion": ("completion", "output", "response", "answer", "chosen"),
-    "text": ("text",),
-    "chosen": ("chosen",),
-    "rejected": ("rejected",),
-}
+    def read(self, row: Row) -> tuple[Example, ...]:
+        """One example, or the chosen and the rejected one; or none, if the row is marked as a bad answer."""
+        fields = Fields(row)
+        examples = self.take(fields)
+        return examples if not fields.left or _account_for_rest(fields, examples) else ()
 
 
 def column_names(data: Data) -> set[str]:
@@ -39,9 +47,10 @@ def column_names(data: Data) -> set[str]:
 
 
 def with_answer(row: Row) -> Row:
-    """Give an empty answer to a row that is only a prompt."""
-    complete = row.fields.keys() & {*_NAMES["completion"], "text"}
-    return row if complete else replace(row, fields={**row.fields, "completion": ""})
+    """For a row that is wanted for its prompt: an empty answer if it has none, and no verdict on it."""
+    fields = {name: value for name, value in row.fields.items() if name not in _VERDICTS}
+    complete = row.fields.keys() & {*_NAMES["completion"], "text", "contents"}
+    return replace(row, fields=fields if complete else {**fields, "completion": ""})
 
 
 def with_formats(
@@ -51,14 +60,18 @@ def with_formats(
     file = layout = None
     shapes: set[tuple[str, ...]] = set()
     for row in rows:
-        if layout is None or row.file != file:
-            file, layout, shapes = row.file, recognise(row, data), set()
-        if (shape := tuple(name for name, value in row.fields.items() if value is not None)) not in shapes:
-            shapes.add(shape)
+        shape = tuple([name for name, value in row.fields.items() if value is not None])
+        if layout is not None and row.file == file and shape in shapes:
+            yield row, layout
+            continue
+        with row:
+            if layout is None or row.file != file:
+                file, layout, shapes = row.file, recognise(row, data), set()
             layout.read(row)
             if (own := recognise(row, data)).name != layout.name:
                 row.fail(f"this row is {own.name}, but the first is {layout.name}. Is a field missing from that one?")
-        yield row, layout
+            shapes.add(shape)
+            yield row, layout
 
 
 def recognise_samples(first: Row, data: Data) -> Format:
@@ -67,28 +80,37 @@ def recognise_samples(first: Row, data: Data) -> Format:
     options = [("input_ids",), ("messages",), ("prompt", "completion"), ("text",)]
     asked = [roles for roles in options if named.intersection(roles)]
     roles = next(iter(asked or [roles for roles in options if all(role in column for role in roles)]), None)
+    if roles is None and len(chats := [name for name, value in first.fields.items() if is_messages(value)]) == 1:
+        roles, column = ("messages",), {"messages": chats[0]}
     if roles is None or not all(role in column for role in roles):
         first.fail(
             f"no known layout has the columns {', '.join(first.fields)}. Use prompt and completion, text, messages or "
             "input_ids, or name yours, as in data.columns.prompt=question data.columns.completion=answer."
+            + " For preferences, set task=dpo."
+            * ("rejected" in column)
         )
     if roles == ("input_ids",):
-        return Format(
-            "packs" if "seq_lengths" in first.fields else "input_ids",
-            lambda row: (Tokens(read_tokens(row, data, Parser())),),
-        )
+        name = "packs" if "seq_lengths" in first.fields else "input_ids"
+        return Format(name, lambda fields: (Tokens(read_tokens(fields, data, Parser())),))
     if roles == ("text",):
-        return Format("text", lambda row: (Plain(None, row.text(column["text"])),))
+        return Format("text", lambda fields: (_text(fields, column["text"], data),))
     if roles == ("messages",):
         name = "ShareGPT" if column["messages"].startswith("conversation") else "messages"
-        return Format(name, lambda row: (_conversation(row, column["messages"], data),))
-    name = "Alpaca" if _is_alpaca(column, data) else f"{column['prompt']}/{column['completion']}"
-    _note_unused(first, column, data)
-    return Format(name, lambda row: (_answered(row, column, row.value(column["completion"]), data),))
+        return Format(name, lambda fields: (_conversation(fields, column["messages"], data),))
+    prompt, completion = column["prompt"], column["completion"]
+    return Format(
+        "Alpaca" if prompt == ALPACA else f"{prompt}/{completion}",
+        lambda fields: (read_answered(fields, prompt, completion, data),),
+        not needs_chat(Fields(first), first.fields[prompt], first.fields[completion]),
+    )
 
 
 def recognise_pairs(first: Row, data: Data) -> Format:
     column = _columns(first, data)
+    if "rejected" in column and "chosen" not in column and column.keys() & {"completion", "messages"}:  # ms-swift's
+        column["chosen"] = column.get("completion") or column["messages"]
+    if column.get("messages") in (column.get("chosen"), column.get("rejected")) or data.columns.prompt:
+        column.pop("messages", None)
     listed = "chosen" not in column and isinstance(first.fields.get("output"), list)  # Alpaca's older layout
     if not listed and not {"chosen", "rejected"} <= column.keys():
         first.fail(
@@ -96,14 +118,16 @@ def recognise_pairs(first: Row, data: Data) -> Format:
             "Name yours, as in data.columns.chosen=better."
         )
 
-    def read(row: Row) -> tuple[Example, ...]:
-        answers = row.value("output") if listed else [row.value(column[role]) for role in ("chosen", "rejected")]
+    def take(fields: Fields) -> tuple[Example, ...]:
+        answers = fields.need("output") if listed else [fields.need(column[role]) for role in ("chosen", "rejected")]
         if not isinstance(answers, list) or len(answers) != 2:
-            row.fail("output must list the chosen answer and the rejected one.")
-        return tuple(_answered(row, column, answer, data, last_only=True) for answer in answers)
+            fields.row.fail("output must list the chosen answer and the rejected one.")
+        return read_pair(fields, column, answers, data)
 
     shared = column.get("messages", "").startswith("conversation")
-    return Format(f"{'ShareGPT' if shared else 'Alpaca' if _is_alpaca(column, data) else 'prompt'} preferences", read)
+    name = "ShareGPT" if shared else "Alpaca" if column.get("prompt") == ALPACA else "prompt"
+    values = [first.fields[own] for own in column.values()]
+    return Format(f"{name} preferences", take, "messages" not in column and not needs_chat(Fields(first), *values))
 
 
 def _columns(first: Row, data: Data) -> dict[str, str]:
@@ -112,6 +136,8 @@ def _columns(first: Row, data: Data) -> dict[str, str]:
         if own := getattr(data.columns, role):
             first.value(own)
             names = (column_name(own),)
+        elif role == "prompt" and "text" in first.fields:
+            names = names[:-1]  # a query beside a text is a search
         if name := next((name for name in names if first.fields.get(name) is not None), None):
             found[role] = name
         elif role in first.fields and role in ("prompt", "completion"):
@@ -119,89 +145,45 @@ def _columns(first: Row, data: Data) -> dict[str, str]:
     return found
 
 
-def _is_alpaca(column: dict[str, str], data: Data) -> bool:
-    return column.get("prompt") == "instruction" and not data.columns.prompt
+def _text(fields: Fields, column: str, data: Data) -> Example:
+    row, value = fields.row, fields.need(column)
+    if is_messages(value):
+        return _conversation(fields, column, data)
+    if data.columns.text:  # the user has asked for the text alone
+        for name in fields.rest().keys() & {*PICTURE_COLUMNS, *_MEDIA}:
+            fields.take(name)
+            row.leave_unused(name)
+    return Plain(None, row.as_text(value))
 
 
-def _note_unused(first: Row, column: dict[str, str], data: Data) -> None:
-    if not _is_alpaca(column, data) and not data.chat and not _is_messages(first.fields[column["prompt"]]):
-        for name in {"system", "context", "input", "history"}.intersection(first.fields) - set(column.values()):
-            say_once(f"{first.file}: the column {name} is not part of the prompt, which is {column['prompt']} alone.")
+def _conversation(fields: Fields, column: str, data: Data) -> Chat:
+    messages = read_messages(fields.row, fields.need(column), column)
+    if messages and messages[-1]["role"] != "assistant" and (answer := fields.take(*_NAMES["completion"])) not in EMPTY:
+        messages += read_turns(fields.row, answer, "assistant", "the answer")
+    return as_chat(fields, messages, data)
 
 
-def _is_messages(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and ({"role", "content"} <= first.keys() or {"from", "value"} == first.keys())
-
-
-def _optional(row: Row, name: str) -> str:
-    return "" if row.fields.get(name) is None else row.text(name)
-
-
-def _system(row: Row) -> list[Message]:
-    return [{"role": "system", "content": text}] if (text := _optional(row, "system")) else []
-
-
-def _tools(row: Row, data: Data) -> list[dict[str, Any]]:
-    return read_tools(row, row.fields.get(column_name(data.columns.tools or "tools")) or row.fields.get("functions"))
-
-
-def _conversation(row: Row, name: str, data: Data) -> Chat:
-    messages = read_messages(row, row.value(name), name)
-    has_system = bool(messages) and messages[0]["role"] == "system"
-    return Chat(messages if has_system else _system(row) + messages, _tools(row, data))
-
-
-def _answered(row: Row, column: dict[str, str], answer: Any, data: Data, last_only: bool = False) -> Example:
-    """A prompt of any kind, with an answer of any kind."""
-    spoken = _is_messages(answer)
-    reply = (
-        read_messages(row, answer, "the answer") if spoken else [{"role": "assistant", "content": row.as_text(answer)}]
-    )
-    if reply[0]["role"] != "assistant":  # the answer repeats the whole conversation
-        return Chat(reply, _tools(row, data), context=len(reply) - 1 if last_only else 0)
-    name = column.get("messages", column.get("prompt")) if last_only else column["prompt"]
-    if name is None:
-        row.fail("there is no prompt. Name its column with data.columns.prompt.")
-    if _is_messages(row.value(name)) or name == column.get("messages"):
-        chat = _conversation(row, name, data)
-        return replace(chat, messages=chat.messages + reply, context=len(chat.messages))
-    prompt, alpaca = row.text(name), _is_alpaca(column, data)
-    if alpaca and (extra := _optional(row, "input") or _optional(row, "context")):
-        prompt += f"\n\n{extra}"
-    if not spoken and not (alpaca if data.chat is None else data.chat):
-        return Plain(prompt + "\n\n" * alpaca, reply[0]["content"])
-    history = row.parsed(row.fields.get("history") or [], "history")
-    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        row.fail("history must be a list of [instruction, answer] pairs.")
-    earlier = [
-        {"role": role, "content": row.as_text(text)}
-        for pair in history
-        for role, text in zip(("user", "assistant"), pair, strict=True)
-    ]
-    messages = [*_system(row), *earlier, {"role": "user", "content": prompt}]
-    return Chat(messages + reply, _tools(row, data), context=len(messages) if last_only else 0)
-
-
-def read_tokens(row: Row, data: Data, parser: Parser) -> list[TokenPath]:
-    """The paths of a row that is already tokenised."""
-    named = {"input_ids": data.columns.input_ids or "input_ids", "labels": data.columns.labels}
-    names = {name: name for name in FIELDS if name != "label" and row.fields.get(name) not in (None, "", [])}
-    names |= {role: name for role, name in named.items() if name}
-    if not parser.token_labels:
-        names = {role: name for role, name in names.items() if role not in LABELS}
-    if "seq_lengths" not in names:
-        names.pop("rows", None)
-    fields = {}
-    for role, name in names.items():
-        values = row.parsed(row.value(name), name)
-        if not isinstance(values, list) or set(map(type, values)) - {int} or max(map(abs, values), default=0) >> 31:
-            row.fail(f"{name} must be a list of whole numbers, each a token id or a count.")
-        fields[role] = np.array(values, dtype=np.int64)
-    try:
-        paths = [path for sample in parser(fields) for path in sample.paths]
-    except SnugpackError as error:
-        row.fail(str(error))
-    if not len(paths[0]):
-        row.fail("input_ids is empty.")
-    return paths
+def _account_for_rest(fields: Fields, examples: tuple[Example, ...]) -> bool:
+    """Report the columns that were not taken, or stop where that is not enough. Returns whether to train the row."""
+    row, first, good = fields.row, examples[0], True
+    prompted = isinstance(first, Plain) and first.prompt is not None
+    answered = len(examples) == 1 and (prompted or isinstance(first, Chat))
+    for name, value in fields.rest().items():
+        if name in _MEDIA:
+            row.fail(f"the column {name} holds {_MEDIA[name]}, and only text and images can be trained.")
+        elif name in PICTURE_COLUMNS and not isinstance(first, Chat):
+            row.fail(
+                f"the column {name} holds pictures, which need a prompt and a completion, or messages. "
+                "To train on the text alone, name its column with data.columns.text."
+            )
+        elif name in _WEIGHTS and as_number(value) != 1:
+            row.fail(f"{name} is {value!r:.40}, but rows cannot be weighted. Remove the column, or repeat rows.")
+        elif name in _VERDICTS and answered and (name == "kto_tag" or str(value).lower() in ("true", "false")):
+            good = good and bool(as_number(value))
+        elif name == "label" and answered and as_number(value) in (0, 1):
+            row.leave_unused("label, which leaves out bad answers only if it is true or false")
+        elif name in CHAT_COLUMNS and prompted:
+            row.leave_unused(f"{name}, which needs data.chat=true")
+        else:
+            row.leave_unused(name)
+    return good

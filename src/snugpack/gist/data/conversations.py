@@ -72,5 +72,7 @@ def _calls(message: Message) -> list[tuple[str, Any]]:
 
 def _lines(message: Message) -> list[str]:
     calls = [f"CALL: {name} {json_text(arguments)}" for name, arguments in _calls(message)]
+    if not isinstance(message["content"], str):
+        raise SnugpackError("a message holds an image, and gists take only text.")
     text = message["content"].strip()
     return [f"{_SPEAKERS[message['role']]} {text}", *calls] if text else calls

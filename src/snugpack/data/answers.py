@@ -1,0 +1,113 @@
+"""A prompt of any kind with an answer of any kind, and the columns that complete a chat."""
+
+from dataclasses import replace
+from typing import Any
+
+from snugpack.data.chat.attachments import PICTURE_COLUMNS, with_pictures
+from snugpack.data.chat.calls import read_tools, with_results_named
+from snugpack.data.chat.messages import is_messages, read_messages
+from snugpack.data.chat.parts import is_parts
+from snugpack.data.examples import Chat, Example, Message, Plain
+from snugpack.data.fields import EMPTY, Fields
+from snugpack.data.files.row import Row, column_name
+from snugpack.settings.data import Data
+
+ALPACA = "instruction"  # the prompt's column in Alpaca's layout
+_SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction", "instructions")
+_PASSAGES = ("input", "context")
+CHAT_COLUMNS = {*_SYSTEM, *_PASSAGES, "history", "tools", "functions", "reasoning_content", "chat_template_kwargs"}
+"""Columns that have a place only in a chat."""
+
+
+def needs_chat(fields: Fields, *values: Any) -> bool:
+    """Whether a prompt and its answers are more than text."""
+    for value in values:
+        if not isinstance(value, str) and (is_messages(value) or is_parts(value)):
+            return True
+    return not fields.values.keys().isdisjoint(PICTURE_COLUMNS) and fields.peek(*PICTURE_COLUMNS) not in EMPTY
+
+
+def wants_chat(prompt: str | None, data: Data) -> bool:
+    return prompt == ALPACA if data.chat is None else data.chat
+
+
+def read_answered(fields: Fields, prompt: str, completion: str, data: Data) -> Example:
+    """``prompt`` and ``completion`` name columns."""
+    asked, answer = fields.need(prompt), fields.need(completion)
+    if not wants_chat(prompt, data) and not needs_chat(fields, asked, answer):
+        return Plain(plain_prompt(fields, prompt), fields.row.as_text(answer))
+    reply = read_turns(fields.row, answer, "assistant", completion)
+    if len(reply) == 1 and "reasoning_content" not in reply[0] and (thought := fields.take("reasoning_content")):
+        reply[0]["reasoning_content"] = fields.row.as_text(thought)
+    chat = with_prompt(fields, prompt, read_prompt(fields, prompt), reply, data)
+    return chat if is_messages(asked) else replace(chat, context=0)  # the answers in a history are learnt too
+
+
+def plain_prompt(fields: Fields, column: str) -> str:
+    text = fields.row.as_text(fields.need(column))
+    return "\n\n".join([text, *_passages(fields, column), ""]) if column == ALPACA else text
+
+
+def read_prompt(fields: Fields, column: str) -> list[Message]:
+    row, asked = fields.row, fields.need(column)
+    if is_messages(asked) or is_parts(asked):
+        return read_turns(row, asked, "user", column)
+    history = row.parsed(fields.take("history") or [], "history")
+    if not is_messages(history):
+        if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            row.fail("history must be a list of [instruction, answer] pairs.")
+        history = [{"user": question, "assistant": answer} for question, answer in history]
+    text = "\n\n".join([row.as_text(asked), *_passages(fields, column)])
+    return [*read_messages(row, history, "history"), {"role": "user", "content": text}]
+
+
+def read_turns(row: Row, value: Any, role: str, name: str) -> list[Message]:
+    """Messages as they are, or else one from ``role``."""
+    if not is_messages(value):
+        value = {"role": role, "content": value if is_parts(value) else row.as_text(value)}
+    return read_messages(row, value, name)
+
+
+def with_prompt(
+    fields: Fields, column: str, prompt: list[Message], reply: list[Message], data: Data, side: str = ""
+) -> Chat:
+    """The reply after what it does not repeat of the prompt, which is context."""
+    repeated = next(n for n in range(len(prompt) + 1) if prompt[n:] == reply[: len(prompt) - n])
+    if repeated < len(prompt) and (not repeated or reply[0]["role"] != "assistant"):
+        prompt = prompt[:repeated]
+    elif prompt and (reply[0]["role"] == "system" or reply[0]["role"] == prompt[-1]["role"] == "user"):
+        if prompt[-1] not in reply:  # the reply is a conversation of its own
+            fields.row.leave_unused(column)
+        prompt = []
+    chat = as_chat(fields, prompt + reply, data, side)
+    return replace(chat, context=len(chat.messages) - len(reply) if prompt else 0)
+
+
+def as_chat(fields: Fields, messages: list[Message], data: Data, side: str = "") -> Chat:
+    """With the row's system message, tools and pictures. Columns that start with ``side`` come before the others."""
+    row = fields.row
+
+    def own(*names: str) -> tuple[str, ...]:
+        return tuple(side + name for name in names if fields.values.get(side + name) not in EMPTY) or names
+
+    if (system := fields.peek(*_SYSTEM)) not in EMPTY:
+        content = system["parts"] if isinstance(system, dict) and "parts" in system else system
+        opening = read_messages(row, {"role": "system", "content": content}, "system")
+        if not messages or messages[0]["role"] != "system":
+            messages = opening + messages
+        if messages[0]["content"] == opening[0]["content"]:
+            fields.take(*_SYSTEM)
+    arguments = row.parsed(fields.take("chat_template_kwargs") or {}, "chat_template_kwargs")
+    if not isinstance(arguments, dict):
+        row.fail('chat_template_kwargs must be an object, such as {"enable_thinking": false}.')
+    row.as_text(arguments)  # checks the nesting
+    tools = read_tools(row, fields.take(*own(column_name(data.columns.tools or "tools"), "functions")))
+    messages = with_pictures(fields, with_results_named(messages), own(*PICTURE_COLUMNS))
+    return Chat(messages, tools, template_args=arguments)
+
+
+def _passages(fields: Fields, column: str) -> list[str]:
+    """What the question is about, each once."""
+    values = [fields.take(name) for name in _PASSAGES if name != column and name in fields.left]
+    texts = (fields.row.as_text(value) for value in values if value not in EMPTY)
+    return [text for text in dict.fromkeys(texts) if column == ALPACA or text != fields.values[column]]

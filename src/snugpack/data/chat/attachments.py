@@ -1,0 +1,122 @@
+"""Pictures: from however a file gives them to a path or bytes, and from a column into their places in a chat."""
+
+import base64
+import os
+import re
+from typing import Any
+from urllib.parse import urlparse
+from urllib.request import url2pathname
+
+from snugpack.data.examples import Message
+from snugpack.data.fields import EMPTY, Fields
+from snugpack.data.files.row import Row
+
+PICTURE_COLUMNS = ("images", "image")
+_OTHER_COLUMNS = ("image_path", "image_paths", "image_url", "image_urls", "img", "file_name")
+_MARKER = "<image>"
+_ENCODED = re.compile(r"data:[^,]*;base64,|(?=(iVBORw0KGg|/9j/|R0lGOD|UklGR)[^.]*$)")  # or a bare PNG, JPEG, GIF, WebP
+_REMOTE = re.compile(r"[a-zA-Z][\w+]+://")
+_SOURCES = ("bytes", "data", "base64", "image", "image_url", "source", "path", "image_path", "url", "file_uri", "value")
+
+
+def read_picture(row: Row, value: Any) -> str | bytes:
+    """A picture's encoded bytes, or the absolute path of its file."""
+    for _ in range(3):  # as in {"image": {"source": {"bytes": ...}}}
+        if isinstance(value, dict):
+            fields = Fields.of(row, value)
+            fields.take("type"), fields.take("media_type", "mime_type", "format")  # the bytes say what they are
+            value = take_source(fields)
+            fields.close("a picture")
+    if isinstance(value, bytes):
+        return value
+    if not isinstance(value, str) or not value.strip():
+        row.fail("an image must be a path, a data: URI or bytes.")
+    if encoded := _ENCODED.match(value):
+        return _decoded(row, value[encoded.end() :])
+    if value.startswith("file://"):
+        value = url2pathname(urlparse(value).path)
+    elif _REMOTE.match(value):
+        row.fail(f"the image {value[:200]!r} is not on this machine. Download it, and give its path.")
+    folder = os.path.expanduser(row.file)
+    folder = folder if os.path.isdir(folder) else os.path.dirname(folder)
+    for start in folder, "":
+        if os.path.isfile(path := os.path.join(start, os.path.expanduser(value))):
+            return os.path.abspath(path)
+    row.fail(f"there is no image {value[:200]!r}, neither beside the data nor in the working folder.")
+
+
+def take_source(fields: Fields) -> Any:
+    """What an object gives as its picture, if anything."""
+    if (data := fields.take(*_SOURCES[:3])) not in EMPTY:
+        fields.take("path")  # beside the bytes, `datasets` keeps the name of their file
+        return _decoded(fields.row, data) if isinstance(data, str) and not data.startswith("data:") else data
+    return fields.take(*_SOURCES[3:]) or None
+
+
+def read_pictures(row: Row, value: Any, name: str) -> list[str | bytes]:
+    if isinstance(value, str) and value.startswith(("[", "{")) and value.endswith(("]", "}")):
+        value = row.parsed(value, name)
+    return [read_picture(row, item) for item in (value if isinstance(value, list) else [value]) if item not in EMPTY]
+
+
+def with_pictures(fields: Fields, messages: list[Message], names: tuple[str, ...] = PICTURE_COLUMNS) -> list[Message]:
+    """Fill the image parts that hold no picture, or else the ``<image>`` markers, from the row's column.
+
+    Pictures that have no place at all open the first user turn.
+    """
+    row, parts = fields.row, [part for message in messages for part in _parts(message)]
+    images = [part for part in parts if part["type"] == "image"]
+    places = sum("image" not in part for part in images)
+    markers = 0 if images else sum(part["text"].count(_MARKER) for part in parts)
+    names += _OTHER_COLUMNS if places or markers else ()
+    if (images and not places) or (fields.peek(*names) in EMPTY and not places and not _awaits_picture(messages)):
+        return messages
+    pictures = read_pictures(row, fields.take(*names), names[0])
+    if (places or markers) and len(pictures) != (places or markers):
+        row.fail(
+            f"the chat has {places or markers} image placeholders, but the column images holds {len(pictures)} "
+            "pictures. Give one for each, in order."
+        )
+    if not pictures:
+        return messages
+    if not places and not markers:
+        first = next((n for n, message in enumerate(messages) if message["role"] == "user"), None)
+        if first is None:
+            row.fail(f"the images have no place in the chat. Mark it with {_MARKER}, or add a user's message.")
+        opened = {**messages[first], "content": [{"type": "image"}] * len(pictures) + _parts(messages[first])}
+        messages = [*messages[:first], opened, *messages[first + 1 :]]
+    order = [part.get("index") for part in images if "image" not in part]
+    if any(index is not None for index in order):
+        if {index for index in order if isinstance(index, int)} != set(range(len(pictures))):
+            row.fail("the index of the image parts must count the pictures from 0.")
+        pictures = [pictures[index] for index in order]
+    waiting = iter(pictures)
+    filled = []
+    for message in messages:
+        own = [piece for part in _parts(message) for piece in (_unmarked(part["text"]) if markers else [part])]
+        own = [p if p.keys() & {"text", "image"} else {"type": "image", "image": next(waiting)} for p in own]
+        filled.append({**message, "content": own} if any(p["type"] == "image" for p in own) else message)
+    return filled
+
+
+def _awaits_picture(messages: list[Message]) -> bool:
+    """Within a sentence, the marker may be just a word."""
+    texts = (m["content"].strip() for m in messages if m["role"] == "user" and isinstance(m["content"], str))
+    return any(text.startswith(_MARKER) or text.endswith(_MARKER) for text in texts)
+
+
+def _parts(message: Message) -> list[dict[str, Any]]:
+    content = message["content"]
+    return content if isinstance(content, list) else [{"type": "text", "text": content}] if content else []
+
+
+def _unmarked(text: str) -> list[dict[str, Any]]:
+    pieces = filter(None, re.split(f"({_MARKER})", text))
+    return [{"type": "image"} if piece == _MARKER else {"type": "text", "text": piece} for piece in pieces]
+
+
+def _decoded(row: Row, text: str) -> bytes:
+    try:
+        return base64.b64decode("".join(text.split()), validate=True)
+    except ValueError:
+        row.fail("an image's data is not valid base64.")
