@@ -14,7 +14,8 @@ from tests.oracle import distance, random_rows, stock_step, take_gradient, tiny_
     ("kind", "layout"),
     [
         *((kind, "forest") for kind in ("gemma4_text", "gemma4_unified", "mistral3", "qwen2_moe", "nemotron")),
-        *((kind, "rows") for kind in ("qwen3_5_text", "deepseek_v4", "git")),
+        ("qwen3_5_text", "forest"),
+        *((kind, "rows") for kind in ("qwen4_text", "deepseek_v4", "git")),
         *((kind, "single") for kind in ("cpmant", "prophetnet", "paligemma")),
     ],
 )

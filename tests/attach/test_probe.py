@@ -7,7 +7,9 @@ from snugpack.attention.rule import Unpackable, read_rule
 from tests.oracle import PACKED, ROWS, awkward_rows, distance, stock_step, take_gradient, tiny_model
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3_text", "mixtral", "roberta", *ROWS])
+@pytest.mark.parametrize(
+    "name", ["llama", "gemma3_text", "mixtral", "roberta", "lfm2", "qwen3_next", "granitemoehybrid", *ROWS]
+)
 def test_half_precision_and_small_weights_do_not_change_the_verdict(name):
     layout = probe(tiny_model(name, spread=0).bfloat16())
     assert layout.name == ("forest" if name in PACKED else "rows")

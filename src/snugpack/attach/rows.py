@@ -6,19 +6,19 @@ experts or a projection can compute each of them once, and its output is then co
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from snugpack.attach.layout import PaddedLayout
+from snugpack.attach.layout import Attachment, PaddedLayout
+from snugpack.attach.mixers import Mixers
 from snugpack.attach.model import replaced
-from snugpack.devices import to_device
-from snugpack.plan.batches import SharedRows, build_shared_rows
+from snugpack.attach.selection import Selection
+from snugpack.plan.batches import Forest, SharedRows, build_shared_rows
 from snugpack.plan.cuts import Cut, cut_rows
-from snugpack.plan.sample import Ints, TokenPath
+from snugpack.plan.sample import TokenPath
 
 # In distinct tokens: what a padded cell costs in the modules that still see it, and what one more pass costs.
 _CELL_COST, _PASS_COST = 0.3, {"cpu": 64, "other": 1024}
@@ -32,6 +32,7 @@ class RowsLayout(PaddedLayout):
     packs: ClassVar[bool] = True
 
     tokenwise: frozenset[nn.Module] = frozenset()
+    mixers: Mixers = field(default_factory=Mixers)
 
     @property
     def shares(self) -> bool:
@@ -45,60 +46,24 @@ class RowsLayout(PaddedLayout):
     def build(self, paths: Sequence[TokenPath], share: bool) -> SharedRows:
         return build_shared_rows(paths, self.pad_id, share=share)
 
-    def attachment(self, batch: SharedRows) -> "RowsAttachment":
-        return RowsAttachment(self.tokenwise, Selection(batch.tokens.shape, batch.distinct, batch.copies))
+    def attachment(self, batch: SharedRows) -> Attachment:
+        return self.selecting(Selection(batch.tokens.shape, batch.distinct, batch.copies), batch.forest)
 
+    def selecting(self, selection: Selection, forest: Forest) -> Attachment:
+        """The attachment for cells whose distinct tokens are those of ``forest``."""
+        along_branches = self.mixers.attachment(forest, selection)
 
-class Selection:
-    """Moves tensors between the cells of a batch of this ``shape`` and its distinct tokens.
+        @contextmanager
+        def attach(model: nn.Module) -> Iterator[None]:
+            with ExitStack() as stack:
+                if selection.count < selection.cells:
+                    stack.enter_context(along_branches(model))
+                    for module in (module for module in model.modules() if module in self.tokenwise):
+                        if not isinstance(module.forward, _OnDistinct):  # as it is when a checkpointed layer first runs
+                            stack.enter_context(replaced(module, "forward", _OnDistinct(module.forward, selection)))
+                yield
 
-    Modules take either ``[rows, width, ...]`` or ``[rows * width, ...]``, and get one row in the same form.
-    """
-
-    def __init__(self, shape: tuple[int, ...], distinct: Ints, copies: Ints) -> None:
-        self.shape, self.cells, self.count = shape, len(copies), len(distinct)
-        self._arrays = {"distinct": distinct, "copies": copies}
-        self._tensors: dict[tuple[str, torch.device], Tensor] = {}
-
-    def holds(self, values: Tensor) -> bool:
-        return values.shape[:2] == self.shape or values.shape[:1] == (self.cells,)
-
-    def select(self, values: Tensor) -> Tensor:
-        index = self._index("distinct", values.device)
-        return (
-            values.flatten(0, 1).index_select(0, index)[None]
-            if self._in_rows(values)
-            else values.index_select(0, index)
-        )
-
-    def spread(self, values: Tensor) -> Tensor:
-        index = self._index("copies", values.device)
-        if values.ndim > 2 and values.shape[:2] == (1, self.count):
-            return values[0].index_select(0, index).unflatten(0, self.shape)
-        return values.index_select(0, index)
-
-    def _in_rows(self, values: Tensor) -> bool:
-        # With one column, [rows, 1] could be either form. Hidden states in rows have a third dimension.
-        return values.shape[:2] == self.shape and (self.shape[1] > 1 or values.ndim > 2)
-
-    def _index(self, name: str, device: torch.device) -> Tensor:
-        if (name, device) not in self._tensors:
-            self._tensors[name, device] = to_device(self._arrays[name], device)
-        return self._tensors[name, device]
-
-
-class RowsAttachment:
-    def __init__(self, tokenwise: frozenset[nn.Module], selection: Selection) -> None:
-        self.tokenwise, self.selection = tokenwise, selection
-
-    @contextmanager
-    def __call__(self, model: nn.Module) -> Iterator[None]:
-        with ExitStack() as stack:
-            if self.selection.count < self.selection.cells:
-                for module in (module for module in model.modules() if module in self.tokenwise):
-                    if not isinstance(module.forward, _OnDistinct):  # as it is when a checkpointed layer first runs
-                        stack.enter_context(replaced(module, "forward", _OnDistinct(module.forward, self.selection)))
-            yield
+        return attach
 
 
 class _OnDistinct:

@@ -13,7 +13,8 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from snugpack.attach.model import replaced
-from snugpack.attach.rows import Selection, takes_tokens
+from snugpack.attach.rows import takes_tokens
+from snugpack.attach.selection import Selection
 
 
 def find_tokenwise(

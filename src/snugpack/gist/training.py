@@ -6,7 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from torch import nn
 
+from snugpack.attach.hybrid import HybridLayout
+from snugpack.attach.layout import Layout
 from snugpack.data.too_long import LengthPolicy
 from snugpack.errors import SnugpackError
 from snugpack.gist.data.case import Case
@@ -133,6 +136,10 @@ class GistLoss(CrossEntropy):
     def __init__(self, formatter: Formatter, *, reconstruct: float = 0.0, seed: int = 0) -> None:
         super().__init__()
         self.formatter, self.reconstruct, self.seed = formatter, reconstruct, seed
+
+    def find_layout(self, model: nn.Module) -> Layout:
+        layout = super().find_layout(model)
+        return layout.rows if isinstance(layout, HybridLayout) else layout  # nothing can be hidden from a scan
 
     def parse(self, row: TokenizedCase, parser: Any) -> list[TokenizedCase]:
         return [row]

@@ -59,6 +59,7 @@ class SharedRows(Padded):
 
     distinct: Ints
     copies: Ints
+    forest: Forest  # of the distinct tokens, in the same order
 
     @property
     def computed(self) -> int:
@@ -124,16 +125,16 @@ def build_padded(paths: Sequence[TokenPath], pad_id: int = 0) -> Padded:
 
 def build_shared_rows(paths: Sequence[TokenPath], pad_id: int = 0, *, share: bool = True) -> SharedRows:
     """Predictions are read at the distinct cells, so that those which several paths make are made once."""
-    padded = build_padded(paths, pad_id)
-    distinct, copies = find_distinct(paths, padded.places, padded.tokens.size, share=share)
+    padded, forest = build_padded(paths, pad_id), build_forest(paths, share=share)
+    distinct, copies = find_distinct(forest, padded.places, padded.tokens.size)
     places = [distinct[copies[cells]] for cells in padded.places]
     fields = {**vars(padded), "predictions": _predictions(paths, places)}
-    return SharedRows(**fields, distinct=distinct, copies=copies)
+    return SharedRows(**fields, distinct=distinct, copies=copies, forest=forest)
 
 
-def find_distinct(paths: Sequence[TokenPath], places: Sequence[Ints], cells: int, *, share: bool) -> tuple[Ints, Ints]:
-    """``distinct`` and ``copies`` of ``SharedRows``, for paths whose tokens are in the cells ``places``."""
-    nodes, real = np.concatenate(build_forest(paths, share=share).places), np.concatenate(places)
+def find_distinct(forest: Forest, places: Sequence[Ints], cells: int) -> tuple[Ints, Ints]:
+    """``distinct`` and ``copies`` of ``SharedRows``, for a forest whose paths are in the cells ``places``."""
+    nodes, real = np.concatenate(forest.places), np.concatenate(places)
     copies = np.zeros(cells, dtype=np.int64)
     copies[real] = nodes
     return real[np.unique(nodes, return_index=True)[1]], copies

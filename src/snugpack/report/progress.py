@@ -48,8 +48,8 @@ class TrainingProgress(TrainerCallback):
         for unit in "tokens", "pixels":
             if speed := logs.get(f"real_{unit}_per_second"):
                 text += f"  {speed:,.0f} real {unit}/s"
-        if "work_saved" in logs:
-            text += f"  {logs['work_saved']:.0%} of work saved"
+        if (saved := logs.get("work_saved")) is not None:  # a path for each turn can cost more than a padded chat
+            text += f"  {saved:.0%} of work saved" if saved >= 0 else f"  {-saved:.0%} more work than padding"
         self._bar.update(self._task, description=text)
         due = time.monotonic() - self._printed > _QUIET_SECONDS or state.global_step == state.max_steps
         if self._bar.disable and due:

@@ -2,13 +2,16 @@
 
 from transformers import PreTrainedModel
 
+from snugpack.attach.comparison import Trial, unpackable_on_error
 from snugpack.attach.forest import ForestLayout
+from snugpack.attach.hybrid import HybridLayout
 from snugpack.attach.layout import SingleLayout
 from snugpack.attach.model import device_of
 from snugpack.attach.packed.forest import forest_support
+from snugpack.attach.packed.hybrid import hybrid_support
 from snugpack.attach.packed.rows import rows_support
 from snugpack.attach.packed.support import USUAL, Forward, Support, call_error
-from snugpack.attach.probe import Trial, probe, unpackable_on_error
+from snugpack.attach.probe import probe
 from snugpack.attach.rows import RowsLayout
 from snugpack.attach.trial import inspecting
 from snugpack.attention.rule import Unpackable
@@ -27,7 +30,13 @@ def probe_support(backbone: PreTrainedModel, forward: Forward) -> Support:
             raise Unpackable(layout.obstacle)
         with inspecting(backbone, device_of(backbone)):
             trial = Trial(backbone, layout.causal, forward)
-            support = forest_support(trial, layout) if isinstance(layout, ForestLayout) else rows_support(trial, layout)
+            support = _support(trial, layout)
             if not (off := call_error(trial, support, USUAL)) <= trial.tolerance:
                 raise Unpackable(f"its packed outputs differ from the stock ones by {off:.1e}")
     return support
+
+
+def _support(trial: Trial, layout: ForestLayout | RowsLayout) -> Support:
+    if isinstance(layout, HybridLayout):
+        return hybrid_support(trial, layout)
+    return forest_support(trial, layout) if isinstance(layout, ForestLayout) else rows_support(trial, layout)

@@ -1,4 +1,4 @@
-"""A padded call in the rows layout. The call stays as it is, and only token-wise modules are given less."""
+"""A padded call in the rows layout. The call stays as it is, and only some modules are given less."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,15 +9,16 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
+from snugpack.attach.comparison import Trial
 from snugpack.attach.layout import Layout, attached
 from snugpack.attach.packed.call import PaddedCall
 from snugpack.attach.packed.outputs import BY_TOKEN, guard_padding
 from snugpack.attach.packed.support import AWKWARD, Forward, Support, call_error
-from snugpack.attach.probe import Trial
-from snugpack.attach.rows import RowsAttachment, RowsLayout, Selection
+from snugpack.attach.rows import RowsLayout
+from snugpack.attach.selection import Selection
 from snugpack.attention.rule import Unpackable
 from snugpack.notices import say_once
-from snugpack.plan.batches import find_distinct
+from snugpack.plan.batches import build_forest, find_distinct
 from snugpack.plan.sample import TokenPath
 
 
@@ -48,8 +49,9 @@ class RowsSupport(Support):
             say_once("In the rows layout, snugpack.packed keeps each call whole, whatever packing.budget is.")
         shape, ends = call.mask.shape, _ends(call)
         places = [row * shape[1] + np.arange(end) for row, end in enumerate(ends) if end]
-        selection = Selection(shape, *find_distinct(paths, places, call.mask.size, share=layout.shares))
-        with attached(backbone, RowsAttachment(layout.tokenwise, selection), backward_later=True):
+        forest = build_forest(paths, share=layout.shares)
+        selection = Selection(shape, *find_distinct(forest, places, call.mask.size))
+        with attached(backbone, layout.selecting(selection, forest), backward_later=True):
             output = forward(**{**call.arguments, "use_cache": False, "return_dict": True})
         for values in tree_leaves([output.get(name) for name in BY_TOKEN]):
             if isinstance(values, Tensor) and selection.holds(values):
