@@ -72,17 +72,16 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: Kernel, calls: Sequence[_Call], *inputs: Tensor) -> Tensor:
         states: dict[int, Tensor] = {}
-        whole = None
+        outs = []
         for call in calls:
             out, final = kernel(call.gather(inputs), call.initial(states))
-            whole = out.new_empty(inputs[0].shape[1], *out.shape[2:]) if whole is None else whole
-            whole.index_copy_(0, call.own_tokens, call.own_outputs(out))
+            outs.append(call.own_outputs(out))
             states |= zip(call.kept, final[: len(call.kept)].clone(), strict=True)
         kind = inputs[0].device.type
         ctx.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         ctx.kernel, ctx.calls, ctx.continued = kernel, calls, list(states)
         ctx.save_for_backward(*inputs, *states.values())
-        return whole[None]
+        return torch.cat(outs).index_select(0, torch.cat([call.own_tokens for call in calls]).argsort())[None]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
