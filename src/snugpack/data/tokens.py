@@ -1,37 +1,62 @@
 """Examples into tokens and labels."""
 
 import hashlib
-import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from snugpack.data.chat.template import DEFAULT_TEMPLATE, Rendered, Template
+from snugpack.data.chat.template import DEFAULT_TEMPLATE
+from snugpack.data.chat.tokens import ChatTokenizer
+from snugpack.data.encoding import LONG, TextEncoder
 from snugpack.data.examples import Chat, Example, Plain, Tokens
+from snugpack.data.files.findings import BadFile
+from snugpack.data.usage import Usage
 from snugpack.errors import SnugpackError
 from snugpack.plan.sample import IGNORE, TokenPath
+from snugpack.settings.data import Data
+
+_DEFAULTS = Data()
 
 
 class ExampleTokenizer:
-    """``stock`` may be ``None`` for data that is already tokenised."""
+    """``stock`` may be ``None`` for data that is already tokenised.
 
-    def __init__(self, stock: Any, vocabulary: int) -> None:
-        self.stock, self.vocabulary = stock, vocabulary
+    ``stops`` are the ids at which the model's generation stops, and ``processor`` reads its pictures.
+    """
+
+    def __init__(
+        self, stock: Any, vocabulary: int, data: Data = _DEFAULTS, *, stops: Sequence[int] = (), processor: Any = None
+    ) -> None:
+        self.stock, self.vocabulary, self.processor = stock, vocabulary, processor
+        self._data, self._stops = data, stops
         self._ready: dict[str, list[int]] = {}
 
     @property
     def tokenizer(self) -> Any:
         if self.stock is None or self.stock.eos_token_id is None:
-            raise SnugpackError("text needs a tokenizer with an end token, and the model has none.")
+            raise BadFile("Text needs a tokenizer with an end token, and the model has none.")
         return self.stock
 
     @cached_property
-    def template(self) -> Template:
-        return Template(self.tokenizer)
+    def encoder(self) -> TextEncoder:
+        return TextEncoder(self.tokenizer, self._data)
+
+    @cached_property
+    def chats(self) -> ChatTokenizer:
+        added = self.tokenizer.added_tokens_decoder
+        stops = [self.tokenizer.eos_token, *(added[stop].content for stop in self._stops if stop in added)]
+        # Unlike any other, the default template that was first released leaves the start token to the tokenizer.
+        start = self._start if self.tokenizer.chat_template == DEFAULT_TEMPLATE else []
+        return ChatTokenizer(self.encoder, self._data.template_args, stops, start, self.processor)
 
     def fingerprint(self) -> str:
+        return self._fingerprint
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        """Taken once, since a template may be amended later."""
         tokenizer = self.stock
         if tokenizer is None:
             return str(self.vocabulary)
@@ -40,53 +65,94 @@ class ExampleTokenizer:
             self.vocabulary,
             type(tokenizer).__name__,
             rules,
-            tokenizer.chat_template or DEFAULT_TEMPLATE,
+            tokenizer.chat_template,
             tokenizer.special_tokens_map,
+            self._stops,
+            self.processor and self.processor.fingerprint(),
         )
         return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     def read_ahead(self, examples: Iterable[Example]) -> None:
-        """Tokenise the plain text of the coming examples in one call, which uses every core."""
-        plain = [example for example in examples if isinstance(example, Plain)]
-        texts = list({text for e in plain for text in (e.prompt or "", (e.prompt or "") + e.completion)})
+        """Tokenise the plain text of the coming examples in one call, as much of it as is safe for memory."""
+        texts, size = set(), 0
+        for example in examples:
+            if isinstance(example, Plain) and len(whole := (example.prompt or "") + example.completion) < LONG:
+                texts |= {example.prompt or "", whole}
+                if (size := size + len(whole)) > 8 * LONG:
+                    break
         if texts and self.stock is not None:
-            self._ready = dict(zip(texts, self._call(texts)["input_ids"], strict=True))
+            self._ready = self.encoder.batch(list(texts))
 
-    def paths(self, example: Example) -> list[TokenPath]:
+    def paths(self, example: Example, usage: Usage | None = None) -> list[TokenPath]:
         """The paths of one sample, or the samples of a pack."""
+        usage = usage or Usage()
         if isinstance(example, Tokens):
             paths = example.paths
-        elif isinstance(example, Chat):
-            paths = [self._chat_path(path) for path in self.template.paths(example)]
         else:
-            paths = [self._plain(example)]
+            paths = self.chats.paths(example, usage) if isinstance(example, Chat) else [self._plain(example, usage)]
+        if usage.supervised is None:
+            usage.supervised = np.zeros(self.vocabulary, dtype=bool)
         for path in paths:
-            self.check_ids(path.tokens)
+            has_pictures = isinstance(example, Chat) and self.processor and example.pictures
+            text = path.tokens[path.tokens != self.processor.token_id] if has_pictures else path.tokens
+            targets = path.labels[path.labels != IGNORE]
+            usage.largest_id = max(usage.largest_id, self.check_ids(text))
             if isinstance(example, Tokens):
-                self.check_ids(path.labels[path.labels != IGNORE])
+                usage.largest_id = max(usage.largest_id, self.check_ids(targets))
+            usage.supervised[targets] = True
         return paths
 
-    def check_ids(self, ids: np.ndarray) -> None:
-        if len(ids) and (ids.min() < 0 or ids.max() >= self.vocabulary):
-            worst = ids.min() if ids.min() < 0 else ids.max()
-            raise SnugpackError(f"token id {worst} is outside the model's vocabulary of {self.vocabulary:,}.")
+    def facts(self, usage: Usage) -> dict[str, Any]:
+        """What the model and the saved tokenizer need to know of the rows. The special tokens are those learnt."""
+        learnt = [] if usage.supervised is None else np.flatnonzero(usage.supervised).tolist()
+        return {
+            "end_tokens": sorted(usage.end_tokens),
+            "special_tokens": sorted(getattr(self.stock, "added_tokens_decoder", {}).keys() & learnt),
+            "largest_id": usage.largest_id,
+            "amendments": sorted(usage.amendments),
+            "template_args": usage.template_args or {},
+        }
+
+    def check_ids(self, ids: np.ndarray) -> int:
+        """The largest."""
+        least, most = (int(ids.min()), int(ids.max())) if len(ids) else (0, 0)
+        if least < 0 or most >= self.vocabulary:
+            worst = least if least < 0 else most
+            outside = f"token id {worst} is outside the model's vocabulary of {self.vocabulary:,}."
+            if token := getattr(self.stock, "added_tokens_decoder", {}).get(worst):
+                outside += f" It is {token.content}; resize the model's embeddings, and save it."
+            raise SnugpackError(outside)
+        return most
+
+    @property
+    def template(self) -> Any:  # SHIM
+        from types import SimpleNamespace
+
+        return SimpleNamespace(end_token=self.chats.endings.after_text)
+
+    def end_tokens(self, chat: bool) -> list[int]:
+        """The ids that end an answer."""
+        own = self.chats.end_ids if chat else [getattr(self.stock, "eos_token_id", None)]
+        return [token for token in dict.fromkeys([*own, *self._stops]) if token is not None]
 
     def prompt(self, example: Plain | Chat) -> list[int]:
         """The tokens that the model reads before it answers, as in training."""
         if isinstance(example, Chat):
-            return self._rendered(self.template.prompt(example))[0]
+            return self.chats.prompt(example)
         ids = self._ids(example.prompt or "")
         return self._opening(ids, no_prompt=not ids) + ids
 
-    def _plain(self, example: Plain) -> TokenPath:
-        whole = self._ids((example.prompt or "") + example.completion)
-        prompt = self._ids(example.prompt or "")
-        if whole[: len(prompt)] != prompt:  # a token would span the boundary, which it cannot at inference
-            whole = prompt + self._ids(example.completion)
-        end = self.tokenizer.eos_token_id
+    def _plain(self, example: Plain, usage: Usage) -> TokenPath:
+        text = (example.prompt or "") + example.completion
+        whole, prompt = self._ids(text), self._ids(example.prompt or "")
+        if whole[: len(prompt)] != prompt:
+            whole = prompt + self.encoder.apart(prompt, example.completion, whole)
+        self.encoder.note_unknown(whole, text, usage)
+        end = self._end
+        usage.end_tokens.add(end)
         ids = self._opening(whole, no_prompt=example.prompt is not None and not prompt) + whole
         context = len(ids) - len(whole) + len(prompt)
-        tokens = np.array(ids if whole[len(prompt) :][-1:] == [end] else [*ids, end], dtype=np.int32)
+        tokens = np.array(ids if len(whole) > len(prompt) and whole[-1] == end else [*ids, end], dtype=np.int32)
         labels = tokens.copy()
         labels[: 0 if example.prompt is None else context] = IGNORE
         return TokenPath(tokens, labels)
@@ -95,46 +161,18 @@ class ExampleTokenizer:
         """The start token, unless the text has it. An empty prompt needs some token, to predict the first from."""
         if no_prompt and not self._start:
             start = self.tokenizer.bos_token_id
-            return [self.tokenizer.eos_token_id if start is None else start]
+            return [self._end if start is None else start]
         return [] if ids[: len(self._start)] == self._start and not no_prompt else self._start
 
     @cached_property
     def _start(self) -> list[int]:
         """What the tokenizer puts before any text."""
-        marked, bare = self.tokenizer("a")["input_ids"], self._call("a")["input_ids"]
-        return marked[: marked.index(bare[0])]
+        marked = self.tokenizer("a")["input_ids"]
+        return marked[: marked.index(self.encoder.opening("a")[0])]
 
-    def _chat_path(self, path: Rendered) -> TokenPath:
-        ids, offsets = self._rendered(path.text)
-        tokens = np.array(ids, dtype=np.int32)
-        starts, ends = np.array(offsets).T
-        supervised = np.zeros(len(tokens), dtype=bool)
-        for first, last in path.spans:
-            supervised |= (ends > first) & (starts < last)
-        return TokenPath(tokens, np.where(supervised, tokens, np.int32(IGNORE)))
-
-    def _rendered(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """Tokens and their places in the text. Only the template's own special tokens are read as such."""
-        if not self.tokenizer.is_fast:
-            raise SnugpackError("chats need a fast tokenizer (a tokenizer.json), and the model has none.")
-        template = self.template
-        restored = text.translate(template.restore)
-        pieces = [text] if restored == text else re.split(f"({template.special.pattern})", text)
-        ids: list[int] = []
-        offsets: list[tuple[int, int]] = []
-        place = 0
-        for piece in filter(None, pieces):
-            own = restored[place : place + len(piece)]
-            encoding = self._call(own, return_offsets_mapping=True, split_special_tokens=own != piece)
-            ids += encoding["input_ids"]
-            offsets += [(place + start, place + end) for start, end in encoding["offset_mapping"]]
-            place += len(piece)
-        if self.tokenizer.chat_template == DEFAULT_TEMPLATE:  # any other writes the start token itself
-            return self._start + ids, [(0, 0)] * len(self._start) + offsets
-        return ids, offsets
+    @cached_property
+    def _end(self) -> int:
+        return self.tokenizer.eos_token_id
 
     def _ids(self, text: str) -> list[int]:
-        return self._ready[text] if text in self._ready else self._call(text)["input_ids"]
-
-    def _call(self, text: str | Sequence[str], **options: Any) -> Any:
-        return self.tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False, **options)
+        return self._ready[text] if text in self._ready else self.encoder.opening(text)

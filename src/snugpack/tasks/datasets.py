@@ -8,12 +8,12 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING, TrainingArguments
 
 from snugpack import models
 from snugpack.data.causal_reading import CausalReading
-from snugpack.data.chat.template import ensure_template
 from snugpack.data.encoder_reading import EncoderReading
 from snugpack.data.reading import Stream
 from snugpack.data.store import Store
 from snugpack.data.tokens import ExampleTokenizer
 from snugpack.errors import SnugpackError
+from snugpack.models.chat import choose_template, stop_ids
 from snugpack.notices import say_once
 from snugpack.settings.data import Data
 from snugpack.settings.recipe import Recipe
@@ -54,8 +54,15 @@ def open_model(recipe: Recipe, *, causal: bool = True) -> tuple[Any, ExampleToke
         if not causal or not getattr(config.get_text_config(), "rope_parameters", None):  # a table simply ends
             raise SnugpackError(over)
         say_once(over)
-    vocabulary = config.get_text_config().vocab_size
-    return config, ExampleTokenizer(tokenizer, vocabulary), replace(data, max_length=data.max_length or limit)
+    vocabulary, data = config.get_text_config().vocab_size, replace(data, max_length=data.max_length or limit)
+    templated = data.chat_template is not None or bool(data.template_args)
+    if not causal or tokenizer is None:
+        if templated:
+            raise SnugpackError("data.chat_template and data.template_args are for a language model with a tokenizer.")
+        return config, ExampleTokenizer(tokenizer, vocabulary, data), data
+    choose_template(tokenizer, recipe.model, data.chat_template)
+    data = replace(data, chat=True) if templated and data.chat is None else data
+    return config, ExampleTokenizer(tokenizer, vocabulary, data, stops=stop_ids(recipe.model, config)), data
 
 
 def causal_datasets(recipe: Recipe, args: TrainingArguments, *, pairs: bool = False) -> Datasets:
@@ -71,10 +78,14 @@ def causal_datasets(recipe: Recipe, args: TrainingArguments, *, pairs: bool = Fa
     else:
         train = reading.store()
         if not train.totals()["supervised_tokens"]:
-            raise SnugpackError(f"{data.train} has no supervised token, so there is nothing to learn.")
+            raise SnugpackError(f"{data.name()} has no supervised token, so there is nothing to learn.")
         sets = with_held_out(recipe, args, tokenizer.stock, [train, *held])
-    if sets.facts["chat"]:
-        ensure_template(sets.tokenizer)  # rows from the cache have not done so
+    if sets.facts["chat"] or data.template_args:
+        _amend_template(tokenizer, sets)
+    if not sets.facts["chat"] and (data.chat_template or data.template_args):
+        say_once(
+            "These rows are not chats, so data.chat_template and data.template_args are only saved with the model."
+        )
     if sets.tokenizer is not None:
         sets.tokenizer.init_kwargs[PROMPT_STYLE] = {"format": 1, "chat": sets.facts["chat"]}
     return sets
@@ -100,6 +111,15 @@ def with_held_out(recipe: Recipe, args: TrainingArguments, tokenizer: Any, store
     share = recipe.data.eval_share
     train, *held = stores[0].hold_out(share, order_seed(args)) if share else stores
     return Datasets(tokenizer, train, next(iter(held), None), train.facts)
+
+
+def _amend_template(tokenizer: ExampleTokenizer, sets: Datasets) -> None:
+    """Make the template that will be saved write what is trained. A stream may yet need anything."""
+    template, needs = tokenizer.chats.template, {*sets.facts.get("amendments", ())}
+    if isinstance(sets.train, Stream):
+        tokenizer.stock.chat_template = template.amended(template.possible_needs, {})
+    else:
+        tokenizer.stock.chat_template = template.amended(needs, sets.facts.get("template_args", {}))
 
 
 def _require_data(recipe: Recipe) -> None:

@@ -1,14 +1,19 @@
-"""Render a chat with the tokenizer's own template, and find the assistant's words in the result."""
+"""A tokenizer's chat template: what it can write, found by trial, and a chat put into the form that it reads."""
 
-import os
+import inspect
+import json
 import re
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from jinja2 import TemplateError
+from jinja2 import TemplateError, TemplateSyntaxError
+from transformers import PreTrainedTokenizerBase
 
+from snugpack.data.chat import amendments
 from snugpack.data.examples import Chat, Message
+from snugpack.data.files.findings import BadFile
 from snugpack.data.files.row import json_text
 from snugpack.errors import SnugpackError
 from snugpack.notices import say_once
@@ -18,146 +23,162 @@ DEFAULT_TEMPLATE = (
     "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
 )
-_MARK = "Zq7mark"  # text that no template holds by itself
-_PRIVATE = 0x10F000  # the first of the private characters that stand in for the start of a special token
+
+# Texts for trials, which no template holds by itself.
+SYSTEM, QUESTION, REASONING, ANSWER, DESCRIPTION, ARGUMENT, RESULT = (f"Zq7mark{letter}" for letter in "abcdefg")
+ASKED: Message = {"role": "user", "content": QUESTION}
+ANSWERED: Message = {"role": "assistant", "content": ANSWER}
+CALLED: Message = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"id": "abc123xyz", "type": "function", "function": {"name": "f", "arguments": {"x": ARGUMENT}}}],
+}
+RETURNED: Message = {"role": "tool", "content": RESULT, "name": "f", "tool_call_id": "abc123xyz"}
+_SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+TOOLS = [{"type": "function", "function": {"name": "f", "description": DESCRIPTION, "parameters": _SCHEMA}}]
+
+_RESERVED = {
+    *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters.keys() - {"documents"},
+    *PreTrainedTokenizerBase.SPECIAL_TOKENS_ATTRIBUTES,
+    *("messages", "conversations", "true", "false", "none", "True", "False", "None"),
+}
 
 
 @dataclass(frozen=True)
-class Rendered:
-    """One path's text. ``spans`` are the supervised ranges of characters."""
+class Renderer:
+    """Writes messages with one chat's tools and variables."""
 
-    text: str
-    spans: list[tuple[int, int]]
+    tokenizer: Any
+    sources: Mapping[str, str]  # by name; the tokenizer's own may since have been amended
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    args: Mapping[str, Any] = field(default_factory=dict)
+    needs: frozenset[str] = frozenset()  # amendments
+    parts: bool = False  # the template reads only lists of parts
+    arguments_as_text: bool = False
 
+    def __call__(self, messages: list[Message], *, ask: bool = False) -> str:
+        """With ``ask``, the prompt for the turn that would follow."""
+        tools = self.tools or None
+        source = self.sources.get("tool_use" if tools else "default", self.sources["default"])
+        try:
+            return self.tokenizer.apply_chat_template(
+                list(map(self._spelt, messages)),
+                tools=tools,
+                chat_template=amendments.amendments(self.needs, parts=self.parts) + source,
+                tokenize=False,
+                add_generation_prompt=ask,
+                **self.args,
+            )
+        except TemplateSyntaxError as error:
+            raise BadFile(f"The chat template is not valid Jinja: line {error.lineno}: {error.message}") from None
+        except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
+            raise SnugpackError(f"the chat template refuses this chat: {error}") from None
 
-def ensure_template(tokenizer: Any) -> None:
-    if not tokenizer.chat_template:
-        tokenizer.chat_template = DEFAULT_TEMPLATE
-        say_once("The model has no chat template, so chats use '### User:' and '### Assistant:' headings.")
+    def attempt(self, messages: list[Message], *, ask: bool = False) -> str:
+        """Nothing, if the template refuses."""
+        try:
+            return self(messages, ask=ask)
+        except BadFile:
+            raise
+        except SnugpackError:
+            return ""
+
+    def with_args(self, args: Mapping[str, Any]) -> "Renderer":
+        return replace(self, args={**self.args, **args})
+
+    def _spelt(self, message: Message) -> Message:
+        if self.parts and isinstance(message["content"], str):
+            message = {**message, "content": [{"type": "text", "text": message["content"]}]}
+        if self.arguments_as_text and "tool_calls" in message:
+            message = {**message, "tool_calls": list(map(_with_text_arguments, message["tool_calls"]))}
+        if "reasoning_content" in message:  # gpt-oss's name, which only recent releases of transformers fill in
+            message = {"thinking": message["reasoning_content"], **message}
+        return message
 
 
 class Template:
-    def __init__(self, tokenizer: Any) -> None:
-        ensure_template(tokenizer)
-        self.tokenizer = tokenizer
-        added = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-        specials = sorted(added | set(tokenizer.all_special_tokens), key=len, reverse=True)
-        self.special = re.compile("|".join(map(re.escape, specials)))
-        self._hide = {first: chr(_PRIVATE + n) for n, first in enumerate(sorted({token[0] for token in specials}))}
-        self.restore = {ord(private): first for first, private in self._hide.items()}
+    """``args`` are variables for every chat. A tokenizer without a template is given the default one."""
 
-    def prompt(self, chat: Chat) -> str:
-        """What the model reads at inference, before it writes the next turn."""
-        return self._render(*self._adapt(chat), ask=True)
+    def __init__(self, tokenizer: Any, args: Mapping[str, Any] | None = None) -> None:
+        if not tokenizer.chat_template:
+            starts = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+            tokenizer.chat_template = "{{ bos_token }}" * starts + DEFAULT_TEMPLATE
+            say_once("The model has no chat template, so chats use '### User:' and '### Assistant:' headings.")
+        given = tokenizer.chat_template
+        sources = given if isinstance(given, dict) else {"default": given}
+        if "default" not in sources:
+            raise BadFile(f"The model has no default chat template, only {', '.join(sources)}. Set data.chat_template.")
+        self.source = sources["default"] + sources.get("tool_use", "")
+        try:
+            bare = Renderer(tokenizer, sources, args=checked_args(args or {}))
+        except SnugpackError as error:
+            raise BadFile(f"data.template_args: {error}") from None
+        for name in (name for name in bare.args if not self.reads(name)):
+            say_once(f"data.template_args.{name} has no effect: the chat template has no such variable.")
+        forms = bare, replace(bare, parts=True)
+        self.plain = next((form for form in forms if _writes(form, [ASKED, ANSWERED], QUESTION, ANSWER)), bare)
 
-    def paths(self, chat: Chat) -> list[Rendered]:
-        """Each assistant turn follows exactly its ``prompt``. That is one path, unless the template rewrites turns."""
-        wanted = [{**message, "weight": 0} if n < chat.context else message for n, message in enumerate(chat.messages)]
-        messages, tools = self._adapt(Chat(wanted, chat.tools))
-        paths: list[Rendered] = []
-        for index, message in enumerate(messages):
-            if message["role"] != "assistant" or message.get("weight") == 0 or index == 0:
-                continue
-            before = self._render(messages[:index], tools, ask=True)
-            text = before + self._answer(messages[: index + 1], tools, before)
-            earlier = paths.pop().spans if paths and before.startswith(paths[-1].text) else []
-            paths.append(Rendered(text, [*earlier, (len(before), len(text))]))
-        if not paths:
-            raise SnugpackError("the chat has no assistant turn to learn from.")
-        return paths
+    def reads(self, variable: str) -> bool:
+        return bool(re.search(rf"\b{variable}\b", self.source))
 
-    def _answer(self, messages: list[Message], tools: list[Any], before: str) -> str:
-        """The last turn's text, up to and with its end token."""
-        after = self._render(messages, tools)
-        if not after.startswith(before):  # the template asks for a turn in one way and records it in another
-            marked = self._render([*messages[:-1], {"role": "assistant", "content": _MARK}], tools)
-            before = os.path.commonprefix([marked.partition(_MARK)[0], after])  # noqa: RUF071
-        answer = after[len(before) :]
-        end = self.end_token
-        if end in answer:
-            return answer[: answer.rindex(end) + len(end)]
-        closing = [match.end() for match in self.special.finditer(answer)]
-        return answer.rstrip() + ("" if closing and closing[-1] == len(answer.rstrip()) else end)
+    def renderer(self, chat: Chat) -> Renderer:
+        """With the amendments that put into the messages whatever the template would erase."""
+        render = self.plain
+        if chat.tools or any("tool_calls" in message or message["role"] == "tool" for message in chat.messages):
+            render = replace(self.calling, tools=chat.tools)
+        has_system = chat.messages[0]["role"] == "system" or (chat.tools and amendments.TOOLS in render.needs)
+        if has_system and not self._keeps_system:
+            render = replace(render, needs=render.needs | {amendments.SYSTEM})
+        return render.with_args(checked_args(chat.template_args)) if chat.template_args else render
 
     @cached_property
-    def end_token(self) -> str:
-        """What closes an assistant's turn."""
-        text = self._render([{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}], [])
-        match = self.special.search(text.partition(_MARK)[2])
-        return match[0] if match else self.tokenizer.eos_token
+    def calling(self) -> Renderer:
+        """Writes the trials' tool, in the template's own way if it has one."""
+        for as_text in False, True:
+            render = replace(self.plain, tools=TOOLS, arguments_as_text=as_text)
+            written = render.attempt([ASKED, CALLED, RETURNED])
+            if all(mark in written for mark in (DESCRIPTION, ARGUMENT, RESULT)) and "{'x': " not in written:
+                return render
+        return replace(render, needs=frozenset({amendments.TOOLS}))
 
-    def _render(self, messages: list[Message], tools: list[Any], ask: bool = False) -> str:
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages, tools=tools or None, tokenize=False, add_generation_prompt=ask
-            )
-        except (TemplateError, TypeError, ValueError) as error:
-            raise SnugpackError(f"the model's chat template refuses this chat: {error}") from None
+    @property
+    def possible_needs(self) -> set[str]:
+        return {*self.calling.needs, *[amendments.SYSTEM] * (not self._keeps_system)}
 
-    def _keeps(self, messages: list[Message], tools: list[Any], marks: int) -> bool:
-        try:
-            text = self._render(messages, tools)
-        except SnugpackError:
-            return False
-        return all(f"{_MARK}{n}" in text for n in range(marks))
+    def amended(self, needs: Collection[str], args: Mapping[str, Any]) -> str | dict[str, str]:
+        """The template to save, for chats with these ``needs`` that all have the variables ``args``."""
+        args = {name: value for name, value in {**self.plain.args, **args}.items() if self.reads(name)}
+        lines = amendments.defaults(json.loads(json.dumps(args))) + amendments.amendments(needs, parts=self.plain.parts)
+        sources = {name: lines + source.removeprefix(lines) for name, source in self.plain.sources.items()}
+        return sources if len(sources) > 1 else sources["default"]
+
+    def written(self, tokens: Iterable[str], *, tools: bool) -> set[str]:
+        """Those of the tokens that the template can write; without ``tools``, those around plain turns."""
+        chats = [ASKED, ANSWERED], [ASKED, ANSWERED, ASKED], [{"role": "system", "content": SYSTEM}, ASKED]
+        texts = [self.plain.attempt(chat, ask=chat[-1] is ASKED) for chat in chats]
+        text = "".join([*texts, *([self.source, self.calling.attempt([ASKED, CALLED, RETURNED])] if tools else [])])
+        return {token for token in tokens if token in text}
 
     @cached_property
     def _keeps_system(self) -> bool:
-        return self._keeps([{"role": "system", "content": f"{_MARK}0"}, {"role": "user", "content": "a"}], [], 1)
-
-    @cached_property
-    def _keeps_tools(self) -> bool:
-        schema = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
-        tool = {"type": "function", "function": {"name": "f", "description": f"{_MARK}0", "parameters": schema}}
-        call = {"id": "abc123xyz", "type": "function", "function": {"name": "f", "arguments": {"x": f"{_MARK}1"}}}
-        messages: list[Message] = [
-            {"role": "user", "content": "a"},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "content": f"{_MARK}2", "name": "f", "tool_call_id": "abc123xyz"},
-        ]
-        return self._keeps(messages, [tool], 3)
-
-    def _adapt(self, chat: Chat) -> tuple[list[Message], list[Any]]:
-        """Move into the content whatever the template would erase."""
-        messages, tools = chat.messages, chat.tools
-        if (tools or any("tool_calls" in m or m["role"] == "tool" for m in messages)) and not self._keeps_tools:
-            say_once(
-                "The chat template has no place for tools, so they are written into the messages; see docs/data.md."
-            )
-            messages, tools = _inline_tools(messages, tools), []
-        if len(messages) > 1 and messages[0]["role"] == "system" and not self._keeps_system:
-            say_once("The chat template has no place for a system message, so it opens the first turn instead.")
-            messages = [
-                {**messages[1], "content": f"{messages[0]['content']}\n\n{messages[1]['content']}"},
-                *messages[2:],
-            ]
-        return self._escape(messages), self._escape(tools)
-
-    def _escape(self, value: Any) -> Any:
-        """Disguise special tokens that a user's text spells. ``restore`` undoes it, and no character moves."""
-        if isinstance(value, str):
-            return self.special.sub(lambda match: self._hide[match[0][0]] + match[0][1:], value)
-        if isinstance(value, dict):
-            return {self._escape(key): self._escape(item) for key, item in value.items()}
-        return [self._escape(item) for item in value] if isinstance(value, list) else value
+        return _writes(self.plain, [{"role": "system", "content": SYSTEM}, ASKED], SYSTEM)
 
 
-def _inline_tools(messages: list[Message], tools: list[Any]) -> list[Message]:
-    result: list[Message] = []
-    for previous, message in zip([None, *messages], messages, strict=False):
-        message = dict(message)
-        if calls := message.pop("tool_calls", None):
-            written = [f"<tool_call>\n{json_text(call['function'])}\n</tool_call>" for call in calls]
-            message["content"] = "\n".join(filter(None, [message["content"], *written]))
-        if message["role"] == "tool":
-            message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-            if previous is not None and previous["role"] == "tool":
-                message["content"] = f"{result.pop()['content']}\n{message['content']}"
-        result.append(message)
-    if tools:
-        listing = "\n".join(
-            ["You can call these tools:\n<tools>", *(json_text(t["function"]) for t in tools), "</tools>"]
-        )
-        opening = result.pop(0)["content"] + "\n\n" if result and result[0]["role"] == "system" else ""
-        result.insert(0, {"role": "system", "content": opening + listing})
-    return result
+def checked_args(args: Mapping[str, Any]) -> Mapping[str, Any]:
+    for name in args:
+        if name in _RESERVED or not (name.isascii() and name.isidentifier()):
+            raise SnugpackError(f"{name!r} cannot be set as a variable of the chat template. Remove it.")
+    return args
+
+
+def _writes(render: Renderer, messages: list[Message], *marks: str) -> bool:
+    written = render.attempt(messages)
+    return all(mark in written for mark in marks)
+
+
+def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    given = call["function"]["arguments"]
+    return {
+        **call,
+        "function": {**call["function"], "arguments": given if isinstance(given, str) else json_text(given)},
+    }
