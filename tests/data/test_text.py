@@ -195,7 +195,6 @@ def test_a_bad_row_is_named(load, second, message):
         ),
         ([{"q": "a", "a": "b"}], "row 1: no known layout has the columns q, a"),
         ([{"messages": chat("a")}], "row 1: the chat has no assistant turn"),
-        ([{"messages": chat([{"type": "image_url"}], "b")}], "only text can be trained"),
         ([{"input_ids": [1, 999]}], "row 1: token id 999 is outside"),
         ([{"input_ids": [1, 2.5]}], "row 1: input_ids must be a list of whole numbers"),
         ([{"input_ids": [1, 2], "labels": [1]}], "row 1: 2 input_ids but 1 labels"),

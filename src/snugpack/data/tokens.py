@@ -12,6 +12,7 @@ from snugpack.data.chat.tokens import ChatTokenizer
 from snugpack.data.encoding import LONG, TextEncoder
 from snugpack.data.examples import Chat, Example, Plain, Tokens
 from snugpack.data.files.findings import BadFile
+from snugpack.data.pictures.processor import PictureProcessor
 from snugpack.data.usage import Usage
 from snugpack.errors import SnugpackError
 from snugpack.plan.sample import IGNORE, TokenPath
@@ -27,7 +28,13 @@ class ExampleTokenizer:
     """
 
     def __init__(
-        self, stock: Any, vocabulary: int, data: Data = _DEFAULTS, *, stops: Sequence[int] = (), processor: Any = None
+        self,
+        stock: Any,
+        vocabulary: int,
+        data: Data = _DEFAULTS,
+        *,
+        stops: Sequence[int] = (),
+        processor: PictureProcessor | None = None,
     ) -> None:
         self.stock, self.vocabulary, self.processor = stock, vocabulary, processor
         self._data, self._stops = data, stops
@@ -93,8 +100,9 @@ class ExampleTokenizer:
         if usage.supervised is None:
             usage.supervised = np.zeros(self.vocabulary, dtype=bool)
         for path in paths:
-            has_pictures = isinstance(example, Chat) and self.processor and example.pictures
-            text = path.tokens[path.tokens != self.processor.token_id] if has_pictures else path.tokens
+            text = (
+                path.tokens[path.tokens != self.processor.token_id] if self.processor and path.pictures else path.tokens
+            )
             targets = path.labels[path.labels != IGNORE]
             usage.largest_id = max(usage.largest_id, self.check_ids(text))
             if isinstance(example, Tokens):

@@ -9,6 +9,7 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING, TrainingArguments
 from snugpack import models
 from snugpack.data.causal_reading import CausalReading
 from snugpack.data.encoder_reading import EncoderReading
+from snugpack.data.pictures.processor import PictureProcessor
 from snugpack.data.reading import Stream
 from snugpack.data.store import Store
 from snugpack.data.tokens import ExampleTokenizer
@@ -29,6 +30,7 @@ class Datasets:
     train: Any  # a Store, or a Stream
     eval: Any
     facts: dict[str, Any]
+    processor: PictureProcessor | None = None
 
 
 def open_model(recipe: Recipe, *, causal: bool = True) -> tuple[Any, ExampleTokenizer, Data]:
@@ -62,7 +64,9 @@ def open_model(recipe: Recipe, *, causal: bool = True) -> tuple[Any, ExampleToke
         return config, ExampleTokenizer(tokenizer, vocabulary, data), data
     choose_template(tokenizer, recipe.model, data.chat_template)
     data = replace(data, chat=True) if templated and data.chat is None else data
-    return config, ExampleTokenizer(tokenizer, vocabulary, data, stops=stop_ids(recipe.model, config)), data
+    stops, processor = stop_ids(recipe.model, config), models.picture_processor(recipe.model, config)
+    vocabulary = max(vocabulary, len(tokenizer))  # the embeddings grow to hold added tokens
+    return config, ExampleTokenizer(tokenizer, vocabulary, data, stops=stops, processor=processor), data
 
 
 def causal_datasets(recipe: Recipe, args: TrainingArguments, *, pairs: bool = False) -> Datasets:
@@ -83,12 +87,10 @@ def causal_datasets(recipe: Recipe, args: TrainingArguments, *, pairs: bool = Fa
     if sets.facts["chat"] or data.template_args:
         _amend_template(tokenizer, sets)
     if not sets.facts["chat"] and (data.chat_template or data.template_args):
-        say_once(
-            "These rows are not chats, so data.chat_template and data.template_args are only saved with the model."
-        )
+        say_once("These rows are not chats, so data.chat_template and data.template_args are only saved.")
     if sets.tokenizer is not None:
         sets.tokenizer.init_kwargs[PROMPT_STYLE] = {"format": 1, "chat": sets.facts["chat"]}
-    return sets
+    return replace(sets, processor=tokenizer.processor)
 
 
 def open_encoder(recipe: Recipe) -> tuple[Any, ExampleTokenizer, Data]:

@@ -35,7 +35,7 @@ _FORMAT = 1
 
 
 def defaults(recipe: Recipe) -> dict[str, Any]:
-    return {"learning_rate": 1e-5 if recipe.model.lora.rank else 1e-6}
+    return {"learning_rate": 1e-5 if recipe.model.uses_lora else 1e-6}
 
 
 def preview(recipe: Recipe, args: TrainingArguments) -> Preview:
@@ -66,7 +66,8 @@ def _load(recipe: Recipe, args: TrainingArguments) -> tuple[Datasets, TokenObjec
         )
     if recipe.packing.weighting == "token":
         raise SnugpackError("packing.weighting=token does not apply to task=dpo, where every pair weighs the same.")
-    return causal_datasets(recipe, args, pairs=True), TokenObjective(Dpo(recipe.dpo.beta), recipe.packing)
+    sets = causal_datasets(recipe, args, pairs=True)
+    return sets, TokenObjective(Dpo(recipe.dpo.beta), recipe.packing, processor=sets.processor)
 
 
 class DpoTrainer(Trainer):
@@ -74,6 +75,7 @@ class DpoTrainer(Trainer):
 
     def __init__(self, *args: Any, origin: str, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self._processor = kwargs["_objective"].processor
         self._sets = {"train": self.train_dataset} | ({} if self.eval_dataset is None else {"eval": self.eval_dataset})
         digest = hashlib.sha256(origin.encode())
         for pairs in self._sets.values():
@@ -97,7 +99,7 @@ class DpoTrainer(Trainer):
             if not original:
                 raise SnugpackError(f"{count:,} pairs have no reference score. Resume with the first run's settings.")
             logger.info(f"Scoring {count:,} pairs with the original weights.")
-            scorer = TokenObjective(LogProbs(), self.packing)
+            scorer = TokenObjective(LogProbs(), self.packing, processor=self._processor)
             with without_dropout(model):
                 for name, indices in missing.items():
                     for index, (good, bad) in score_rows(self, scorer, self._sets[name], indices, model):

@@ -16,6 +16,7 @@ from snugpack.data.chat.template import Template
 from snugpack.data.chat.turns import Turn, Turns
 from snugpack.data.encoding import LONG, TextEncoder, any_of
 from snugpack.data.examples import Chat, Message
+from snugpack.data.pictures.processor import PictureProcessor
 from snugpack.data.usage import Usage
 from snugpack.errors import SnugpackError
 from snugpack.notices import say_once
@@ -31,7 +32,12 @@ class ChatTokenizer:
     """
 
     def __init__(
-        self, encoder: TextEncoder, args: Mapping[str, Any], stops: list[str], start: list[int], processor: Any
+        self,
+        encoder: TextEncoder,
+        args: Mapping[str, Any],
+        stops: list[str],
+        start: list[int],
+        processor: PictureProcessor | None,
     ) -> None:
         self.encoder, self._start, self._processor, stock = encoder, start, processor, encoder.stock
         self.template = Template(stock, args)
@@ -106,9 +112,13 @@ class ChatTokenizer:
         return zip(turns, pictures, strict=True)
 
     def _expanded(self, prompt: str, pictures: list[str | bytes]) -> str:
-        if pictures and self._processor is None:
+        return self._pictures.expand(prompt, pictures) if pictures else prompt
+
+    @property
+    def _pictures(self) -> PictureProcessor:
+        if self._processor is None:
             raise SnugpackError("the chat has a picture, and the model takes none. Train a multimodal model.")
-        return self._processor.expand(prompt, pictures) if pictures else prompt
+        return self._processor
 
     def _path(self, ids: list[int], spans: list[slice], pictures: list[str | bytes]) -> list[TokenPath]:
         """Nothing, without spans to learn."""
@@ -118,7 +128,7 @@ class ChatTokenizer:
         path = TokenPath(tokens, np.full_like(tokens, IGNORE))
         for span in spans:
             path.labels[span] = tokens[span]
-        return [self._processor.mark(path, pictures) if pictures else path]
+        return [self._pictures.mark(path, pictures) if pictures else path]
 
     def _check_end(self, target: list[int], usage: Usage) -> None:
         if sum(map(target.count, set(self.end_ids))) != 1 or target[-1] not in self.end_ids:

@@ -69,9 +69,11 @@ class Turns:
             asked, written = self._after_history(history, None), self._after_history(history, message)
             answer = written[len(asked) :] if written.startswith(asked) else ""
         answer, apart = answer and self.endings.cut(answer, calls=calls), with_reasoning_apart(message)
-        unclosed = self.block.is_open(prompt) and CLOSE not in answer and self.block.closer.strip() not in answer
-        if not answer or unclosed or not omissions.holds(answer, apart.get("reasoning_content", "")):
-            answer = self.endings.cut(self._composed(history, apart, prompt), calls=calls)
+        reasoning, block = apart.get("reasoning_content", ""), self.block
+        unclosed = block.is_open(prompt) and CLOSE not in answer and block.closer.strip() not in answer
+        if not answer or unclosed or not omissions.holds(answer, reasoning):
+            as_typed = not (answer or block.is_open(prompt) or block.is_closed(prompt)) and CLOSE in written
+            answer = self.endings.cut(self._composed(history, message if as_typed else apart, prompt), calls=calls)
         omissions.check_answer(answer, apart)
         return Turn(prompt, answer)
 
@@ -93,9 +95,12 @@ class Turns:
             return reasoning + block.closer + body
         lead = header[len(asked) :] if header.startswith(asked) else ""
         if not reasoning:
+            self.remarks.add("answers that the chat template records after another opening than it asks with")
             return lead + body
         if block.is_closed(prompt):
-            raise SnugpackError(f"an answer has reasoning, but the chat template's prompt {self._turned_off(history)}")
+            raise SnugpackError(
+                f"an answer has reasoning, but the chat template's prompt turns it off. {self._turned_off(history)}"
+            )
         self.remarks.add(f"reasoning that the chat template leaves out, trained after {block.opener.strip()}")
         return lead + block.opener + reasoning + block.closer + body
 
@@ -109,7 +114,5 @@ class Turns:
         for name, value in SWITCHES.items():
             prompt = self.render.with_args({name: value}).attempt(history, ask=True)
             if prompt and not self.block.is_closed(prompt):
-                return (
-                    f"turns reasoning off. Set data.template_args.{name}={str(value).lower()}, or remove the reasoning."
-                )
-        return "turns reasoning off. Remove the reasoning, or give another template with data.chat_template."
+                return f"Set data.template_args.{name}={str(value).lower()}, or remove the reasoning."
+        return "Remove the reasoning, or give another template with data.chat_template."
