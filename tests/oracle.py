@@ -58,9 +58,6 @@ PACKED = {
     "stablelm": {},
     "bert": _BERT,
     "roberta": {**_BERT, "pad_token_id": 1},
-}
-ROWS = {
-    "mamba": {"state_size": 4},
     "qwen3_next": {
         **_EXPERTS,
         "head_dim": 8,
@@ -72,15 +69,18 @@ ROWS = {
         "linear_num_value_heads": 2,
     },
     "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "bloom": {},
-    "bart": _SEQ2SEQ,
-    "pegasus": _SEQ2SEQ,
     "granitemoehybrid": {
         **_LOCAL_EXPERTS,
         **_MAMBA,
         "layer_types": ["mamba", "attention"],
         "shared_intermediate_size": 16,
     },
+}
+ROWS = {
+    "mamba": {"state_size": 4},
+    "bloom": {},
+    "bart": _SEQ2SEQ,
+    "pegasus": _SEQ2SEQ,
 }
 
 

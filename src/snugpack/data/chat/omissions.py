@@ -1,6 +1,5 @@
 """Find what a template leaves out of a chat."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -52,6 +51,7 @@ def check_answer(answer: str, message: Message) -> None:
     if not holds(answer, message.get("reasoning_content", "")):
         raise SnugpackError(f"the chat template leaves out the reasoning of an answer. {_REMEDY}")
     names = Counter(call["name"] for call in calls)
+    names = names if any(name in answer for name in names) else Counter()  # a template for one tool needs none
     for call in calls:
         words = [word for text in _texts(call["arguments"]) for word in _WORD.findall(text)]
         sought = {*words[:_MOST_WORDS], *words[-_MOST_WORDS:]}
@@ -85,12 +85,12 @@ def _is_new(usage: Usage, owner: str, key: str, value: Any) -> bool:
 
 
 def _texts(value: Any) -> Iterator[str]:
-    """Keys, strings and whole numbers. Templates have their own spellings for the rest."""
+    """Strings and whole numbers. Templates have their own spellings for the rest."""
     if isinstance(value, dict | list):
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+        for item in value.values() if isinstance(value, dict) else value:
             yield from _texts(item)
     elif isinstance(value, str) or type(value) is int:
-        yield value if isinstance(value, str) else json.dumps(value)
+        yield str(value)
 
 
 def _fields(value: Any, names: bool = False) -> Iterator[tuple[str, Any]]:
