@@ -29,6 +29,12 @@ class Chat:
     template_args: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def answers(self) -> list[int]:
+        """The places of the turns that are learnt. One that opens the chat has no prompt, and is only context."""
+        places = range(max(1, self.context), len(self.messages))
+        return [n for n in places if self.messages[n]["role"] == "assistant" and self.messages[n].get("weight") != 0]
+
+    @property
     def pictures(self) -> list[str | bytes]:
         """The path or the encoded bytes that each image part holds under ``image``."""
         lists = (message["content"] for message in self.messages if isinstance(message["content"], list))

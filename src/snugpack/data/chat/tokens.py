@@ -94,8 +94,7 @@ class ChatTokenizer:
 
     def _turns(self, chat: Chat, usage: Usage) -> Iterator[tuple[Turn, list[str | bytes]]]:
         """Each turn that is learnt, with the pictures before it."""
-        learnt = (n for n, m in enumerate(chat.messages) if m["role"] == "assistant" and m.get("weight") != 0)
-        if not (wanted := [place for place in learnt if place >= max(1, chat.context)]):
+        if not (wanted := chat.answers):
             raise SnugpackError("the chat has no assistant turn to learn from.")
         if any(isinstance(chat.messages[place]["content"], list) for place in wanted):
             raise SnugpackError("an answer holds a picture, and only text can be learnt.")
