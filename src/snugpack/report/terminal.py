@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from rich.console import Group
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -19,8 +21,17 @@ def summary_table(summary: dict[str, Any]) -> Table:
     table.add_column(style="bold")
     table.add_column(overflow="fold")
     for name, value in summary.items():
-        table.add_row(Text(name.replace("_", " ")), Text(printable(spelt(value))))
+        if value and isinstance(value, list) and all(isinstance(item, dict) for item in value):
+            table.add_row(
+                Text(name.replace("_", " ")), Group(*(Padding(summary_table(one), (0, 0, 1, 0)) for one in value))
+            )
+        else:
+            table.add_row(Text(name.replace("_", " ")), Text(printable(spelt(value))))
     return table
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def spelt(value: Any) -> str:

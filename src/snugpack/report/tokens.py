@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from rich.console import Group
+from rich.table import Table
 from rich.text import Text
 
 from snugpack.plan.batches import Batch, Padded, build_padded
 from snugpack.plan.sample import TokenPath
 from snugpack.report.page import render
-from snugpack.report.terminal import printable, summary_table
+from snugpack.report.terminal import printable, spelt, summary_table
 
 _MOST_SHOWN = 1500  # characters of one stretch of a sample
 _MOST_ROWS = 96  # in the picture of a step
+_CARDS_TITLE = "On one card, with the longest sample alone in a pass (estimated, and not checked on a real card):"
 
 
 class Box(NamedTuple):
@@ -41,7 +43,13 @@ class TokenReport:
         parts: list[Any] = [Text(printable(f"{self.where}, with supervised tokens in ⟦brackets⟧:"), "bold")]
         for path in self._sample():
             parts += [Text.assemble(*((f"⟦{text}⟧", "black on green") if flag else text for text, flag in path)), ""]
-        return Group(*parts, summary_table(self._table()))
+        parts.append(summary_table(self._table()))
+        if rows := self._cards():
+            cards = Table(*rows[0], box=None, pad_edge=False)
+            for row in rows[1:]:
+                cards.add_row(*row)
+            parts += ["", Text(_CARDS_TITLE, "bold"), cards]
+        return Group(*parts)
 
     def page(self) -> str:
         low, high = int(self.lengths.min()), int(self.lengths.max())
@@ -56,6 +64,8 @@ class TokenReport:
             "tokens.html",
             name=self.name,
             table=self._table(),
+            cards=self._cards(),
+            cards_title=_CARDS_TITLE,
             where=self.where,
             sample=self._sample(),
             bars=[(low + n * width, low + (n + 1) * width - 1, int(count)) for n, count in enumerate(counts)],
@@ -68,7 +78,9 @@ class TokenReport:
         )
 
     def _table(self) -> dict[str, Any]:
-        table = dict(self.summary)
+        table = {"steps an epoch" if name == "steps" else name: value for name, value in self.summary.items()}
+        if memory := table.pop("memory", None):
+            table["memory"] = f"about {memory['expected_gb']:.1f} GB; {memory['least_gb']:.1f} GB at the least budget"
         computed = table.pop("computed_tokens")
         names = {"off": "padded", "flat": "flat", "tree": "as a tree"}
         if table["layout"] == "rows":
@@ -76,9 +88,20 @@ class TokenReport:
         elif table["layout"] != "forest" and computed["flat"] == computed["tree"] != table["tokens"]:
             names = {"off": "padded", "flat": "sorted by length"}
         for mode, name in names.items():
-            saving = f" ({computed['off'] / max(1, computed[mode]):.2f}x fewer)" if mode != "off" else ""
+            ratio = max(1, computed["off"]) / max(1, computed[mode])
+            saving = "" if mode == "off" else f" ({ratio:.2f}x fewer)" if ratio >= 1 else f" ({1 / ratio:.2f}x more)"
             table[f"computed {name}"] = f"{computed[mode]:,} tokens an epoch{saving}"
         return table
+
+    def _cards(self) -> list[list[str]]:
+        """The rows of a table, headings first."""
+        if not (ways := self.summary.get("memory", {}).get("on_a_card")):
+            return []
+        rows = [["training", "checkpointing", "needs", *(f"{size} GB" for size in ways[0]["fits"])]]
+        for way in ways:
+            fits = ["fits" if fit else "no" for fit in way["fits"].values()]
+            rows.append([way["training"], spelt(way["gradient_checkpointing"]), f"{way['gb']:.1f} GB", *fits])
+        return rows
 
     def _sample(self) -> list[list[tuple[str, bool]]]:
         def shown(text: str) -> str:

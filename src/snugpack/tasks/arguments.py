@@ -22,7 +22,7 @@ def training_arguments(recipe: Recipe, defaults: dict[str, Any]) -> TrainingArgu
     values: dict[str, Any] = {"logging_steps": 1, "report_to": "none", "dataloader_pin_memory": False}
     if not given.keys() & {"bf16", "fp16"} and not given.get("use_cpu"):
         values |= best_precision()
-    if recipe.model.lora.rank:
+    if recipe.model.uses_lora:
         values["learning_rate"] = 2e-4
     on_cuda = torch.cuda.is_available() and not given.get("use_cpu")
     if (

@@ -24,6 +24,8 @@ from snugpack.settings.packing import Mode
 from snugpack.settings.recipe import Recipe
 from snugpack.tasks.datasets import Datasets
 from snugpack.tasks.job import Preview
+from snugpack.tasks.memory import measure, memory_summary
+from snugpack.tasks.overview import data_overview, overview, total_steps
 from snugpack.trainer.order import first_epoch
 
 _MOST_PLANNED = 50_000  # samples; the counts of a larger epoch are scaled up from its first steps
@@ -49,7 +51,7 @@ def token_preview(recipe: Recipe, args: TrainingArguments, sets: Datasets, objec
 
     modes: set[Mode] = {"flat", "tree", packing.mode}
     computed, passes = dict.fromkeys(("off", "flat", "tree"), 0.0), 0
-    supervised = 0
+    supervised = fullest = 0
     for step in planned:
         samples = objective.collate([rows[index] for index in step])
         plans = {mode: plan(samples, mode) for mode in modes}
@@ -57,12 +59,13 @@ def token_preview(recipe: Recipe, args: TrainingArguments, sets: Datasets, objec
         computed["flat"] += plans["flat"].computed
         computed["tree"] += plans["tree"].computed
         passes += len(plans[packing.mode].passes)
+        fullest = max([fullest, *(one.batch.computed for one in plans[packing.mode].passes)])
         supervised += sum(len(path.at) for one in plans["flat"].passes for path in one.paths)
     lengths, totals = rows.lengths, rows.totals()
     if not loss.causal:  # an encoder's labels are made for each step
         totals["supervised_tokens"] = round(supervised * scale)
     summary = {
-        "format": sets.facts["format"],
+        **data_overview(sets.facts),
         **totals,
         "lengths": {"shortest": int(lengths.min()), "median": int(np.median(lengths)), "longest": int(lengths.max())},
         "steps": len(steps),
@@ -77,15 +80,24 @@ def token_preview(recipe: Recipe, args: TrainingArguments, sets: Datasets, objec
         summary["eval_samples"] = sets.eval.totals()["samples"]
     if sets.facts["too_long"]["samples_touched"]:
         summary["too_long"] = sets.facts["too_long"]
+    size = measure(recipe)
+    summary |= overview(recipe, args, total_steps(args, len(steps)), size.trained if size else None)
+    if size:
+        least = bounds.largest * (2 if loss.whole_samples else 1)  # a pair is never cut in two
+        summary["memory"] = memory_summary(size, recipe, args, least, fullest)
     first = objective.collate([rows[index] for index in steps[0]])
     shown = loss.samples(objective.collate([rows[0]]), epoch=0, training=False)
     report = TokenReport(
-        name=str(recipe.data.train),
+        name=recipe.data.name("train"),
         summary=summary,
         where=rows.where(0),
         sample=[_stretches(path, sets.tokenizer) for sample in shown for path in sample.paths][:2],
         lengths=np.array(lengths),
-        step=[path for sample in loss.samples(first, epoch=0, training=True) for path in sample.paths],
+        step=[
+            path
+            for sample in loss.samples(first, epoch=0, training=True)
+            for path in (sample.paths if loss.whole_samples else [max(sample.paths, key=len)])
+        ],
         micro_batch=args.train_batch_size,
         passes=[one.batch for one in plan(first, packing.mode).passes],
     )

@@ -13,6 +13,7 @@ from snugpack.notices import logger
 from snugpack.objective import TokenObjective
 from snugpack.settings.recipe import Recipe
 from snugpack.tasks.datasets import Datasets, causal_datasets, open_model
+from snugpack.tasks.defaults import fit_defaults
 from snugpack.tasks.job import Job, Preview
 from snugpack.tasks.preview import token_preview
 from snugpack.tasks.token_job import token_job
@@ -28,7 +29,9 @@ def defaults(recipe: Recipe) -> dict[str, Any]:
 def preview(recipe: Recipe, args: TrainingArguments) -> Preview:
     objective = TokenObjective(CrossEntropy(), recipe.packing)
     if not recipe.data.streaming:
-        return token_preview(recipe, args, causal_datasets(recipe, args), objective)
+        sets = causal_datasets(recipe, args)
+        fit_defaults(recipe, args, len(sets.train))
+        return token_preview(recipe, args, sets, objective)
     logger.info(f"The data is a stream, so this plan covers at most its first {_STREAM_PREVIEW:,} rows.")
     _, tokenizer, data = open_model(recipe)
     reading = CausalReading(data, tokenizer)
@@ -39,6 +42,8 @@ def preview(recipe: Recipe, args: TrainingArguments) -> Preview:
 
 def job(recipe: Recipe, args: TrainingArguments) -> Job:
     sets = causal_datasets(recipe, args)
+    if not recipe.data.streaming:
+        fit_defaults(recipe, args, len(sets.train))
     if "packs" in sets.facts["format"] and not recipe.data.streaming:
         from snugpack.plan.packs import advice
 

@@ -1,0 +1,87 @@
+"""A few prompts, answered by the model before and after training."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import takewhile
+
+import numpy as np
+
+from snugpack.attach.model import stock_model
+from snugpack.attach.trial import inspecting
+from snugpack.data.store import Store
+from snugpack.models import length_limit
+from snugpack.plan.sample import IGNORE, TokenPath
+from snugpack.tasks.answering import answer, text_of
+from snugpack.tasks.job import Job
+from snugpack.trainer import Trainer
+
+_ROWS_SEARCHED = 200
+_LONGEST_PROMPT, _LONGEST_ANSWER = 2048, 64  # tokens
+_SLACK = 8  # tokens beyond the expected answer, enough to show a model that does not stop
+_OPENING = 16  # tokens that serve as the prompt of a text that has none
+_PROMPT_SHOWN = 160  # characters
+
+
+@dataclass(frozen=True)
+class _Question:
+    where: str
+    prompt: list[int]
+    expected: list[int]
+
+
+class BeforeAndAfter:
+    """Asks when it is made, and again in ``compared``. Without held-out rows it asks rows that are trained on."""
+
+    def __init__(self, job: Job, trainer: Trainer, count: int) -> None:
+        self._job, self._trainer = job, trainer
+        self.held_out = job.eval is not None
+        self._limit = length_limit(stock_model(job.model).config) or _LONGEST_PROMPT + _LONGEST_ANSWER
+        rows = job.eval if self.held_out else job.train
+        distinct = {tuple(one.prompt): one for one in self._candidates(rows)} if isinstance(rows, Store) else {}
+        self._questions = list(distinct.values())[:count]
+        self._before = self._answers()
+
+    def compared(self) -> list[dict[str, str]]:
+        shown = []
+        for question, before, after in zip(self._questions, self._before, self._answers(), strict=True):
+            prompt = text_of(self._job.tokenizer, question.prompt)
+            expected = [token for token in question.expected if token not in self._ends(question)]
+            cut = len(expected) > _LONGEST_ANSWER
+            shown.append(
+                {
+                    "row": question.where,
+                    "prompt": "…" * (len(prompt) > _PROMPT_SHOWN) + prompt[-_PROMPT_SHOWN:],
+                    "expected": text_of(self._job.tokenizer, expected[:_LONGEST_ANSWER]) + "…" * cut,
+                    "before": before,
+                    "after": after,
+                }
+            )
+        return shown
+
+    def _candidates(self, rows: Store) -> Iterator[_Question]:
+        for index in range(min(len(rows), _ROWS_SEARCHED)):
+            prompt, expected = _split(rows.paths(index)[0])
+            if expected and len(prompt) <= min(_LONGEST_PROMPT, self._limit - 1):
+                yield _Question(rows.where(index), prompt, expected)
+
+    def _ends(self, question: _Question) -> list[int]:
+        """The model's own settings may not name the token that ends a turn of this data."""
+        added = getattr(self._job.tokenizer, "added_tokens_decoder", {})
+        return [token for token in question.expected[-1:] if token in added and added[token].special]
+
+    def _answers(self) -> list[str]:
+        model, answers = self._job.model, []
+        with inspecting(model, self._trainer.args.device), self._trainer.accelerator.autocast():
+            for question in self._questions:
+                most = min(len(question.expected) + _SLACK, _LONGEST_ANSWER, self._limit - len(question.prompt))
+                given = answer(model, self._job.tokenizer, question.prompt, most=most, ends=self._ends(question))
+                answers.append(given.completion + "…" * (not given.finished))
+        return answers
+
+
+def _split(path: TokenPath) -> tuple[list[int], list[int]]:
+    """The tokens before the first answer, and that answer."""
+    start = 1 + int(np.argmax(np.r_[path.labels[1:] != IGNORE, True]))
+    if start == 1:
+        start = max(1, min(_OPENING, len(path) // 2))
+    return path.tokens[:start].tolist(), list(takewhile(lambda label: label != IGNORE, path.labels[start:].tolist()))
