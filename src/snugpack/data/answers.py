@@ -86,6 +86,8 @@ def with_prompt(
 def as_chat(fields: Fields, messages: list[Message], data: Data, side: str = "") -> Chat:
     """With the row's system message, tools and pictures. Columns that start with ``side`` come before the others."""
     row = fields.row
+    if not messages:
+        row.fail("the chat has no messages. Fill it in, or remove the row.")
 
     def own(*names: str) -> tuple[str, ...]:
         return tuple(side + name for name in names if fields.values.get(side + name) not in EMPTY) or names
@@ -93,7 +95,7 @@ def as_chat(fields: Fields, messages: list[Message], data: Data, side: str = "")
     if (system := fields.peek(*_SYSTEM)) not in EMPTY:
         content = system["parts"] if isinstance(system, dict) and "parts" in system else system
         opening = read_messages(row, {"role": "system", "content": content}, "system")
-        if not messages or messages[0]["role"] != "system":
+        if messages[0]["role"] != "system":
             messages = opening + messages
         if messages[0]["content"] == opening[0]["content"]:
             fields.take(*_SYSTEM)

@@ -1,6 +1,6 @@
 """From a file's rows to a language model's samples."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -15,6 +15,7 @@ from snugpack.data.preferences import without_common_end
 from snugpack.data.reading import BATCH, Reading
 from snugpack.data.tokens import ExampleTokenizer
 from snugpack.data.too_long import split_paths, truncate_paths
+from snugpack.data.usage import Usage
 from snugpack.errors import SnugpackError
 from snugpack.plan.sample import Sample, TokenPath
 from snugpack.settings.data import Data
@@ -30,7 +31,7 @@ class CausalReading(Reading):
 
     def __init__(self, data: Data, tokenizer: ExampleTokenizer, split: str = "train", *, pairs: bool = False) -> None:
         super().__init__(data, tokenizer, split)
-        self.pairs = pairs
+        self.pairs, self.usage = pairs, Usage()
         self._forms: set[str] = set()
 
     def key(self) -> object:
@@ -39,7 +40,7 @@ class CausalReading(Reading):
     def facts(self) -> dict[str, Any]:
         chat = bool(self._forms - {_PLAIN})
         form = _MIXED if chat and _PLAIN in self._forms else min(self._forms, default=None)
-        return {**super().facts(), "chat": chat, "form": form}
+        return {**super().facts(), **self.tokenizer.facts(self.usage), "chat": chat, "form": form}
 
     def examples(self) -> Iterator[tuple[Row, tuple[Example, ...]]]:
         rows = self.rows(column_names(self.data))
@@ -60,30 +61,43 @@ class CausalReading(Reading):
         while batch := list(islice(examples, BATCH)):
             self.tokenizer.read_ahead(example for _, own in batch for example in own)
             for row, own in batch:
+                made: list[list[Sample]] = []
                 with row:
-                    for samples in self._pair(row, *own) if self.pairs else self._single(row, own[0]):
-                        if samples:
-                            yield row, samples
+                    made = self._pair(row, *own) if self.pairs else self._single(row, own[0])
+                if self.usage.remarks or self.usage.unused:
+                    self._note_usage(row)
+                for samples in filter(None, made):
+                    yield row, samples
+
+    def _note_usage(self, row: Row) -> None:
+        for remark in sorted(self.usage.remarks):
+            self.remark(remark, row)
+        for what in self.usage.unused:
+            row.leave_unused(what)
+        self.usage.remarks.clear()
+        self.usage.unused.clear()
+
+    def _paths(self, examples: Iterable[Example]) -> list[TokenPath]:
+        return [path for example in examples for path in self.tokenizer.paths(example, self.usage)]
 
     def _single(self, row: Row, example: Example) -> list[list[Sample]]:
-        paths = self.tokenizer.paths(example)
+        paths = self.tokenizer.paths(example, self.usage)
         if _is_empty(example):
             self.remark("empty answers, which teach the model to say nothing", row)
+        if isinstance(example, Chat) and example.messages[-1]["role"] in ("user", "system"):
+            row.leave_unused("a message after the last answer")
         if isinstance(example, Tokens) and (len(paths) > 1 or row.fields.get("seq_lengths") is not None):
             return [[sample for path in paths for sample in self._fitted(example, [path])]]
         return [[sample] for sample in self._fitted(example, paths)]
 
     def _pair(self, row: Row, *pair: Example) -> list[list[Sample]]:
-        if any(_is_empty(side) or (isinstance(side, Chat) and not _answers(side)) for side in pair):
+        chats = [side for side in pair if isinstance(side, Chat)]
+        if any(map(_is_empty, pair)) or not all(chat.answers for chat in chats):
             self.remark("skipped pairs with an empty answer", row)
             return []
-        paths = [path for side in pair for path in self.tokenizer.paths(side)]
-        if len(paths) > 2 and isinstance(pair[0], Chat) and isinstance(pair[1], Chat):
-            shorter = without_common_end(pair[0], pair[1])
-            paths = (
-                [path for side in shorter for path in self.tokenizer.paths(side)] if all(map(_answers, shorter)) else []
-            )
-            if len(paths) != 2:
+        if len(paths := self._paths(pair)) > 2:
+            shorter = without_common_end(*chats)
+            if not all(chat.answers for chat in shorter) or len(paths := self._paths(shorter)) > 2:
                 raise SnugpackError(
                     "the two sides differ in several turns, which cannot be scored as one answer since the chat "
                     "template rewrites earlier turns. Make a pair for each turn, or set another data.chat_template."
@@ -103,7 +117,7 @@ class CausalReading(Reading):
         if self.policy.fits(paths):
             return [paths], 0
         if isinstance(example, Chat) and (halves := _halves(example)):
-            results = [self._split(half, self.tokenizer.paths(half), length) for half in halves]
+            results = [self._split(half, self._paths([half]), length) for half in halves]
             return [sample for samples, _ in results for sample in samples], sum(lost for _, lost in results)
         return split_paths(paths, length)
 
@@ -116,21 +130,15 @@ def _are_equal(first: TokenPath, second: TokenPath) -> bool:
 
 def _is_empty(example: Example) -> bool:
     if isinstance(example, Chat):
-        last = example.messages[-1] if example.messages else {}
-        said = last.keys() & {"tool_calls", "reasoning_content"} or str(last.get("content")).strip()
-        return last.get("role") == "assistant" and not said
+        last = example.messages[-1]
+        said = last.keys() & {"tool_calls", "reasoning_content"} or str(last["content"]).strip()
+        return last["role"] == "assistant" and not said
     return isinstance(example, Plain) and not example.completion.strip()
-
-
-def _answers(chat: Chat) -> list[int]:
-    """The places of the turns that are learnt."""
-    turns = islice(enumerate(chat.messages), max(1, chat.context), None)
-    return [place for place, message in turns if message["role"] == "assistant" and message.get("weight") != 0]
 
 
 def _halves(chat: Chat) -> list[Chat]:
     """Both keep the system message, the tools and the template's arguments."""
-    messages, answers = chat.messages, _answers(chat)
+    messages, answers = chat.messages, chat.answers
     starts = [n for n in range(answers[0] + 1, answers[-1]) if messages[n]["role"] == "user"]
     if not starts:
         return []

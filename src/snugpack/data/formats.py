@@ -1,7 +1,7 @@
 """Recognise the layout of a file's rows, and account for the columns that it does not read."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 
 from snugpack.data.answers import ALPACA, CHAT_COLUMNS, as_chat, needs_chat, read_answered, read_turns
 from snugpack.data.chat.attachments import PICTURE_COLUMNS
@@ -23,6 +23,7 @@ _NAMES = {
     "chosen": ("chosen", "chosen_messages", "chosen_response", "preferred_output"),
     "rejected": ("rejected", "rejected_messages", "rejected_response", "non_preferred_output"),
 }
+_GEMINI = "contents"  # read like any other column of messages, when no usual layout fits
 _MEDIA = {"audio": "audio", "audios": "audio", "video": "video", "videos": "video"}
 _VERDICTS = ("label", "kto_tag")
 _WEIGHTS = ("sample_weight", "loss_weight", "loss_scale")
@@ -33,23 +34,29 @@ class Format:
     name: str
     take: Callable[[Fields], tuple[Example, ...]]
     switchable: bool = False  # whether data.chat decides between a chat and plain text
+    reported: set[str] = field(default_factory=set)  # unused columns whose values do not matter
 
     def read(self, row: Row) -> tuple[Example, ...]:
         """One example, or the chosen and the rejected one; or none, if the row is marked as a bad answer."""
         fields = Fields(row)
         examples = self.take(fields)
-        return examples if not fields.left or _account_for_rest(fields, examples) else ()
+        return (
+            examples
+            if fields.left.keys() <= self.reported or _account_for_rest(fields, examples, self.reported)
+            else ()
+        )
 
 
 def column_names(data: Data) -> set[str]:
     """Every name that could head a column we read."""
-    return {name for names in _NAMES.values() for name in names} | set(filter(None, asdict(data.columns).values()))
+    usual = (name for names in _NAMES.values() for name in names)
+    return {*usual, _GEMINI, *filter(None, asdict(data.columns).values())}
 
 
 def with_answer(row: Row) -> Row:
     """For a row that is wanted for its prompt: an empty answer if it has none, and no verdict on it."""
     fields = {name: value for name, value in row.fields.items() if name not in _VERDICTS}
-    complete = row.fields.keys() & {*_NAMES["completion"], "text", "contents"}
+    complete = row.fields.keys() & {*_NAMES["completion"], "text"}
     return replace(row, fields=fields if complete else {**fields, "completion": ""})
 
 
@@ -163,7 +170,7 @@ def _conversation(fields: Fields, column: str, data: Data) -> Chat:
     return as_chat(fields, messages, data)
 
 
-def _account_for_rest(fields: Fields, examples: tuple[Example, ...]) -> bool:
+def _account_for_rest(fields: Fields, examples: tuple[Example, ...], reported: set[str]) -> bool:
     """Report the columns that were not taken, or stop where that is not enough. Returns whether to train the row."""
     row, first, good = fields.row, examples[0], True
     prompted = isinstance(first, Plain) and first.prompt is not None
@@ -186,4 +193,6 @@ def _account_for_rest(fields: Fields, examples: tuple[Example, ...]) -> bool:
             row.leave_unused(f"{name}, which needs data.chat=true")
         else:
             row.leave_unused(name)
+            if name not in (*_WEIGHTS, *_VERDICTS, *PICTURE_COLUMNS):
+                reported.add(name)
     return good

@@ -1,0 +1,121 @@
+import pytest
+
+from snugpack import SnugpackError
+from snugpack.data.causal_reading import CausalReading
+from snugpack.data.examples import Chat, Plain
+from snugpack.settings.data import Columns, Data
+from tests.data.readings import assistant, example, examples, learnt, reading, text, user
+from tests.words import CHATML, small_tokenizer
+
+PAIR = {"prompt": "a", "completion": "b"}
+CHAT = [user("a"), assistant("b")]
+SYSTEM = {"role": "system", "content": "s"}
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "expected"),
+    [
+        ({"question": "a", "context": "c", "answer": "b"}, {"chat": True}, [user("a\n\nc"), CHAT[1]]),
+        ({"instruction": "a", "input": "i", "context": "c", "output": "b"}, {}, [user("a\n\ni\n\nc"), CHAT[1]]),
+        (
+            {"instruction": "a", "input": "i", "output": "b"},
+            {"columns": Columns(prompt="Instruction")},
+            [user("a\n\ni"), CHAT[1]],
+        ),
+        ({"system_prompt": "s", "question": "a", "response": "b"}, {"chat": True}, [SYSTEM, *CHAT]),
+        ({"systemInstruction": {"parts": [{"text": "s"}]}, "contents": CHAT}, {}, [SYSTEM, *CHAT]),
+        ({"system": [text("s")], "conversation": [{"human": "a", "assistant": "b"}]}, {}, [SYSTEM, *CHAT]),
+        ({"system": "s", "messages": [SYSTEM, *CHAT]}, {}, [SYSTEM, *CHAT]),
+        ({"prompt": [text("a")], "completion": [text("b")]}, {}, CHAT),
+        ({"messages": CHAT[:1], "response": "b"}, {}, CHAT),
+        ({"text": CHAT}, {}, CHAT),
+        ({**PAIR, "reasoning_content": "r"}, {"chat": True}, [CHAT[0], assistant("b", reasoning_content="r")]),
+    ],
+)
+def test_columns_that_belong_to_a_chat_are_in_it(tmp_path, caplog, row, settings, expected):
+    assert example(tmp_path, row, **settings) == Chat(expected)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("row", [PAIR, {"text": "t"}, {"messages": CHAT}, {"input_ids": [5, 6]}])
+def test_unused_columns_are_told_in_one_line_with_their_first_rows(tmp_path, caplog, row):
+    rows = [row | {"id": 0, "note": ""}, row | {"id": 1, "note": None}, row | {"id": 2, "note": "n"}]
+    assert len(examples(tmp_path, rows)) == 3
+    (line,) = caplog.messages
+    assert "id (first in row 1); note (first in row 3)" in line
+
+
+def test_columns_that_lose_to_another_are_reported(tmp_path, caplog):
+    assert example(tmp_path, {"question": "a", "context": "c", "answer": "b"}) == Plain("a", "b")
+    assert example(tmp_path, {"system": "other", "messages": [SYSTEM, *CHAT]}).messages[0] == SYSTEM
+    assert example(tmp_path, {"text": "t", "audio": "a.wav"}, columns=Columns(text="text")) == Plain(None, "t")
+    names = [line.partition("not used: ")[2].partition(" (")[0] for line in caplog.messages]
+    assert names == ["context, which needs data.chat=true", "system", "audio"]
+
+
+@pytest.mark.parametrize(
+    ("column", "good", "bad"), [("label", True, False), ("label", "True", "False"), ("kto_tag", 1, 0)]
+)
+def test_answers_that_a_kto_file_calls_bad_are_skipped_and_listed(tmp_path, caplog, column, good, bad):
+    rows = [{"messages": [user("a"), assistant(said)], column: mark} for said, mark in (("42", good), ("WRONG", bad))]
+    assert learnt(reading(tmp_path, rows).store()) == ["42<|stop|>"]
+    (line,) = caplog.messages
+    assert "label marks the answer as bad (1): row 2" in line
+
+
+def test_a_label_that_may_be_a_class_drops_no_row(tmp_path, caplog):
+    assert len(examples(tmp_path, [PAIR | {"label": 0}]) + examples(tmp_path, [{"text": "t", "label": False}])) == 2
+    assert ["not used: label" in line for line in caplog.messages] == [True, True]
+
+
+def test_position_ids_cut_a_row_into_samples(tmp_path):
+    store = reading(tmp_path, [{"input_ids": [5, 6, 7, 8, 9], "position_ids": [0, 1, 2, 0, 1]}]).store()
+    assert [[path.tokens.tolist() for path in sample.paths] for sample in store[0]["snugpack_samples"]] == [
+        [[5, 6, 7]],
+        [[8, 9]],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("row", "problem"),
+    [
+        (PAIR | {"sample_weight": 0.5}, "rows cannot be weighted"),
+        ({"input_ids": [5, 6], "loss_mask": [0, 1]}, "loss_mask cannot be used"),
+        ({"input_ids": [5, 6], "attention_mask": [1, 2]}, "numbers the samples of a pack"),
+        ({"messages": CHAT, "chat_template_kwargs": [1]}, "must be an object"),
+        ({"messages": CHAT, "tools": [{"type": "web_search"}]}, "not a function with a name"),
+    ],
+)
+def test_a_column_that_cannot_be_honoured_stops_the_run(tmp_path, row, problem):
+    with pytest.raises(SnugpackError, match=f"row 1: .*{problem}"):
+        example(tmp_path, row)
+
+
+@pytest.mark.parametrize(
+    ("row", "chat", "advice"),
+    [
+        (PAIR, None, "plain text, without a chat template; data.chat=true"),
+        (PAIR, True, "through the chat template; data.chat=false"),
+        ({"instruction": "a", "output": "b"}, None, "through the chat template; data.chat=false"),
+        ({"messages": CHAT}, False, "always go through the chat template"),
+    ],
+)
+def test_the_facts_say_which_form_is_trained_and_how_to_get_the_other(tmp_path, caplog, row, chat, advice):
+    assert advice in reading(tmp_path, [row], chat=chat).store().facts["form"]
+    assert not caplog.text
+
+
+def test_every_piece_of_a_split_chat_keeps_the_templates_arguments(tmp_path):
+    row = {"messages": CHAT * 4, "chat_template_kwargs": '{"tone": "DRY"}'}
+    store = reading(tmp_path, [row], template="{{ tone }}" + CHATML, max_length=20, too_long="split").store()
+    assert [small_tokenizer().decode(store.paths(n)[0].tokens)[:3] for n in range(len(store))] == ["DRY"] * 4
+
+
+def test_real_files_give_at_most_the_line_about_unused_columns(shared_data):
+    unused = {"dialogue-state.jsonl": "dialogue", "math-rollouts.jsonl": "reward"}
+    clean = ["replies.jsonl", "math.jsonl", "math-preferences.jsonl", "instructions.json", "tool-calls-sharegpt.json"]
+    for name in [*unused, *clean]:
+        own = CausalReading(Data(train=str(shared_data / name)), None, pairs="preferences" in name)
+        assert sum(1 for _ in own.examples()) == own.findings.rows
+        expected = [f"{shared_data / name}: not used: {unused[name]} (first in row 1)."] if name in unused else []
+        assert own.findings.notices() == expected
