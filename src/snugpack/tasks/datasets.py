@@ -86,6 +86,8 @@ def causal_datasets(recipe: Recipe, args: TrainingArguments, *, pairs: bool = Fa
         sets = with_held_out(recipe, args, tokenizer.stock, [train, *held])
     if sets.facts["chat"] or data.template_args:
         _amend_template(tokenizer, sets)
+    if data.chat_template and (foreign := tokenizer.chats.template.markers - sets.tokenizer.get_vocab().keys()):
+        say_once(f"data.chat_template writes {min(foreign)}, which is no token of this model and is trained as text.")
     if not sets.facts["chat"] and (data.chat_template or data.template_args):
         say_once("These rows are not chats, so data.chat_template and data.template_args are only saved.")
     if sets.tokenizer is not None:

@@ -18,7 +18,7 @@ from snugpack.errors import SnugpackError
 from snugpack.files import check_version, replacing
 from snugpack.losses.dpo import Dpo
 from snugpack.losses.logprobs import LogProbs
-from snugpack.notices import logger
+from snugpack.notices import logger, say_once
 from snugpack.objective import TokenObjective
 from snugpack.settings.model import Model
 from snugpack.settings.recipe import Recipe
@@ -126,7 +126,8 @@ class DpoTrainer(Trainer):
         with safe_open(path, "np") as stored:
             check_version(stored.metadata()["format"], _FORMAT, path)
             if stored.metadata()["origin"] != self._origin:
-                raise SnugpackError(f"{path} was made from other data or another model. Resume with the first run's.")
+                say_once(f"The pairs' tokens, or the model's name, differ from those of {path}, so it is scored again.")
+                return
             for name, scores in self._scores.items():
                 scores[:] = stored.get_tensor(name)
 

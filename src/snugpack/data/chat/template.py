@@ -152,6 +152,11 @@ class Template:
         sources = {name: lines + source.removeprefix(lines) for name, source in self.plain.sources.items()}
         return sources if len(sources) > 1 else sources["default"]
 
+    @property
+    def markers(self) -> set[str]:
+        """What looks like a special token around plain turns."""
+        return set(re.findall(r"<\|\w+\|>", self.plain.attempt([ASKED, ANSWERED, ASKED], ask=True)))
+
     def written(self, tokens: Iterable[str], *, tools: bool) -> set[str]:
         """Those of the tokens that the template can write; without ``tools``, those around plain turns."""
         chats = [ASKED, ANSWERED], [ASKED, ANSWERED, ASKED], [{"role": "system", "content": SYSTEM}, ASKED]
