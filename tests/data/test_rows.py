@@ -7,8 +7,8 @@ import pytest
 from pyarrow import parquet
 
 from snugpack import SnugpackError
-from snugpack.data.files import parse
 from snugpack.data.files.find import find_source, read_rows
+from snugpack.data.files.row import MOST_CHARACTERS
 
 ROWS = [{"prompt": "007", "completion": "NA"}, {"prompt": 'a, "b";\nc é', "completion": "1.50"}]
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
@@ -108,7 +108,8 @@ def test_a_hub_data_sets_json_goes_through_our_own_parser(tmp_path, monkeypatch,
         ("a.csv", CSV.encode("utf-16"), "row 1: not UTF-8"),
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-12], "Cannot read"),
         ("a.parquet", "not parquet", "Parquet"),
-        ("a.xlsx", "PK", "does not end in one of"),
+        ("a.xlsx", "PK", "not a whole .xlsx workbook"),
+        ("a.xls", "PK", "does not end in one of"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -119,7 +120,7 @@ def test_a_bad_file_gets_one_message_with_its_row(tmp_path, name, content, messa
 
 def test_a_row_over_the_size_limit_is_refused(tmp_path):
     with pytest.raises(SnugpackError, match="row 2: over 16,777,216 characters"):
-        read(tmp_path / "a.txt", "a\n" + "b" * (parse.MOST_CHARACTERS + 1))
+        read(tmp_path / "a.txt", "a\n" + "b" * (MOST_CHARACTERS + 1))
 
 
 def test_a_missing_file_suggests_its_neighbour(tmp_path):

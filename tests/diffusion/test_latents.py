@@ -49,10 +49,11 @@ def test_the_cache_belongs_to_the_autoencoders_weights(filled, tmp_path):
     assert Latents(tmp_path / "cache", vae, 4).missing(photos) == photos
 
 
-def test_a_damaged_entry_is_replaced(filled, tmp_path):
+@pytest.mark.parametrize("ending", [b"", bytes(8)], ids=["cut", "zeroed"])
+def test_a_damaged_entry_is_replaced(filled, tmp_path, ending):
     folder, _, latents = filled
     before = draws(latents, folder)
     for path in (tmp_path / "cache").rglob("*.safetensors"):
-        path.write_bytes(path.read_bytes()[:-5])
+        path.write_bytes(path.read_bytes()[:-8] + ending)
     latents.fill(read_folder(folder, Rules(snap=8)), CPU)
     assert all(torch.equal(latent, before[name]) for name, latent in draws(latents, folder).items())

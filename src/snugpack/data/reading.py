@@ -1,8 +1,12 @@
 """One reading of a source: into the cached store, or as a stream."""
 
+import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,9 +14,9 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from snugpack.data.cache import cached
-from snugpack.data.files.find import find_source
+from snugpack.data.files.find import source_of
 from snugpack.data.files.findings import Findings
-from snugpack.data.files.row import Row
+from snugpack.data.files.row import Row, column_name
 from snugpack.data.samples import as_row
 from snugpack.data.store import Record, Store, write_store
 from snugpack.data.tokens import ExampleTokenizer
@@ -30,12 +34,9 @@ class Reading(ABC):
     """``split`` is ``train`` or ``eval``. A subclass turns the source's rows into samples."""
 
     def __init__(self, data: Data, tokenizer: ExampleTokenizer, split: str = "train") -> None:
-        name = data.train if split == "train" else data.eval
-        if not name:
-            raise SnugpackError("Name the data, as in data.train=rows.jsonl.")
         self.streaming = data.streaming and split == "train"
-        self.source = find_source(name, split=split, streaming=self.streaming, config_name=data.config_name)
-        self.files = list(self.source.files) or [self.source.name]
+        self.source = source_of(data, split, streaming=self.streaming)
+        self.files = self.source.files
         self.data, self.tokenizer = data, tokenizer
         self.policy = LengthPolicy(data.max_length, data.too_long)
         self.formats: dict[str, None] = {}
@@ -50,8 +51,16 @@ class Reading(ABC):
         """What else decides the result, beside the content, the tokenizer and the settings."""
 
     def facts(self) -> dict[str, Any]:
-        account = asdict(self.policy.account)
-        return {"format": ", ".join(self.formats), "too_long": account, "skipped_rows": self.findings.bad}
+        return {
+            "format": ", ".join(self.formats),
+            "too_long": asdict(self.policy.account),
+            "skipped_rows": self.findings.bad,
+            "content": self._content,
+        }
+
+    @cached_property
+    def _content(self) -> str:
+        return self.source.digest(streaming=self.streaming)
 
     def rows(self, wanted: Collection[str]) -> Iterator[Row]:
         """The source's rows. Work on each inside ``with row:``, so that a bad one is noted and the next is read."""
@@ -79,25 +88,58 @@ class Reading(ABC):
     def report(self) -> None:
         if self.policy.account.samples_touched:
             say_once(f"{self.source.name}: {self.policy.report()}")
-        for notice in self.findings.notices():
+        for notice in self.findings.notices(("label", "labels", column_name(self.data.columns.label or ""))):
             say_once(notice)
 
     def store(self) -> Store:
         """Tokenise once. The key does not cover the name, so a renamed file is still known."""
-        settings = replace(self.data, train=None, eval=None, eval_share=0.0, streaming=False)
-        key = (self.source.fingerprint(), self.tokenizer.fingerprint(), settings, type(self).__name__, self.key())
-        name = self.source.name
+        stamps, self._content = self.source.stamps(), self.source.digest()
+        arguments = dict(sorted(self.data.template_args.items()))
+        settings = replace(self.data, train=None, eval=None, eval_share=0.0, streaming=False, template_args=arguments)
+        content = self._content, self.source.kinds()
+        key: object = (content, self.tokenizer.fingerprint(), settings, type(self).__name__, self.key())
+        names, origin = [self.source.name, *self.files], [os.path.abspath(file) for file in self.files]
 
         def write(folder: Path) -> None:
+            def facts() -> dict[str, Any]:
+                watched = _states(self.findings.watched)
+                return {**self.facts(), "notices": notices, "names": names, "origin": origin, "watched": watched}
+
             with notice_scope() as notices:
-                write_store(folder, self.records(), lambda: {**self.facts(), "notices": notices, "name": name})
+                write_store(folder, self.records(), facts)
+            if self.source.stamps() != stamps or self.source.digest() != self._content:
+                raise SnugpackError(
+                    f"{self.source.name} changed while it was being read. Start again once it is whole."
+                )
 
         with notice_scope():
             store = Store(cached(key, write), self.files)
+            while changed := store.changed_pictures(origin) or _changed_watched(store.facts, origin):
+                key = (key, changed)  # the key covers the rows, but not the files that they name
+                store = Store(cached(key, write), self.files)
             for notice in store.facts["notices"]:
-                before = store.facts["name"]
-                say_once(name + notice.removeprefix(before) if notice.startswith(before) else notice)
+                say_once(_renamed(notice, dict(zip(store.facts["names"], names, strict=True))))
         return store
+
+
+def _states(paths: Collection[str]) -> dict[str, str]:
+    states = dict.fromkeys(sorted(paths), "missing")
+    for path in states:
+        with suppress(OSError, ValueError):
+            stat = os.stat(path)
+            states[path] = f"{stat.st_size} {stat.st_mtime_ns} {stat.st_mode}"
+    return states
+
+
+def _changed_watched(facts: dict[str, Any], origin: list[str]) -> object:
+    states = _states(facts["watched"])
+    return (origin, states) if states and (origin, states) != (facts["origin"], facts["watched"]) else None
+
+
+def _renamed(notice: str, names: dict[str, str]) -> str:
+    """A stored notice, with the names that its files have today."""
+    before = "|".join(re.escape(old) for old, new in names.items() if old != new)
+    return re.sub(rf"(?<!\S)({before})(?=:|, row )", lambda match: names[match[1]], notice) if before else notice
 
 
 class Stream(IterableDataset):
@@ -106,9 +148,17 @@ class Stream(IterableDataset):
     def __init__(self, reading: Reading) -> None:
         self.reading = reading
         next(reading.records())  # a wrong layout shows before any weights are loaded
+        if unused := reading.findings.unused():
+            say_once(unused)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Training seldom reaches a stream's end, so the findings are also told when it is left."""
         worker = get_worker_info()
         first, stride = (0, 1) if worker is None else (worker.id, worker.num_workers)
-        for record in islice(self.reading.records(), first, None, stride):
-            yield as_row(record.samples)
+        try:
+            for record in islice(self.reading.records(), first, None, stride):
+                yield as_row(record.samples)
+        except GeneratorExit:
+            if not first:
+                self.reading.report()
+            raise

@@ -1,5 +1,7 @@
 """The samples of ``task=diffusion``: checked images with tokenised captions."""
 
+import glob
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +15,7 @@ from snugpack.diffusion.pretrained import Pretrained
 from snugpack.diffusion.prompts import Ids, Prompts
 from snugpack.errors import SnugpackError
 from snugpack.notices import say_once
+from snugpack.settings.data import Data
 from snugpack.settings.recipe import Recipe
 
 _USUAL_SNAP = 8
@@ -55,14 +58,14 @@ def read_examples(
 ) -> tuple[Examples, Examples]:
     """The training images, and those held out."""
     data, rules = recipe.data, rules_for(recipe, source)
-    if data.train is None:
+    if not data.train:
         raise SnugpackError("Set data.train to a folder of images.")
 
-    def read(folder: str) -> list[Example]:
-        photos = read_folder(Path(folder).expanduser(), rules, data.columns.text)
+    def read(split: str) -> list[Example]:
+        photos = read_folder(image_folders(data, split), rules, data.columns.text, data.encoding)
         return _captioned(photos, recipe, prompts) if prompts else [Example(photo) for photo in photos]
 
-    train, held = read(data.train), read(data.eval) if data.eval else []
+    train, held = read("train"), read("eval") if data.eval else []
     if data.eval_share:
         count = max(1, round(len(train) * data.eval_share))
         chosen = set(np.random.default_rng(seed).permutation(len(train))[:count].tolist())
@@ -76,8 +79,16 @@ def read_examples(
     if not kept:
         raise SnugpackError(f"data.eval_share={data.eval_share} leaves none of {len(train)} image(s) to train on.")
     if twins := len(train) - len(kept) - (len(held) if data.eval_share else 0):
-        say_once(f"{twins:,} image(s) in {data.train} are also held out, and are left out of training.")
+        say_once(f"{twins:,} image(s) in {data.name()} are also held out, and are left out of training.")
     return Examples(kept), Examples(held)
+
+
+def image_folders(data: Data, split: str) -> list[Path]:
+    folders = []
+    for name in map(os.path.expanduser, data.paths(split)):
+        matches = [] if os.path.exists(name) else sorted(filter(os.path.isdir, glob.glob(name)))
+        folders += matches or [name]
+    return list(map(Path, folders))
 
 
 def rules_for(recipe: Recipe, source: Pretrained | None) -> Rules:

@@ -9,22 +9,23 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save
+from safetensors.torch import save
 from torch import Tensor
 
 from snugpack.data.images.folder import Photo
 from snugpack.errors import SnugpackError
 from snugpack.files import replacing
 
-VERSION = 1
+VERSION = 2
 
 
 class Latents:
     """A file for each image, named by a hash of its content, its frame, the background and the autoencoder.
 
     It holds the ``mean`` and ``std`` of the latents, so that each epoch can draw its own. For a pixel model it holds
-    ``pixels``, which saves decoding a large photograph every epoch.
+    ``pixels``, which saves decoding a large photograph every epoch. A file that does not match its checksum is missing.
     """
 
     def __init__(self, cache: Path, vae: Any, channels: int) -> None:
@@ -39,24 +40,22 @@ class Latents:
         self._maker = maker.hexdigest()
 
     def missing(self, photos: Iterable[Photo]) -> list[Photo]:
-        return [photo for photo in photos if not self._has(photo)]
+        return [photo for photo in photos if self._load(photo) is None]
 
     def fill(self, photos: Iterable[Photo], device: torch.device) -> None:
         """Encode what is missing. Processes may do this at the same time, and then use each other's files."""
         if self._vae is not None:
             self._vae.to(device)
         for photo in photos:
-            if not self._has(photo):
-                self._write(self._path(photo), save(self._encode(photo, device)))
+            if self._load(photo) is None:
+                self._write(self._path(photo), self._encode(photo, device))
         if self._vae is not None:
             self._vae.cpu()
 
     def draw(self, photo: Photo, generator: torch.Generator) -> Tensor:
         """[channels, height, width], as the UNet sees a clean image."""
-        try:
-            stored = load_file(self._path(photo))
-        except (OSError, SafetensorError) as error:
-            raise SnugpackError(f"The cache in {self._folder} has lost {photo.path}. Start again to resume.") from error
+        if (stored := self._load(photo)) is None:
+            raise SnugpackError(f"The cache in {self._folder} has lost {photo.path}. Start again to resume.")
         if "pixels" in stored:
             return stored["pixels"] / 127.5 - 1
         return stored["mean"] + stored["std"] * torch.randn(stored["mean"].shape, generator=generator)
@@ -84,13 +83,22 @@ class Latents:
         ).hexdigest()
         return self._folder / key[:2] / f"{key}.safetensors"
 
-    def _has(self, photo: Photo) -> bool:
+    def _load(self, photo: Photo) -> dict[str, Tensor] | None:
         try:
-            with safe_open(self._path(photo), "pt"):
-                return True
+            with safe_open(path := self._path(photo), "pt") as file:
+                stored = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+                return stored if file.metadata() == _checksum(path, stored) else None
         except (OSError, SafetensorError):
-            return False
+            return None
 
-    def _write(self, path: Path, content: bytes) -> None:
+    def _write(self, path: Path, tensors: dict[str, Tensor]) -> None:
         with replacing(path, remedy=" Set SNUGPACK_CACHE.") as draft:
-            draft.write_bytes(content)
+            draft.write_bytes(save(tensors, _checksum(path, tensors)))
+
+
+def _checksum(path: Path, tensors: dict[str, Tensor]) -> dict[str, str]:
+    digest = xxhash.xxh3_128(path.name.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        digest.update(tensor.view(torch.uint8).numpy().tobytes())
+    return {"checksum": digest.hexdigest()}

@@ -1,5 +1,7 @@
 """``task=diffusion``: a new word, a LoRA or a whole UNet, from a folder of images."""
 
+import json
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +9,7 @@ import torch
 from transformers import TrainingArguments
 
 from snugpack.diffusion.denoiser import load_denoiser
-from snugpack.diffusion.examples import Examples, read_examples
+from snugpack.diffusion.examples import Examples, image_folders, read_examples
 from snugpack.diffusion.export import save_additions, save_pipeline
 from snugpack.diffusion.latents import Latents
 from snugpack.diffusion.objective import DiffusionObjective
@@ -98,6 +100,9 @@ def job(recipe: Recipe, args: TrainingArguments) -> Job:
         objective=objective,
         train=train,
         eval=held or None,
+        facts={
+            "content": sha256(json.dumps([[row.photo.digest, row.photo.caption] for row in train]).encode()).hexdigest()
+        },
         callbacks=[Snapshots(model, painter, train, settings.token)],
         trainer=ImageTrainer,
         finish=finish,
@@ -125,6 +130,7 @@ def _for_text(recipe: Recipe) -> list[str]:
     used = {
         "packing.order=grouped": recipe.packing.order == "grouped",
         "packing.weighting=token": recipe.packing.weighting == "token",
+        "data.bad_rows=skip": recipe.data.bad_rows == "skip",
         "data.streaming": recipe.data.streaming,
         "data.max_length": recipe.data.max_length is not None,
         "data.too_long=split": recipe.data.too_long == "split",
@@ -137,8 +143,8 @@ def _refuse_for_training(recipe: Recipe, args: TrainingArguments) -> None:
         raise SnugpackError("task=diffusion runs in one process or under DDP. Remove training.fsdp and deepspeed.")
     if recipe.model.lora.merge and recipe.diffusion.token:
         raise SnugpackError("model.lora.merge cannot merge diffusion.token. Load the two files into the base model.")
-    for folder in filter(None, (recipe.data.train, recipe.data.eval)):
-        if Path(args.output_dir).resolve().is_relative_to(Path(folder).expanduser().resolve()):
+    for folder in [*image_folders(recipe.data, "train"), *image_folders(recipe.data, "eval")]:
+        if Path(args.output_dir).resolve().is_relative_to(folder.resolve()):
             raise SnugpackError(
                 f"{args.output_dir} lies inside {folder}, where its pictures would be read as images to train on. "
                 "Set training.output_dir to a folder outside."

@@ -1,12 +1,13 @@
 """What one reading finds wrong with rows, and what it leaves unused, each told in one go."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from snugpack.errors import SnugpackError
 
-_MOST_NAMED = 100  # rows named for one cause, and unused fields named
+_MOST_NAMED = 100  # runs of rows named for one cause, and unused fields named
+_MOST_REMARKED = 20
 _MOST_CAUSES = 20
 _MOST_BAD = 10_000  # unless bad rows are skipped, reading stops after so many
 _MOST_BAD_AT_START = 256  # or after so many without a good one
@@ -35,21 +36,18 @@ class BadFile(SnugpackError):
 
 @dataclass
 class _Group:
-    """Rows with the same thing to say about them."""
+    """Rows with the same thing to say about them, as runs of neighbours: a file, its first row and its last."""
 
-    first: str
     count: int = 0
-    places: list[Place] = field(default_factory=list)
+    runs: list[tuple[str, int, int]] = field(default_factory=list)
 
     def add(self, place: Place) -> None:
         self.count += 1
-        if self.count <= _MOST_NAMED:
-            self.places.append(place)
-
-    def named(self, start: int, with_files: bool) -> str:
-        rows = (f"{file}, row {number}" if with_files else f"row {number}" for file, number in self.places[start:])
-        more = f" and {self.count - _MOST_NAMED:,} more" if self.count > _MOST_NAMED else ""
-        return ("; " if with_files else ", ").join(rows) + more
+        file, number = place
+        if self.runs and self.runs[-1][0] == file and self.runs[-1][2] == number - 1:
+            self.runs[-1] = (file, self.runs[-1][1], number)
+        elif len(self.runs) < _MOST_NAMED:
+            self.runs.append((file, number, number))
 
 
 class Findings:
@@ -58,20 +56,28 @@ class Findings:
     def __init__(self, name: str, files: Sequence[str], *, skip: bool = False) -> None:
         self.name, self.skip, self._with_files = name, skip, len(files) > 1
         self.rows = self.bad = 0
-        self._causes: dict[str, _Group] = {}
+        self.watched: set[str] = set()  # files, such as a missing picture, whose change may mend a bad row
+        self._causes: dict[str, tuple[BadRow, _Group]] = {}  # the first row, and the others
         self._remarks: dict[str, _Group] = {}
+        self._doubts: dict[tuple[str, str], _Group] = {}
         self._unused: dict[str, Place] = {}
 
     def reject(self, error: BadRow) -> None:
         self.bad += 1
         cause = _PARTICULARS.sub("#", error.problem[:_LONGEST_PROBLEM])
-        if cause in self._causes or len(self._causes) < _MOST_CAUSES:
-            self._causes.setdefault(cause, _Group(str(error))).add((error.file, error.number))
+        if cause in self._causes:
+            self._causes[cause][1].add((error.file, error.number))
+        elif len(self._causes) < _MOST_CAUSES:
+            self._causes[cause] = BadRow(*error.args), _Group()  # a copy, which holds on to no traceback
         if not self.skip and (self.bad >= _MOST_BAD or self.bad >= max(self.rows, _MOST_BAD_AT_START)):
             raise self.refusal(whole=False)
 
     def remark(self, remark: str, place: Place) -> None:
-        self._remarks.setdefault(remark, _Group(remark)).add(place)
+        self._remarks.setdefault(remark, _Group()).add(place)
+
+    def doubt(self, column: str, loss: str, place: Place) -> None:
+        """The file cannot tell what a value was before it was saved. That matters only if the column is trained."""
+        self._doubts.setdefault((column, loss), _Group()).add(place)
 
     def leave_unused(self, what: str, place: Place) -> None:
         if len(self._unused) <= _MOST_NAMED:
@@ -79,44 +85,60 @@ class Findings:
 
     def refusal(self, *, whole: bool = True) -> BadFile:
         """The error that lists the bad rows. ``whole`` says that the source was read to its end."""
-        first = next(iter(self._causes.values()))
-        if first.count >= self.rows:
-            others = (
-                "" if self.rows == 1 else f" The same holds for {'all' if whole else 'the first'} {self.rows:,} rows."
-            )
-            return BadFile(first.first + others)
+        first, others = next(iter(self._causes.values()))
+        if self.bad == self.rows == 1:
+            return BadFile(str(first))
+        if others.count + 1 >= self.rows:
+            return BadFile(f"{first} The same holds for {'all' if whole else 'the first'} {self.rows:,} rows.")
         if self.bad == 1:
-            return BadFile(f"{first.first} To train without that row, set data.bad_rows=skip.")
+            return BadFile(f"{first} To train without that row, set data.bad_rows=skip.")
         remedy = "" if self.bad >= self.rows else " Mend them, or set data.bad_rows=skip to train without them."
         among = f"{'its' if whole else 'the first'} {self.rows:,}"
         return BadFile(f"{self.name} has {self.bad:,} bad rows among {among}.{remedy}{self._listing()}")
 
-    def notices(self) -> list[str]:
+    def notices(self, labels: Collection[str] = ()) -> list[str]:
+        """``labels`` are the columns that are read for their value, whatever its spelling."""
         notices = [
-            f"{self.name}: {remark} ({group.count:,}): {group.named(0, self._with_files)}."
+            f"{self.name}: {remark} ({group.count:,}): {self._rows_of(group, _MOST_REMARKED)}."
             for remark, group in self._remarks.items()
         ]
-        if self._unused:
-            notices.append(f"{self.name}: not used: {self._unused_line()}.")
+        notices += [
+            f"{self.name}: {column} {loss} ({group.count:,}, first in {self._named(group.runs[0][:2])})."
+            for (column, loss), group in self._doubts.items()
+            if column not in self._unused and column not in labels
+        ]
+        if unused := self.unused():
+            notices.append(unused)
         if self.bad and self.skip:
             notices.append(f"{self.name}: skipped {self.bad:,} of {self.rows:,} rows as bad.{self._listing()}")
         return notices
 
+    def _named(self, place: Place) -> str:
+        return f"{place[0]}, row {place[1]}" if self._with_files else f"row {place[1]}"
+
+    def _rows_of(self, group: _Group, most: int) -> str:
+        named, left = [], group.count
+        for file, first, last in group.runs[:most]:
+            rows = [f"rows {first}-{last}"] if last > first + 1 else [f"row {n}" for n in range(first, last + 1)]
+            named += [f"{file}, {own}" if self._with_files else own for own in rows]
+            left -= last + 1 - first
+        return ("; " if self._with_files else ", ").join(named) + f" and {left:,} more" * (left > 0)
+
     def _listing(self) -> str:
+        causes = sorted(self._causes.values(), key=lambda cause: cause[0].args)
         lines = [
-            group.first + (f" Likewise {group.named(1, self._with_files)}." if group.count > 1 else "")
-            for group in self._causes.values()
+            f"{first} Likewise {self._rows_of(group, _MOST_NAMED)}." if group.count else str(first)
+            for first, group in causes
         ]
-        if others := self.bad - sum(group.count for group in self._causes.values()):
+        if others := self.bad - sum(1 + group.count for _, group in causes):
             lines.append(f"And {others:,} rows for other causes.")
         return "".join(f"\n  {line}" for line in lines)
 
-    def _unused_line(self) -> str:
+    def unused(self) -> str:
+        """One line, or nothing."""
         by_place: dict[Place, list[str]] = {}
         for what, place in list(self._unused.items())[:_MOST_NAMED]:
             by_place.setdefault(place, []).append(what[:80])
-        groups = [
-            f"{', '.join(names)} (first in {f'{file}, ' * self._with_files}row {number})"
-            for (file, number), names in by_place.items()
-        ]
-        return "; ".join(groups) + "; and more" * (len(self._unused) > _MOST_NAMED)
+        groups = [f"{', '.join(names)} (first in {self._named(place)})" for place, names in by_place.items()]
+        more = "; and more" * (len(self._unused) > _MOST_NAMED)
+        return f"{self.name}: not used: {'; '.join(groups)}{more}." if groups else ""

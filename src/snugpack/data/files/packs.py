@@ -37,14 +37,21 @@ class Member(NamedTuple):
     row: int
 
 
+def is_packs(path: str | Path) -> bool:
+    return _stated_version(path) is not None
+
+
 def check_packs_version(path: str | Path) -> None:
     """Refuse packs in a later format. Any other file passes, and is the reader's to judge."""
-    try:
-        stated = (pq.read_schema(path).metadata or {}).get(_VERSION_KEY)
-    except pa.ArrowException:
-        return
-    if stated is not None:
+    if (stated := _stated_version(path)) is not None:
         check_version(stated.decode(errors="replace"), VERSION, path)
+
+
+def _stated_version(path: str | Path) -> bytes | None:
+    try:
+        return (pq.read_schema(path).metadata or {}).get(_VERSION_KEY)
+    except (pa.ArrowException, OSError, UnicodeError):
+        return None
 
 
 def write_packs(

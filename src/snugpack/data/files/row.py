@@ -1,20 +1,31 @@
 """One row of a user's file, and JSON that keeps every digit."""
 
 import json
-import math
+import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NoReturn
 
 from snugpack.data.files.findings import BadFile, BadRow, Findings
+from snugpack.data.files.reprs import Elided, from_repr
 from snugpack.errors import SnugpackError, nearest
 
 MOST_CHARACTERS = 1 << 24  # in one row
 MOST_NESTING = 64
+TOO_LONG = f"over {MOST_CHARACTERS:,} characters, the limit for a row."
+NOT_TEXT = (
+    "not UTF-8 text. Save the file as UTF-8 (in Excel, CSV UTF-8), or name its encoding, as in data.encoding=cp1252."
+)
+_INDEX = re.compile(r"unnamed: 0(\.\d+)*|__index_level_\d+__")  # what pandas calls its own row numbers
+
+Entry = tuple[int, Any]
+"""What a file's reader gives: a row's number, and its fields or the ``SnugpackError`` that says why it has none."""
 
 
 class Number(float):
     """A float that remembers its spelling, so that ``1.50`` is trained as ``1.50``."""
 
+    __slots__ = ("spelling",)
     spelling: str
 
     def __new__(cls, spelling: str) -> "Number":
@@ -23,7 +34,17 @@ class Number(float):
         return number
 
 
-DECODER = json.JSONDecoder(parse_float=Number)
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """``json`` would keep the last of two values for a key, and say nothing."""
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        for key, value in pairs:
+            if fields[key] != value:
+                raise SnugpackError(f"the key {key!r} appears twice in one object. Keep one.")
+    return fields
+
+
+DECODER = json.JSONDecoder(parse_float=Number, object_pairs_hook=_object)
 
 
 def json_text(value: Any, depth: int = 0) -> str:
@@ -45,9 +66,13 @@ def column_name(name: str) -> str:
     return name.strip().casefold()
 
 
-def _unless_nan(value: Any) -> Any:
-    """pandas writes an empty cell as NaN."""
-    return None if isinstance(value, float) and math.isnan(value) else value
+@lru_cache(256)
+def _columns(names: tuple[str, ...]) -> tuple[str | None, ...] | None:
+    """The column for each name, or nothing if two would share one. An index gets no column."""
+    columns = [column_name(name) for name in names]
+    return (
+        tuple(None if _INDEX.fullmatch(name) else name for name in columns) if len(set(columns)) == len(names) else None
+    )
 
 
 @dataclass(slots=True)
@@ -66,11 +91,17 @@ class Row:
     @classmethod
     def of(cls, fields: Any, file: str, number: int) -> "Row":
         if not isinstance(fields, dict):
-            raise BadRow(file, number, 'a row must be an object with named fields, such as "text".')
-        row = cls({column_name(name): _unless_nan(value) for name, value in fields.items()}, file, number)
-        if len(row.fields) != len(fields):
-            row.fail("two fields have the same name, apart from letter case. Rename one.")
-        return row
+            unnamed = 'a row must be an object with named fields, such as "text".'
+            raise BadRow(file, number, str(fields) if isinstance(fields, SnugpackError) else unnamed)
+        if (columns := _columns(tuple(fields))) is None:
+            raise BadRow(file, number, "two fields have the same name, apart from letter case. Rename one.")
+        pairs = zip(columns, fields.values(), strict=True)
+        # pandas writes an empty cell as NaN, which alone differs from itself.
+        return cls(
+            {name: None if isinstance(v, float) and v != v else v for name, v in pairs if name is not None},
+            file,
+            number,
+        )
 
     @property
     def where(self) -> str:
@@ -122,8 +153,18 @@ class Row:
         return text
 
     def parsed(self, value: Any, name: str) -> Any:
-        """A structure, which a CSV cell or a ShareGPT field holds as JSON text."""
+        """A structure, which a CSV cell or a ShareGPT field holds as JSON text, and pandas as Python prints it."""
+        if not isinstance(value, str):
+            return value
         try:
-            return DECODER.decode(value) if isinstance(value, str) else value
+            return DECODER.decode(value)
         except (ValueError, RecursionError) as error:
-            self.fail(f"{name} must be JSON ({error}).")
+            reason = str(error)
+        if value.startswith(("[", "{")):
+            try:
+                return from_repr(value)
+            except Elided as error:
+                self.fail(f"{name} {error}")
+            except (ValueError, RecursionError):
+                pass
+        self.fail(f"{name} must be JSON ({reason}).")

@@ -5,10 +5,11 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from snugpack.data.files.find import read_rows
+from snugpack.data.files.find import source_of
 from snugpack.data.files.row import column_name
 from snugpack.errors import SnugpackError
 from snugpack.notices import say_once
+from snugpack.settings.data import Data
 
 METADATA = ("metadata.jsonl", "metadata.csv")
 SUFFIXES = (".txt", ".caption")
@@ -17,13 +18,13 @@ _COLUMNS = ("text", "caption", "prompt")
 _MOST_BYTES = 2**20
 
 
-def read_captions(images: Sequence[Path], others: Sequence[Path], column: str | None) -> dict[Path, str]:
+def read_captions(images: Sequence[Path], others: Sequence[Path], column: str | None, encoding: str) -> dict[Path, str]:
     """Each image's caption, where it has one: from ``metadata.jsonl``, else ``.txt``, else ``.caption``."""
     beside, listed = _Names(others), _Names(images)
     found: dict[Path, list[str]] = {image: [] for image in images}
     for metadata in (path for path in others if path.name.lower() in METADATA):
         rows: dict[Path, int] = {}
-        for number, name, caption in _rows(metadata, column):
+        for number, name, caption in _rows(metadata, column, encoding):
             image = listed.find(metadata.parent / name.strip().replace("\\", "/"))
             if image is None:
                 raise SnugpackError(f"{metadata}, row {number}: {name!r} is not an image in that folder.")
@@ -34,7 +35,7 @@ def read_captions(images: Sequence[Path], others: Sequence[Path], column: str | 
     for image in images:
         for name in (stem + suffix for suffix in SUFFIXES for stem in (image.stem, image.name)):
             if path := beside.find(image.with_name(name)):
-                found[image].append(_text(path))
+                found[image].append(_text(path, encoding))
                 unused.discard(path)
     if unused:
         say_once(f"{len(unused):,} caption file(s) match no image, such as {min(unused)}.")
@@ -63,24 +64,25 @@ class _Names:
         return unicodedata.normalize("NFC", posixpath.normpath(path)).casefold()
 
 
-def _text(path: Path) -> str:
+def _text(path: Path, encoding: str) -> str:
+    wrong = SnugpackError(f"{path} is not {encoding.upper()} text. Save it as UTF-8, or set data.encoding.")
     try:
         if path.stat().st_size > _MOST_BYTES:
             raise SnugpackError(f"{path} is over the limit of {_MOST_BYTES >> 20} MiB for a caption.")
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise SnugpackError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+        text = path.read_text(encoding=encoding).removeprefix("\ufeff")
+    except UnicodeError as error:
+        raise wrong from error
     except OSError as error:
         raise SnugpackError(f"{path} cannot be read: {error.strerror}.") from error
     if "\0" in text:
-        raise SnugpackError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+        raise wrong
     return text
 
 
-def _rows(path: Path, column: str | None) -> Iterator[tuple[int, str, str]]:
+def _rows(path: Path, column: str | None, encoding: str) -> Iterator[tuple[int, str, str]]:
     """The row number, file name and caption of each row."""
     wanted = (column_name(column),) if column else _COLUMNS
-    for row in read_rows(str(path), wanted=("file_name", *wanted)):
+    for row in source_of(Data(train=str(path), encoding=encoding)).rows(("file_name", *wanted)):
         key = next((name for name in wanted if name in row.fields), None)
         if key is None:
             row.fail(f"no column {' or '.join(wanted)} among {', '.join(row.fields)}. Name it with data.columns.text.")

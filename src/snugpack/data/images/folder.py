@@ -51,14 +51,19 @@ class Photo:
         return pixels.render(content, self.frame, self.background)
 
 
-def read_folder(folder: Path, rules: Rules, caption_column: str | None = None) -> list[Photo]:
-    """The images in and below the folder, in an order that renaming them does not change."""
-    files = _files(folder)
+def read_folder(
+    folder: Path | Sequence[Path], rules: Rules, caption_column: str | None = None, encoding: str = "utf-8"
+) -> list[Photo]:
+    """The images in and below one folder or several, in an order that renaming them does not change."""
+    folders = [folder] if isinstance(folder, Path) else folder
+    files = sorted({file for one in folders for file in _files(one)})
     images = [path for path in files if path.suffix.lower() in pixels.SUFFIXES | _UNREADABLE]
     if not images:
-        raise SnugpackError(f"{folder} holds no images. These are read: {' '.join(sorted(pixels.SUFFIXES))}.")
+        raise SnugpackError(
+            f"{', '.join(map(str, folders))} holds no images. These are read: {' '.join(sorted(pixels.SUFFIXES))}."
+        )
     others = sorted(set(files) - set(images))
-    texts = captions.read_captions(images, others, caption_column)
+    texts = captions.read_captions(images, others, caption_column, encoding)
     if skipped := [
         p for p in others if p.suffix.lower() not in captions.SUFFIXES and p.name.lower() not in captions.METADATA
     ]:

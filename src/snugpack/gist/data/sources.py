@@ -2,25 +2,28 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from snugpack.data.chat.messages import read_messages, read_tools
-from snugpack.data.files.find import find_source
+from snugpack.data.fields import Fields
+from snugpack.data.files.find import source_of
+from snugpack.data.files.findings import Findings
 from snugpack.data.files.row import Row, column_name
 from snugpack.errors import SnugpackError
 from snugpack.gist.data.case import Case
 from snugpack.gist.data.conversations import read_conversation
 from snugpack.gist.data.records import read_record
 from snugpack.gist.data.sgd import SPLITS, VARIANTS
-from snugpack.notices import logger
+from snugpack.notices import logger, say_once
 from snugpack.settings.data import Data
 
 
-def converted_file(name: str, split: str, config_name: str | None) -> Path | None:
+def converted_file(name: str | list[str], split: str, config_name: str | None) -> Path | None:
     """The file of ``split``, if ``name`` is the converter's folder or a split in it."""
+    if isinstance(name, list):
+        return None
     path = Path(name).expanduser()
     folder = path.parent if path.is_file() and path.name in (f"{one}.json" for one in SPLITS) else path
     if config_name and (folder / config_name).is_dir():
@@ -41,7 +44,7 @@ def converted_file(name: str, split: str, config_name: str | None) -> Path | Non
     return folder / f"{split}.json"
 
 
-def read_cases(name: str, data: Data, *, split: str, seed: int) -> list[Case]:
+def read_cases(name: str | list[str], data: Data, *, split: str, seed: int) -> list[Case]:
     """``seed`` draws the ids of tools; a converted record brings its own."""
     if data.streaming:
         raise SnugpackError("Gist samples are all checked before the first step, so data.streaming must be false.")
@@ -49,39 +52,47 @@ def read_cases(name: str, data: Data, *, split: str, seed: int) -> list[Case]:
     columns = [column_name(column) for column in own or ("messages", "conversations")]
     tools = column_name(data.columns.tools or "tools")
     cases: list[Case] = []
-    silent = number = 0
-    source = find_source(name, split=split, config_name=data.config_name)
-    for number, row in enumerate(source.rows([*columns, tools, "instruction", "input", "output"]), 1):
-        if column := next((column for column in columns if row.fields.get(column) is not None), None):
-            messages = read_messages(row, row.fields[column], column)
-            offered = read_tools(row, row.fields.get(tools) or row.fields.get("functions"))
-            uid = row.as_text(row.fields.get("uid") or row.fields.get("id") or number)
-            with _blamed(row):
-                cases += read_conversation(messages, offered, uid=uid, where=row.where, seed=seed)
-            silent += sum(message["role"] == "assistant" and "tool_calls" not in message for message in messages)
-        elif "instruction" in row.fields:
-            with _blamed(row):
-                cases.append(read_record(row.fields, row.where, number))
-        else:
-            row.fail(
-                f"gists need {columns[0]} and {tools}, or a record from `snugpack gist convert`; "
-                f"this row has {', '.join(row.fields)}."
-            )
+    silent = 0
+    source = source_of(replace(data, train=name) if split == "train" else replace(data, eval=name, eval_share=0), split)
+    findings = Findings(source.name, source.files, skip=data.bad_rows == "skip")
+    for row in source.rows([*columns, tools, "instruction", "input", "output"], findings=findings):
+        with row:
+            try:
+                made, without_call = _cases(row, columns, tools, findings.rows, seed)
+            except RecursionError:
+                row.fail("it is nested too deeply.")
+            cases += made
+            silent += without_call
+    if findings.bad and not (findings.skip and cases):
+        raise findings.refusal()
+    for notice in findings.notices():
+        say_once(notice)
     if not cases:
-        raise SnugpackError(f"{name} has {number:,} rows and no tool call, so there is nothing to learn or score.")
+        raise SnugpackError(
+            f"{source.name} has {findings.rows:,} rows and no tool call, so there is nothing to learn or score."
+        )
     if silent:
-        logger.info(f"{name}: {len(cases):,} calls become samples; {silent:,} assistant turns make no call.")
+        logger.info(f"{source.name}: {len(cases):,} calls become samples; {silent:,} assistant turns make no call.")
     return cases
 
 
-@contextmanager
-def _blamed(row: Row) -> Iterator[None]:
-    try:
-        yield
-    except SnugpackError as error:
-        row.fail(str(error))
-    except RecursionError:
-        row.fail("it is nested too deeply.")
+def _cases(row: Row, columns: list[str], tools: str, number: int, seed: int) -> tuple[list[Case], int]:
+    """A row's cases, and how many of its assistant turns make no call."""
+    column = next((column for column in columns if row.fields.get(column) is not None), None)
+    if column is None and "instruction" in row.fields:
+        return [read_record(row.fields, row.where, number)], 0
+    if column is None:
+        row.fail(
+            f"gists need {columns[0]} and {tools}, or a record from `snugpack gist convert`; "
+            f"this row has {', '.join(row.fields)}."
+        )
+    fields = Fields(row)
+    messages = read_messages(row, fields.need(column), column)
+    offered = read_tools(row, fields.take(tools, "functions"))
+    uid = row.as_text(fields.take("uid", "id") or number)
+    fields.close()
+    cases = read_conversation(messages, offered, uid=uid, where=row.where, seed=seed)
+    return cases, sum(message["role"] == "assistant" and "tool_calls" not in message for message in messages)
 
 
 def some(cases: Sequence[Case], count: int | None) -> list[Case]:

@@ -9,6 +9,7 @@ from snugpack.gist.data.sgd import SPLITS, VARIANTS
 from snugpack.gist.data.sources import converted_file, held_out, read_cases, some, with_seen
 from snugpack.gist.data.toy import toy_records
 from snugpack.notices import say_once
+from snugpack.settings.data import Data
 from snugpack.settings.recipe import Recipe
 
 _TOY = {"train": 8192, "dev": 128, "test": 128}
@@ -45,12 +46,12 @@ def _training(recipe: Recipe, seed: int) -> list[Case]:
             raise SnugpackError("Set data.train to what `snugpack gist convert` wrote, or to messages with tool calls.")
         say_once("There is no data.train, so this run learns a small generated task.")
         return _toy("train")
-    file = Path(data.train).expanduser()
+    file = Path(data.paths()[0]).expanduser()
     # A file that is named is used as it is, unless a variant of SGD-X is asked for.
     found = converted_file(data.train, file.stem if file.is_file() else "train", data.config_name)
     if found and found.parent.name in VARIANTS:
         say_once(f"Training on {found}, although SGD-X is meant for evaluation only.")
-    return read_cases(str(found or data.train), data, split="train", seed=seed)
+    return read_cases(str(found) if found else data.train, data, split="train", seed=seed)
 
 
 def _held(recipe: Recipe, seed: int) -> tuple[str, list[Case]]:
@@ -62,7 +63,7 @@ def _held(recipe: Recipe, seed: int) -> tuple[str, list[Case]]:
                 "Set data.train to the folder that `snugpack gist convert` wrote, or data.eval to a file."
             )
         return f"toy-{split}", _toy(split)
-    path = Path(source).expanduser()
+    path = Path(source if isinstance(source, str) else source[0]).expanduser()
     if path.is_file() and path.stem in SPLITS and not recipe.gist.eval_on_test and (data.eval or path.stem != "train"):
         split = path.stem
     if found := converted_file(source, split, data.config_name):
@@ -70,9 +71,9 @@ def _held(recipe: Recipe, seed: int) -> tuple[str, list[Case]]:
         return name, read_cases(str(found), data, split="eval", seed=seed)
     if path.exists() and (not data.eval or recipe.gist.eval_on_test):
         raise SnugpackError(
-            f"{source} comes with no {split}.json. Set data.eval to the file to score, or data.eval_share."
+            f"{path} comes with no {split}.json. Set data.eval to the file to score, or data.eval_share."
         )
-    return path.name.partition(".")[0], read_cases(source, data, split="eval", seed=seed)
+    return Data(train=source).stem, read_cases(source, data, split="eval", seed=seed)
 
 
 def _toy(split: str) -> list[Case]:
