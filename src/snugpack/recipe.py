@@ -93,7 +93,8 @@ def _assignments(arguments: Sequence[str]) -> Iterator[tuple[str, Any]]:
 
 def _file(path: Path) -> list[tuple[str, Any]]:
     if not path.is_file():
-        raise SnugpackError(f"{path} is neither a recipe file nor KEY=VALUE.")
+        hint = f" If it holds a model, write model.name={path}." * path.is_dir()
+        raise SnugpackError(f"{path} is neither a recipe file nor KEY=VALUE.{hint}")
     if path.stat().st_size > MOST_BYTES:
         raise SnugpackError(f"{path} is over 1 MB, so it is no recipe. Give data as data.train={path}.")
     document = _yaml(path.read_bytes(), str(path)) or {}

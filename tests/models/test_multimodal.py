@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from snugpack import models
-from snugpack.models import loading, lora
+from snugpack.models import loading, training
 from snugpack.models.multimodal import in_towers, towers
 from snugpack.settings.model import Model
 from tests.words import figures, questions, refusal, small_tokenizer, write_rows
@@ -137,8 +137,7 @@ def test_a_run_that_began_with_the_causal_class_and_nothing_frozen_resumes(name,
     save_base(name)
     with monkeypatch.context() as patch:
         patch.setattr(loading, "is_multimodal", lambda config: False)
-        for module in loading, lora:
-            patch.setattr(module, "towers", lambda model: [])
+        patch.setattr(training, "towers", lambda model: [])
         train("out", *more)
     train("again", *more, "training.resume_from_checkpoint=out/checkpoint-1")
     torch.testing.assert_close(tensors("again"), tensors("out"))

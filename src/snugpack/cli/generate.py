@@ -9,9 +9,10 @@ def generate(overrides: Overrides = None, as_json: AsJson = False) -> None:
         recipe = read_recipe(overrides or [])
 
         from snugpack.commands.generate import answers
+        from snugpack.commands.trained import with_trained_model
         from snugpack.report.terminal import printable
 
-        results = answers(recipe, prefer_trained=not is_typed("model.name", overrides))
+        results = answers(with_trained_model(recipe, named=is_typed("model.name", overrides)))
         if recipe.prompt is not None:
             output.show(results[0], printable(results[0]["completion"]))
         else:

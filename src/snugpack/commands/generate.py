@@ -4,10 +4,14 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+import numpy as np
 from accelerate import PartialState
+from torch import Tensor
 from transformers import set_seed
 
 from snugpack import models
+from snugpack.attach.model import check_ids, embedding_rows
+from snugpack.commands.trained import as_trained
 from snugpack.data.examples import Chat, Example, Plain, Tokens
 from snugpack.data.files.find import find_source
 from snugpack.data.formats import (
@@ -16,53 +20,55 @@ from snugpack.data.formats import (
     with_answer,
     with_formats,
 )
+from snugpack.data.tokens import ExampleTokenizer
 from snugpack.errors import SnugpackError
-from snugpack.files import check_version
 from snugpack.notices import logger
+from snugpack.plan.sample import TokenPath
 from snugpack.settings.data import Data
 from snugpack.settings.recipe import Recipe
 from snugpack.tasks.answering import answer, prompt_of
-from snugpack.tasks.datasets import PROMPT_STYLE, open_model
-from snugpack.tasks.folder import RESULTS, output_folder
+from snugpack.tasks.datasets import open_model
 
 
-def answers(recipe: Recipe, *, prefer_trained: bool) -> list[dict[str, Any]]:
-    """With ``prefer_trained``, a recipe whose run has finished answers from that run's folder."""
+def answers(recipe: Recipe) -> list[dict[str, Any]]:
     if recipe.task not in ("sft", "dpo"):
         raise SnugpackError(f"snugpack generate serves task=sft and dpo, not task={recipe.task}.")
-    if prefer_trained and ((folder := output_folder(recipe, fresh=False)) / RESULTS).exists():
-        recipe = replace(recipe, model=replace(recipe.model, name=str(folder), init="pretrained"))
     _, tokenizing, data = open_model(recipe)
     tokenizer = tokenizing.stock
+    data = as_trained(data, tokenizer)
     logger.info(f"Answering with {recipe.model.name}.")
     if recipe.prompt is not None:
-        chat = _trained_on_chats(tokenizing.tokenizer) if data.chat is None else data.chat
+        chat = bool(tokenizing.tokenizer.chat_template) if data.chat is None else data.chat
         asked: list[Example] = [
             Chat([{"role": "user", "content": recipe.prompt}]) if chat else Plain(recipe.prompt, "")
         ]
     else:
         asked = _file_prompts(data, recipe.generate.rows)
-    prompts = [prompt_of(one.paths[0]) if isinstance(one, Tokens) else tokenizing.prompt(one) for one in asked]
-    room = (data.max_length or 1 << 30) - max(map(len, prompts), default=0)
+    prompts = [_prompt(example, tokenizing) for example in asked]
+    room = (data.max_length or 1 << 30) - max((len(ids) for ids, _ in prompts), default=0)
     if room < 1:
         raise SnugpackError(f"A prompt leaves no room for an answer within data.max_length={data.max_length}.")
     set_seed(recipe.training.get("seed", 42))
     model = models.load_for_inference(recipe.model, PartialState(cpu=recipe.training.get("use_cpu", False)).device)
-    chats = any(isinstance(example, Chat) for example in asked)
-    ends = [tokenizer.convert_tokens_to_ids(tokenizing.template.end_token)] if chats else []
     most, results = min(room, recipe.generate.max_new_tokens), []
-    for prompt in prompts:
-        given = answer(model, tokenizer, prompt, most=most, temperature=recipe.generate.temperature, ends=ends)
+    for example, (ids, inputs) in zip(asked, prompts, strict=True):
+        check_ids(np.array(ids), embedding_rows(model), "of the prompt's tokens")
+        ends = tokenizing.end_tokens(chat=isinstance(example, Chat))
+        given = answer(model, tokenizer, ids, most=most, temperature=recipe.generate.temperature, ends=ends, **inputs)
         if not given.finished:
             logger.info(f"An answer was cut off after {most} tokens; see generate.max_new_tokens.")
         results.append({"prompt": given.prompt, "completion": given.completion})
     return results
 
 
-def _trained_on_chats(tokenizer: Any) -> bool:
-    style = tokenizer.init_kwargs.get(PROMPT_STYLE, {"format": 1, "chat": bool(tokenizer.chat_template)})
-    check_version(style["format"], 1, "The model's prompt style")
-    return style["chat"]
+def _prompt(example: Example, tokenizing: ExampleTokenizer) -> tuple[list[int], dict[str, Tensor]]:
+    """The tokens, and what the model has to know of any pictures among them."""
+    if isinstance(example, Tokens):
+        return prompt_of(example.paths[0]), {}
+    ids, processor = tokenizing.prompt(example), tokenizing.processor
+    if not (isinstance(example, Chat) and example.pictures and processor):
+        return ids, {}
+    return ids, processor.stock_inputs(processor.mark(TokenPath.causal(np.array(ids)), example.pictures))
 
 
 def _file_prompts(data: Data, count: int) -> list[Example]:

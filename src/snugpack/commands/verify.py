@@ -35,7 +35,7 @@ def compare(recipe: Recipe) -> dict[str, Any]:
         rows = causal_datasets(replace(recipe, data=replace(recipe.data, streaming=False)), args).train
         objective.bounds(rows, args.device.type).check(recipe.packing.budget, objective.unit)
         samples = objective.collate([rows[index] for step in first_epoch(rows, objective, args)[:1] for index in step])
-    model = models.add_lora(models.load_base(recipe.model, args), recipe.model.lora).eval()
+    model = models.load_trainable(recipe.model, args).eval()
     stock_model(model).config.get_text_config().output_router_logits = False  # it depends on who shares a pass
     if not recipe.model.quantize:
         model.to(args.device)

@@ -98,6 +98,8 @@ def load_denoiser(source: Pretrained, settings: Diffusion, prompts: Prompts | No
 
 
 def _add_lora(model: Denoiser, lora: Lora) -> None:
+    if others := sorted(lora.given().keys() - {"rank", "alpha", "targets", "merge"}):
+        raise SnugpackError(f"model.lora.{others[0]} is for models of text, not for task=diffusion. Remove it.")
     targets, matched = lora.targets or _ATTENTION, set()
     for part in model.unet, *model.encoders:
         layers = [n for n, layer in part.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]

@@ -1,46 +1,109 @@
 """Put a saved adapter on its base model."""
 
 import re
+import warnings
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoModelForSequenceClassification,
+    GenerationConfig,
+)
+from transformers.utils import GENERATION_CONFIG_NAME
+
+from snugpack.attach.model import embedding_rows
 from snugpack.errors import SnugpackError
-from snugpack.models.config import load_tokenizer
-from snugpack.models.lora import exclusion
+from snugpack.models.adapter_files import ADAPTER_WEIGHTS, PREFIX, adapted_shapes, adapter_task
+from snugpack.models.config import load_vocabulary
+from snugpack.models.embeddings import grow
+from snugpack.models.lora import TIED_WARNING, exclusion
 from snugpack.models.multimodal import is_multimodal, language_model, text_only_class, towers
-from snugpack.models.source import ADAPTER_WEIGHTS, given_name, tensor_names
+from snugpack.models.source import base_name, explained, given_name
+from snugpack.notices import say_once
 from snugpack.settings.model import Model
 
-_PREFIX = "base_model.model."
+_CLASSES = {
+    "CAUSAL_LM": AutoModelForCausalLM,
+    "SEQ_CLS": AutoModelForSequenceClassification,
+    "MASKED_LM": AutoModelForMaskedLM,
+}
+_PEFT_NAMES = {"rank": "r", "alpha": "lora_alpha", "targets": "target_modules"}
 
 
-def adapted_names(folder: Path) -> list[str]:
-    """The tensors of an adapter, without PEFT's prefix."""
-    return [name.removeprefix(_PREFIX) for name in tensor_names(folder / ADAPTER_WEIGHTS)]
+def adapter_class(settings: Model) -> Any:
+    """The auto class of the model that the adapter was trained on."""
+    if (task := adapter_task(Path(given_name(settings)))) not in _CLASSES:
+        raise SnugpackError(f"{settings.name} is an adapter for {task}, which snugpack does not load.")
+    return _CLASSES[task]
+
+
+def check_class(settings: Model, auto: Any) -> None:
+    """Under another head, the new head would stay random and never be saved."""
+    if (own := adapter_class(settings)) is not auto:
+        raise SnugpackError(
+            f"{settings.name} is an adapter for {own.__name__}, and this task needs {auto.__name__}. "
+            "Set the task that trained it; or run snugpack merge on it, and name the result."
+        )
 
 
 def is_text_only_adapter(folder: Path, config: Any) -> bool:
     """Whether it was trained on the text-only class of a multimodal checkpoint, whose layers have other names."""
-    names = adapted_names(folder) if text_only_class(config) else []
+    names = adapted_shapes(folder) if text_only_class(config) else {}
     return any(name.startswith(("model.layers.", "model.embed_tokens.")) for name in names)
 
 
 def load_adapter(model: Any, settings: Model, *, trainable: bool) -> Any:
-    from peft import PeftModel
+    from peft import PeftConfig, PeftModel
 
     folder = Path(given_name(settings))
     if not (folder / ADAPTER_WEIGHTS).exists():
         raise SnugpackError(f"{settings.name} has no {ADAPTER_WEIGHTS}. Adapters are not read from pickles.")
-    if (size := len(load_tokenizer(settings))) > model.get_input_embeddings().num_embeddings:
-        model.resize_token_embeddings(size, mean_resizing=False)
-    if is_multimodal(model.config) and is_text_only_adapter(folder, model.config):
-        return _load_renamed(model, folder, trainable)
-    return PeftModel.from_pretrained(model, str(folder), is_trainable=trainable)
+    if (size := load_vocabulary(settings, model.config)) < embedding_rows(model):
+        model.resize_token_embeddings(size)  # it was trained without the base's spare rows
+    grow(model, size)
+    with explained(settings), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", TIED_WARNING)
+        if model.can_generate() and (folder / GENERATION_CONFIG_NAME).exists():
+            model.generation_config = GenerationConfig.from_pretrained(folder)
+        config = PeftConfig.from_pretrained(str(folder))
+        if trainable and settings.lora.dropout is not None:
+            config.lora_dropout = settings.lora.dropout
+        if is_multimodal(model.config) and is_text_only_adapter(folder, model.config):
+            return _load_renamed(model, folder, config, trainable)
+        warnings.filterwarnings("error", "(?s).*Found missing adapter keys")
+        try:
+            return PeftModel.from_pretrained(model, str(folder), is_trainable=trainable, config=config)
+        except (RuntimeError, KeyError, UserWarning) as error:
+            if isinstance(error, RuntimeError) and "size mismatch" not in str(error):
+                raise
+            reason = shorten(str(error), 300)
+            raise SnugpackError(f"{settings.name} does not fit its base, {base_name(settings)}: {reason}") from None
 
 
-def _load_renamed(model: Any, folder: Path, trainable: bool) -> Any:
+def report_unused_keys(settings: Model, adapted: Any) -> None:
+    """An adapter that goes on keeps its shape. A key that says what it already has is no mistake."""
+    config, unused = adapted.active_peft_config, []
+    for name, value in settings.lora.given().items():
+        own = getattr(config, _PEFT_NAMES.get(name, name), None)
+        if isinstance(value, list) and isinstance(own, list | set):
+            value, own = ({layer.rpartition(".")[2] for layer in layers} for layers in (value, own))
+        if name not in ("merge", "dropout") and value != own:
+            shown = ",".join(sorted(own)) if isinstance(own, set) else str(own).lower()
+            unused.append(f"model.lora.{name}" + f" (it has {shown})" * (own is not None))
+    unused += ["model.init"] * (settings.init == "random")
+    if unused:
+        say_once(
+            f"{settings.name} is an adapter, which goes on as it is, so these cannot apply: {', '.join(unused)}. "
+            "For a new LoRA, run snugpack merge on it, and name the result."
+        )
+
+
+def _load_renamed(model: Any, folder: Path, config: Any, trainable: bool) -> Any:
     """``model.layers.0`` becomes ``model.language_model.layers.0``, say. PEFT alone would skip it in silence."""
-    from peft import PeftConfig, PeftModel, get_peft_model_state_dict
+    from peft import PeftModel, get_peft_model_state_dict
 
     head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
     mapping = {r"^model\.": f"{language_model(model)}.", r"^lm_head\b": head}
@@ -48,7 +111,6 @@ def _load_renamed(model: Any, folder: Path, trainable: bool) -> Any:
     def renamed(name: str) -> str:
         return next((re.sub(old, new, name) for old, new in mapping.items() if re.match(old, name)), name)
 
-    config = PeftConfig.from_pretrained(str(folder))
     for field in "target_modules", "target_parameters", "exclude_modules", "modules_to_save":
         if isinstance(names := getattr(config, field, None), list | set):
             setattr(config, field, type(names)(map(renamed, names)))
@@ -61,7 +123,7 @@ def _load_renamed(model: Any, folder: Path, trainable: bool) -> Any:
     )
     adapted = PeftModel.from_pretrained(model, str(folder), is_trainable=trainable, config=config, key_mapping=mapping)
     places = {*get_peft_model_state_dict(adapted, save_embedding_layers=False), *adapted.state_dict()}
-    if lost := [name for name in adapted_names(folder) if _PREFIX + renamed(name) not in places]:
+    if lost := [name for name in adapted_shapes(folder) if PREFIX + renamed(name) not in places]:
         raise SnugpackError(
             f"{folder}: {type(model).__name__} has no place for the adapter's {lost[0]}. "
             f"Merge the adapter into {text_only_class(model.config).__name__} with PEFT, and name the result."

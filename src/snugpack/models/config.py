@@ -6,13 +6,15 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer
 
 from snugpack.errors import SnugpackError, nearest
-from snugpack.models.source import ADAPTER_CONFIG, base_name, explained, given_name, hub_options
+from snugpack.models.adapter_files import embedding_tensors, head_fields, trained_tokens
+from snugpack.models.source import base_name, explained, given_name, hub_options
 from snugpack.settings.model import Model
 
 
 def load_config(settings: Model, **changes: Any) -> Any:
-    """The configuration, with ``model.config.*`` and ``changes`` applied. For an adapter it is the base model's."""
+    """The configuration, with ``model.config.*`` and ``changes`` applied. An adapter has its base's, with its head."""
     with explained(settings):
+        changes = head_fields(Path(given_name(settings))) | changes if settings.is_adapter else changes
         config = AutoConfig.from_pretrained(base_name(settings), **hub_options(settings), **changes)
     for name in settings.config:
         if not hasattr(config, name):
@@ -29,6 +31,17 @@ def load_config(settings: Model, **changes: Any) -> Any:
         return type(config).from_dict({**fields, **settings.config})
 
 
+def load_vocabulary(settings: Model, config: Any) -> int:
+    """The rows of the embeddings, with those that an adapter added to its base's."""
+    size = config.get_text_config().vocab_size
+    if not settings.is_adapter:
+        return size
+    folder = Path(given_name(settings))
+    with explained(settings):
+        sizes = embedding_tensors(folder).values()
+    return max(sizes, default=max([size, *(token + 1 for token in trained_tokens(folder))]))
+
+
 def load_tokenizer(settings: Model) -> Any:
     with explained(settings):
         own = Path(given_name(settings), "tokenizer_config.json").exists()
@@ -42,9 +55,9 @@ def load_tokenizer(settings: Model) -> Any:
 
 def has_tokenizer(settings: Model) -> bool:
     """False only for a local folder without one, which is enough for data that is already tokenised."""
-    folder = Path(given_name(settings))
-    files = ("tokenizer_config.json", "tokenizer.json", ADAPTER_CONFIG)
-    return not folder.is_dir() or any((folder / name).exists() for name in files)
+    folders = [Path(given_name(settings)), Path(base_name(settings))]
+    files = [folder / name for folder in folders for name in ("tokenizer_config.json", "tokenizer.json")]
+    return not all(folder.is_dir() for folder in folders) or any(file.exists() for file in files)
 
 
 def length_limit(config: Any, tokenizer: Any = None) -> int | None:

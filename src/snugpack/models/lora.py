@@ -1,6 +1,7 @@
 """Which layers a new LoRA adapts."""
 
 import re
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,18 +13,19 @@ from snugpack.models.multimodal import in_towers, language_model, towers
 from snugpack.notices import say_once
 from snugpack.settings.model import Lora
 
+TIED_WARNING = "Model has `tie_word_embeddings=True`"  # PEFT warns of its own merge, and ours unties what differs
 _HALVES, _FUSED = ("gate_proj", "up_proj"), "gate_up_proj"
 
 
-def add_lora(model: Any, lora: Lora, *, adapt_towers: bool = False, **options: Any) -> Any:
-    """``options`` go to PEFT's ``LoraConfig``. A model that already has an adapter keeps it."""
+def add_lora(model: Any, lora: Lora, *, frozen: list[str] | None = None, **options: Any) -> Any:
+    """``frozen`` are towers, by default all. ``options`` go to PEFT. A model that already has an adapter keeps it."""
     if not lora.rank or hasattr(model, "peft_config"):
         return model
     from peft import LoraConfig, get_peft_model
 
     options.setdefault("task_type", "CAUSAL_LM" if model.can_generate() else None)
     alpha = 2 * lora.rank if lora.alpha is None else lora.alpha
-    frozen = [] if adapt_towers else towers(model)
+    frozen = towers(model) if frozen is None else frozen
     layers = {name: layer for name, layer in model.named_modules() if not in_towers(name, frozen)}
     experts = _fused_experts(layers)
     text = model.get_submodule(language_model(model)) if frozen else model
@@ -34,11 +36,20 @@ def add_lora(model: Any, lora: Lora, *, adapt_towers: bool = False, **options: A
         options["target_modules"] = "all-linear"
         if unfit:
             say_once(f"PEFT cannot adapt {_kinds(unfit)} in this model, so those layers stay frozen.")
+    if lora.modules_to_save:
+        _check_whole_layers(lora.modules_to_save, layers)
+        options["modules_to_save"] = [*dict.fromkeys([*options.get("modules_to_save", ()), *lora.modules_to_save])]
+    options |= {"lora_dropout": lora.dropout or 0.0, "use_rslora": lora.use_rslora, "use_dora": lora.use_dora}
     config = LoraConfig(r=lora.rank, lora_alpha=alpha, exclude_modules=exclusion(frozen, unfit), **options)
     try:
-        adapted = get_peft_model(model, config)
-    except ValueError as error:
-        raise SnugpackError(f"model.lora.targets: {str(error).splitlines()[0]}") from None
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", TIED_WARNING)
+            adapted = get_peft_model(model, config)
+    except (ValueError, TypeError) as error:
+        reason = str(error).splitlines()[0]
+        if "ParamWrapper" in reason:
+            reason = "fused experts take neither dropout nor DoRA. Name the other layers in model.lora.targets."
+        raise SnugpackError(f"model.lora: {reason}") from None
     if left := [name for name in experts if name not in adapted.targeted_parameter_names]:
         stacked = [name for name in left if len(_shape(experts[name])) == 3]
         advice = f" To adapt them, name {_kinds(stacked)} in model.lora.targets, beside the other layers."
@@ -81,6 +92,17 @@ def _named_targets(
         "rank_pattern": dict.fromkeys(sorted(doubled), 2 * lora.rank),
         "alpha_pattern": dict.fromkeys(sorted(doubled), 2 * alpha),
     }
+
+
+def _check_whole_layers(names: list[str], layers: dict[str, nn.Module]) -> None:
+    """PEFT passes over a name that matches nothing. It matches any ending, so norm also means input_layernorm."""
+    for name in names:
+        weights = [weight for own, layer in layers.items() if own.endswith(name) for weight in layer.parameters()]
+        if not weights:
+            hint = nearest(name, {own.rpartition(".")[2] for own in layers})
+            raise SnugpackError(f"model.lora.modules_to_save: no layer with weights is called {name}.{hint}")
+        if not all(weight.is_floating_point() for weight in weights):
+            raise SnugpackError(f"model.lora.modules_to_save: {name} is quantised. Make it one of the targets instead.")
 
 
 def _takes_lora(model: Any, name: str, layer: nn.Module) -> bool:

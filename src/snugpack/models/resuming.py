@@ -8,7 +8,8 @@ from transformers import Trainer, TrainingArguments
 
 from snugpack.errors import SnugpackError
 from snugpack.files import read_json
-from snugpack.models.adapters import adapted_names, is_text_only_adapter
+from snugpack.models.adapter_files import adapted_shapes
+from snugpack.models.adapters import is_text_only_adapter
 from snugpack.models.multimodal import in_towers, text_only_class, towers
 from snugpack.models.source import weight_files
 
@@ -26,7 +27,7 @@ def began_with_towers(model: Any, args: TrainingArguments) -> bool:
     """Whether the run resumes with an optimiser that lists the towers. They get no gradient, but must be there."""
     if (folder := _checkpoint(args)) is None or not (names := towers(model)):
         return False
-    if adapted := adapted_names(folder):
+    if adapted := adapted_shapes(folder):
         return any(in_towers(name, names) for name in adapted)
     if not (folder / "optimizer.pt").exists():
         return False

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from snugpack.errors import SnugpackError
+from snugpack.models.adapter_files import ADAPTER_WEIGHTS as ADAPTER_WEIGHTS
+from snugpack.models.adapter_files import adapter_config
 from snugpack.settings.model import Model
-
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 def given_name(settings: Model) -> str:
@@ -22,14 +22,10 @@ def given_name(settings: Model) -> str:
     return os.path.expanduser(settings.name)
 
 
-def is_adapter(settings: Model) -> bool:
-    return Path(given_name(settings), ADAPTER_CONFIG).exists()
-
-
 def base_name(settings: Model) -> str:
     name = given_name(settings)
-    if is_adapter(settings):
-        return json.loads(Path(name, ADAPTER_CONFIG).read_text())["base_model_name_or_path"]
+    if settings.is_adapter:
+        return os.path.expanduser(adapter_config(Path(name))["base_model_name_or_path"])
     # An adapter records this name, and has to find its base from any folder.
     return os.path.abspath(name) if os.path.exists(name) else name
 
@@ -69,8 +65,9 @@ def explained(settings: Model) -> Iterator[None]:
         yield
     except SnugpackError:
         raise
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         reason = str(error).strip().splitlines()[0]
         if "trust_remote_code" in str(error):
             reason = "it comes with code of its own. Set model.trust_remote_code=true if you trust it."
-        raise SnugpackError(f"Cannot load model.name={settings.name}: {reason}") from None
+        base = f", an adapter for {base_name(settings)}" if settings.is_adapter else ""
+        raise SnugpackError(f"Cannot load model.name={settings.name}{base}: {reason}") from None

@@ -40,6 +40,7 @@ class Model:
     config: dict[str, Any] = field(default_factory=dict)  # replaces fields of the model's configuration
     cache_dir: str | None = None
     trust_remote_code: bool = False
+    train_towers: bool | None = None  # on pictures: without a LoRA they train, and with one they do not
     lora: Lora = field(default_factory=Lora)
 
     def __post_init__(self) -> None:

@@ -25,7 +25,7 @@ def answer(
     most: int,
     temperature: float = 0.0,
     ends: Sequence[int] = (),
-    **inputs: Any,
+    **inputs: torch.Tensor,
 ) -> Answer:
     """Up to ``most`` tokens from a model in evaluation mode. It stops at ``ends``, and where it would by itself.
 
@@ -36,8 +36,10 @@ def answer(
     options: dict[str, Any] = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     options |= {"eos_token_id": ends, "pad_token_id": ends[0]} if ends else {}
     ids = torch.tensor([list(prompt)], device=model.device)
+    for name, value in inputs.items():
+        options[name] = value.to(model.device, model.dtype if value.is_floating_point() else None)
     output = model.generate(
-        input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=most, use_cache=True, **inputs, **options
+        input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=most, use_cache=True, **options
     )
     written = output[0, len(prompt) :].tolist()
     finished = written[-1] in ends

@@ -38,13 +38,13 @@ def token_job(
             return summary
         with whole_files(folder) as staging:
             if args.should_save:
-                models.merged_model(recipe.model, folder, **loading).save_pretrained(staging / "merged")
-                if sets.tokenizer is not None:
-                    sets.tokenizer.save_pretrained(staging / "merged")
+                models.save_merged(recipe.model, folder, staging / "merged")
         return summary | {"merged": str(folder / "merged")}
 
     return Job(
-        model=models.load_for_training(recipe.model, args, adapt=adapt, **loading),
+        model=models.load_for_training(
+            recipe.model, args, tokenizer=sets.tokenizer, facts=sets.facts, adapt=adapt, **loading
+        ),
         objective=objective,
         train=sets.train,
         eval=sets.eval,
