@@ -36,10 +36,9 @@ def read_json(stream: IO[str], name: str, wanted: Collection[str], findings: Fin
             if alone and isinstance(error, TooLong) and _enter_table(scanner, wanted, findings, name):
                 yield from _large_table(scanner, name, findings)
             else:
-                if isinstance(error, Invalid) and error.line > line:
-                    error = SnugpackError(f"{error} That shows on line {error.line}.")
-                yield line, error
-                _skip_row(scanner, name, indent if opening == "{" else None)
+                last = _skip_row(scanner, name, indent if opening == "{" else None)
+                seen = f", and that is on line {min(error.line, last)}" if isinstance(error, Invalid) else ""
+                yield line, SnugpackError(f"{error} The row runs to line {last}{seen}.") if last > line else error
         else:
             scanner.move(tail.end())
             if alone and not scanner.peek() and (rows := _table(value, wanted, findings, name)):
@@ -49,15 +48,17 @@ def read_json(stream: IO[str], name: str, wanted: Collection[str], findings: Fin
         alone = False
 
 
-def _skip_row(scanner: Scanner, name: str, indent: int | None) -> None:
-    """A broken object goes on until a line opens another, no further in than itself."""
-    line = scanner.line
+def _skip_row(scanner: Scanner, name: str, indent: int | None) -> int:
+    """A broken object goes on until a line opens another, no further in than itself. Gives its last line."""
+    line = last = scanner.line
     try:
         if not scanner.skip_line() and indent is not None:
             while (mark := scanner.peek()) and (mark != "{" or scanner.column(scanner.place) > indent + 1):
+                last = scanner.line
                 scanner.skip_line()
     except TooLong:
         raise BadFile(f"{name}, row {line}: {TOO_LONG}") from None
+    return last
 
 
 def _array(scanner: Scanner, name: str) -> Iterator[Entry]:

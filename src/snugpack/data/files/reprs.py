@@ -25,7 +25,7 @@ class Elided(ValueError):
 
 def from_repr(text: str) -> Any:
     """Raises ``ValueError`` or ``RecursionError`` if the text is no such thing."""
-    tokens = (match[1] for match in iter(_TOKEN.scanner(text).match, None))  # type: ignore[attr-defined]
+    tokens = (match[1] for match in _TOKEN.finditer(text.rstrip(", \t\r\n")))
     try:
         with warnings.catch_warnings(action="ignore"):  # of unknown escapes
             value = _value(next(tokens, ""), tokens)
