@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from tests.release.write import RUNS, USES, use
 from tests.words import command, logged
@@ -24,6 +25,14 @@ def test_a_checkpoint_resumes_to_the_same_losses_dropout_included(task):
     assert result.exit_code == 0, result.output
     assert logged(Path(task)) == pytest.approx(EXPECTED[task], rel=1e-5)
     assert "Scoring" not in result.stderr  # DPO found its stored reference scores
+
+
+def test_a_dpo_reference_of_other_tokens_is_scored_again_from_the_original_weights():
+    wrong = {name: scores + 5 for name, scores in load_file("dpo/reference.safetensors").items()}
+    save_file(wrong, "dpo/reference.safetensors", metadata={"format": "1", "origin": "tokens since corrected"})
+    result = command("train", *RUNS["dpo"], "training.output_dir=dpo", "training.resume_from_checkpoint=true")
+    assert "differ" in result.stderr
+    assert logged(Path("dpo")) == pytest.approx(EXPECTED["dpo"], rel=1e-5)
 
 
 @pytest.mark.parametrize("name", USES)

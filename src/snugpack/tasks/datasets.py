@@ -119,11 +119,11 @@ def with_held_out(recipe: Recipe, args: TrainingArguments, tokenizer: Any, store
 
 def _amend_template(tokenizer: ExampleTokenizer, sets: Datasets) -> None:
     """Make the template that will be saved write what is trained. A stream may yet need anything."""
-    template, needs = tokenizer.chats.template, {*sets.facts.get("amendments", ())}
+    template, needs = tokenizer.chats.template, sets.facts["amendments"]
     if isinstance(sets.train, Stream):
         tokenizer.stock.chat_template = template.amended(template.possible_needs, {})
     else:
-        tokenizer.stock.chat_template = template.amended(needs, sets.facts.get("template_args", {}))
+        tokenizer.stock.chat_template = template.amended(needs, sets.facts["template_args"])
 
 
 def _require_data(recipe: Recipe) -> None:
