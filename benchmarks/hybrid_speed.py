@@ -1,8 +1,8 @@
-"""Hybrid models in the rows layout on a CPU, against the stock Trainer's fastest setting on the same steps of 32.
+"""Hybrid models on a CPU, against the stock Trainer's fastest setting on the same steps of 32.
 
 Each has its published width, one repeat of its pattern of layers, and its vocabulary cut in the same proportion.
 
-python -m benchmarks.hybrid_speed [--steps 1] [MODEL ...]
+python -m benchmarks.hybrid_speed [--steps 1] [--orders grouped shuffled] [--micro-batches 1 2 8] [MODEL ...]
 """
 
 import argparse
@@ -18,7 +18,7 @@ from benchmarks import harness
 from benchmarks.harness import Row, judge
 from snugpack.data.padding import pad_rows
 
-STEP = 32
+STEP, USUAL = 32, 8  # samples, and those of the micro-batch that people run
 MODELS: dict[str, dict[str, Any]] = {
     "lfm2": {  # LFM2-350M has 10 convolutions and 6 attention layers
         "layer_types": ["conv", "conv", "full_attention"],
@@ -39,13 +39,15 @@ MODELS: dict[str, dict[str, Any]] = {
 TARGETS = {"lfm2": {"grouped": 3.0, "shuffled": 1.2}, "qwen3_5_text": {"grouped": 2.0, "shuffled": 1.1}}
 
 
-def trainer(kind: Any, name: str, rows: list[Row], micro_batch: int) -> Any:
+def build(name: str, **changes: Any) -> Any:
     shape = {"hidden_size": 1024, "num_hidden_layers": len(MODELS[name]["layer_types"]), "tie_word_embeddings": True}
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(name, **shape, **MODELS[name])
-    )
-    return kind(model, harness.arguments(STEP, micro_batch), pad_rows, rows)
+    config = transformers.AutoConfig.for_model(name, **shape | MODELS[name] | changes)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def trainer(kind: Any, name: str, rows: list[Row], micro_batch: int) -> Any:
+    return kind(build(name), harness.arguments(STEP, micro_batch), pad_rows, rows)
 
 
 def race(name: str, order: str, count: int, micro_batches: list[int]) -> bool:
@@ -55,29 +57,31 @@ def race(name: str, order: str, count: int, micro_batches: list[int]) -> bool:
     warm_up = [{"input_ids": row["input_ids"][:2], "labels": row["input_ids"][:2]} for row in steps[0]]
     rows = warm_up + [row for step in steps for row in step]
     print(f"{name}, {order}: token ratio {harness.token_ratio(steps):.2f}", flush=True)
-    arms = {"snugpack": (snugpack.Trainer, 8)} | {
-        f"padded, {n} a micro-batch": (transformers.Trainer, n) for n in micro_batches
-    }
+    arms = {"snugpack": (snugpack.Trainer, USUAL)}
+    arms |= {f"padded, {n} a micro-batch": (transformers.Trainer, n) for n in micro_batches}
     results = {}
     for arm, (kind, size) in arms.items():
         result = results[arm] = harness.isolated(partial(harness.timed, partial(trainer, kind, name, rows, size)))
         print(f"  {arm:28}{result.seconds:7.1f} s{result.peak / 1e6:8,.0f} MB", flush=True)
     harness.check_same_losses(results)
     ours = results.pop("snugpack")
-    return judge(
-        "against the fastest", min(peer.seconds for peer in results.values()) / ours.seconds, TARGETS[name][order]
-    )
+    fastest = min(peer.seconds for peer in results.values())
+    outcomes = [judge("against the fastest", fastest / ours.seconds, TARGETS[name][order])]
+    if usual := results.get(f"padded, {USUAL} a micro-batch"):
+        outcomes.append(judge("memory against the padded run", ours.peak / usual.peak, 1, at_most=True))
+    return all(outcomes)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", default=list(MODELS))
     parser.add_argument("--steps", type=int, default=1, help="timed, after a short one to warm up")
-    parser.add_argument("--micro-batches", type=int, nargs="+", default=[1, 2, 8], help="those that the peer may use")
+    parser.add_argument("--orders", nargs="+", default=["grouped", "shuffled"])
+    parser.add_argument("--micro-batches", type=int, nargs="+", default=[1, 2, USUAL], help="for the peer")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     outcomes = [
-        race(name, order, options.steps, options.micro_batches) for name in options.models for order in TARGETS[name]
+        race(name, order, options.steps, options.micro_batches) for name in options.models for order in options.orders
     ]
     sys.exit(not all(outcomes))
 

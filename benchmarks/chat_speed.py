@@ -1,0 +1,116 @@
+"""Ten-turn chats on Qwen3.5's template, which gives each turn a path: snugpack train against release 0.1.0 and TRL.
+
+TRL computes one path for each chat, so it trains earlier turns in a context that they do not have at inference.
+The model is that of hybrid_speed, with SmolLM2's tokenizer.
+
+python -m benchmarks.chat_speed [--release CHECKOUT] [short] [long]
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import datasets
+import transformers
+import trl
+
+from benchmarks import harness, hybrid_speed
+from benchmarks.harness import Result, judge
+
+TURNS = 10
+CASES = {  # a file, the fields that make a turn, and the chats in a step
+    "short": ("replies.jsonl", "prompt", "completion", 2),
+    "long": ("math.jsonl", "question", "answer", 1),
+}
+
+
+def save_model(folder: Path) -> None:
+    tokenizer = harness.smol_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.eos_token = "<|im_end|>"
+    tokenizer.chat_template = (Path(trl.__file__).parent / "chat_templates/qwen3_5_nothink.jinja").read_text("utf-8")
+    tokenizer.save_pretrained(folder)
+    hybrid_speed.build("qwen3_5_text", vocab_size=len(tokenizer)).save_pretrained(folder)
+
+
+def chats(case: str) -> list[dict[str, Any]]:
+    """A step of one-turn chats to warm up, and then the step that is timed."""
+    file, question, answer, count = CASES[case]
+    rows = map(json.loads, harness.data_file(file).read_text("utf-8").splitlines())
+    turns = [
+        [{"role": "user", "content": row[question]}, {"role": "assistant", "content": row[answer]}] for row in rows
+    ]
+    groups = [turns[:1]] * count + [turns[n * TURNS :][:TURNS] for n in range(count)]
+    return [{"messages": [message for turn in group for message in turn]} for group in groups]
+
+
+def train(model: Path, rows: list[dict[str, Any]], checkout: Path | None = None) -> tuple[Result, float]:
+    """Also the work that the run says it saved."""
+    with tempfile.TemporaryDirectory() as name:
+        data, run = Path(name, "chats.jsonl"), Path(name, "run")
+        data.write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8")
+        training = {
+            "output_dir": run,
+            "per_device_train_batch_size": 1,
+            "gradient_accumulation_steps": len(rows) // 2,
+            "train_sampling_strategy": "sequential",
+            "num_train_epochs": 1,
+            "learning_rate": 0,
+            "logging_steps": 1,
+            "save_strategy": "no",
+            "gradient_checkpointing": "false",
+            "bf16": "false",
+            "include_num_input_tokens_seen": "true",  # which puts the time in each entry of the log
+        }
+        words = [f"model.name={model}", f"data.train={data}", *(f"training.{k}={v}" for k, v in training.items())]
+        source = {"PYTHONPATH": str(checkout / "src")} if checkout else {}
+        command = [sys.executable, "-m", "snugpack", "train", *words]
+        subprocess.run(command, env=os.environ | source, stdout=subprocess.DEVNULL, check=True)
+        first, second = json.loads((run / "trainer_state.json").read_text())["log_history"][:2]
+    return Result(second["train_runtime"] - first["train_runtime"], [second["loss"]], 0), second["work_saved"]
+
+
+def trl_trainer(model: Path, rows: list[dict[str, Any]]) -> Any:
+    options = {"assistant_only_loss": True, "max_length": None, "gradient_checkpointing": False}
+    return trl.SFTTrainer(
+        transformers.AutoModelForCausalLM.from_pretrained(model),
+        harness.arguments(len(rows) // 2, 1, trl.SFTConfig, **options),
+        train_dataset=datasets.Dataset.from_list(rows),
+        processing_class=transformers.AutoTokenizer.from_pretrained(model),
+    )
+
+
+def race(case: str, model: Path, release: Path | None) -> bool:
+    rows = chats(case)
+    ours, saved = train(model, rows)
+    peer = harness.isolated(partial(harness.timed, partial(trl_trainer, model, rows)))
+    print(f"{case} answers: {1 - saved:.2f} tokens computed for each of one path a chat")
+    print(f"  snugpack {ours.seconds:.1f} s, TRL {peer.seconds:.1f} s: {peer.seconds / ours.seconds:.2f}x", flush=True)
+    if release is None:
+        return True
+    before, _ = train(model, rows, release)
+    harness.check_same_losses({"snugpack": ours, "the release": before})
+    print(f"  the release {before.seconds:.1f} s")
+    return judge("against the release", before.seconds / ours.seconds, 2.5)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("--release", type=Path, help="a checkout of release 0.1.0")
+    options = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    with tempfile.TemporaryDirectory() as folder:
+        harness.isolated(partial(save_model, Path(folder)))
+        outcomes = [race(case, Path(folder), options.release) for case in options.cases]
+    sys.exit(not all(outcomes))
+
+
+if __name__ == "__main__":
+    main()
