@@ -22,6 +22,7 @@ import trl
 
 from benchmarks import harness, hybrid_speed
 from benchmarks.harness import Result, judge
+from snugpack.data.padding import pad_rows
 
 TURNS = 10
 CASES = {  # a file, the fields that make a turn, and the chats in a step
@@ -32,7 +33,7 @@ CASES = {  # a file, the fields that make a turn, and the chats in a step
 
 def save_model(folder: Path) -> None:
     tokenizer = harness.smol_tokenizer()
-    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.add_tokens(["<think>", "</think>", "\n\n"])  # each is one token for Qwen
     tokenizer.eos_token = "<|im_end|>"
     tokenizer.chat_template = (Path(trl.__file__).parent / "chat_templates/qwen3_5_nothink.jinja").read_text("utf-8")
     tokenizer.save_pretrained(folder)
@@ -86,12 +87,20 @@ def trl_trainer(model: Path, rows: list[dict[str, Any]]) -> Any:
     )
 
 
+def stock_trainer(model: Path, rows: list[dict[str, Any]]) -> Any:
+    """On a CPU, TRL's chunked loss is slower than the model's own."""
+    tokenised = list(trl_trainer(model, rows).train_dataset.select_columns(["input_ids", "labels"]))
+    args = harness.arguments(len(rows) // 2, 1)
+    return transformers.Trainer(transformers.AutoModelForCausalLM.from_pretrained(model), args, pad_rows, tokenised)
+
+
 def race(case: str, model: Path, release: Path | None) -> bool:
     rows = chats(case)
     ours, saved = train(model, rows)
-    peer = harness.isolated(partial(harness.timed, partial(trl_trainer, model, rows)))
-    print(f"{case} answers: {1 - saved:.2f} tokens computed for each of one path a chat")
-    print(f"  snugpack {ours.seconds:.1f} s, TRL {peer.seconds:.1f} s: {peer.seconds / ours.seconds:.2f}x", flush=True)
+    print(f"{case} answers: {ours.seconds:.1f} s, for {1 - saved:.2f} times the tokens of one path a chat")
+    for name, make in ("TRL", trl_trainer), ("the stock Trainer on TRL's rows", stock_trainer):
+        peer = harness.isolated(partial(harness.timed, partial(make, model, rows)))
+        print(f"  {name} {peer.seconds:.1f} s: {peer.seconds / ours.seconds:.2f}x", flush=True)
     if release is None:
         return True
     before, _ = train(model, rows, release)
