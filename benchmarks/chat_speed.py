@@ -1,7 +1,7 @@
 """Ten-turn chats on Qwen3.5's template, which gives each turn a path: snugpack train against release 0.1.0 and TRL.
 
 TRL computes one path for each chat, so it trains earlier turns in a context that they do not have at inference.
-The model is that of hybrid_speed, with SmolLM2's tokenizer.
+The model has Qwen3.5-0.8B's width, one layer of each kind, and SmolLM2's tokenizer. A step is one chat.
 
 python -m benchmarks.chat_speed [--release CHECKOUT] [short] [long]
 """
@@ -25,9 +25,9 @@ from benchmarks.harness import Result, judge
 from snugpack.data.padding import pad_rows
 
 TURNS = 10
-CASES = {  # a file, the fields that make a turn, and the chats in a step
-    "short": ("replies.jsonl", "prompt", "completion", 2),
-    "long": ("math.jsonl", "question", "answer", 1),
+CASES = {  # a file, and the fields that make a turn
+    "short": ("replies.jsonl", "prompt", "completion"),
+    "long": ("math.jsonl", "question", "answer"),
 }
 
 
@@ -37,18 +37,18 @@ def save_model(folder: Path) -> None:
     tokenizer.eos_token = "<|im_end|>"
     tokenizer.chat_template = (Path(trl.__file__).parent / "chat_templates/qwen3_5_nothink.jinja").read_text("utf-8")
     tokenizer.save_pretrained(folder)
-    hybrid_speed.build("qwen3_5_text", vocab_size=len(tokenizer)).save_pretrained(folder)
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    hybrid_speed.build("qwen3_5_text", vocab_size=len(tokenizer), **layers).save_pretrained(folder)
 
 
 def chats(case: str) -> list[dict[str, Any]]:
-    """A step of one-turn chats to warm up, and then the step that is timed."""
-    file, question, answer, count = CASES[case]
+    """A chat of one turn to warm up, and then the one that is timed."""
+    file, question, answer = CASES[case]
     rows = map(json.loads, harness.data_file(file).read_text("utf-8").splitlines())
     turns = [
         [{"role": "user", "content": row[question]}, {"role": "assistant", "content": row[answer]}] for row in rows
     ]
-    groups = [turns[:1]] * count + [turns[n * TURNS :][:TURNS] for n in range(count)]
-    return [{"messages": [message for turn in group for message in turn]} for group in groups]
+    return [{"messages": [message for turn in turns[:count] for message in turn]} for count in (1, TURNS)]
 
 
 def train(model: Path, rows: list[dict[str, Any]], checkout: Path | None = None) -> tuple[Result, float]:
@@ -59,7 +59,7 @@ def train(model: Path, rows: list[dict[str, Any]], checkout: Path | None = None)
         training = {
             "output_dir": run,
             "per_device_train_batch_size": 1,
-            "gradient_accumulation_steps": len(rows) // 2,
+            "gradient_accumulation_steps": 1,
             "train_sampling_strategy": "sequential",
             "num_train_epochs": 1,
             "learning_rate": 0,
@@ -81,7 +81,7 @@ def trl_trainer(model: Path, rows: list[dict[str, Any]]) -> Any:
     options = {"assistant_only_loss": True, "max_length": None, "gradient_checkpointing": False}
     return trl.SFTTrainer(
         transformers.AutoModelForCausalLM.from_pretrained(model),
-        harness.arguments(len(rows) // 2, 1, trl.SFTConfig, **options),
+        harness.arguments(1, 1, trl.SFTConfig, **options),
         train_dataset=datasets.Dataset.from_list(rows),
         processing_class=transformers.AutoTokenizer.from_pretrained(model),
     )
@@ -90,7 +90,7 @@ def trl_trainer(model: Path, rows: list[dict[str, Any]]) -> Any:
 def stock_trainer(model: Path, rows: list[dict[str, Any]]) -> Any:
     """On a CPU, TRL's chunked loss is slower than the model's own."""
     tokenised = list(trl_trainer(model, rows).train_dataset.select_columns(["input_ids", "labels"]))
-    args = harness.arguments(len(rows) // 2, 1)
+    args = harness.arguments(1, 1)
     return transformers.Trainer(transformers.AutoModelForCausalLM.from_pretrained(model), args, pad_rows, tokenised)
 
 
