@@ -17,6 +17,7 @@ LONG = 1 << 18
 """Characters that are tokenised at once. A tokenizer needs some 200 bytes of memory for each."""
 
 _BEFORE_WORD = re.compile(r"(?<=\S) (?=\S)")
+_IDS_ONLY = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
 _NEAR = 32  # tokens on each side of a boundary that are decoded to check it
 _PRIVATE = 0x10F000  # the first of the private characters that stand in for the start of a special token
 
@@ -42,7 +43,7 @@ class TextEncoder:
         """What the stock tokenizer gives, without the tokens that it adds."""
         if len(text) > LONG and (ids := self._too_long(text)):
             return ids
-        return self._stock_ids(text) if text.isascii() or not self._has_hidden(text) else self._escaped_ids(text)
+        return self._stock_ids([text])[0] if text.isascii() or not self._has_hidden(text) else self._escaped_ids(text)
 
     def following(self, text: str) -> list[int]:
         """Without the space that SentencePiece and its like put before a text."""
@@ -98,23 +99,34 @@ class TextEncoder:
         ids: list[int] = []
         done = 0
         for start, end in pairwise(edges):
-            stretch, first = self._restored(text[start:end]), opening and not start
+            stretch = self._restored(text[start:end])
             if stretch != text[start:end] or (not start and not opening and stretch not in self.specials):
-                ids += self._stock_ids(text[done:start]) + self._plain_ids(stretch, first)
+                ids += self._stock_ids([text[done:start]])[0] + self._spelt_ids(stretch, opening and not start)
                 done = end
-        return ids + self._stock_ids(text[done:])
+        return ids + self._stock_ids([text[done:]])[0]
 
     def _restored(self, text: str) -> str:
         return self._disguised.sub(lambda match: self._originals[match[0]], text) if self._has_hidden(text) else text
 
-    def _plain_ids(self, text: str, opening: bool) -> list[int]:
+    def _spelt_ids(self, text: str, opening: bool) -> list[int]:
         if opening or self._bare is None:
-            return self._stock_ids(text, split_special_tokens=True)
+            return self.stock(text, split_special_tokens=True, **_IDS_ONLY)["input_ids"]
         return self._bare.encode(text, add_special_tokens=False).ids
 
-    def _stock_ids(self, text: str | list[str], **options: bool) -> Any:
-        options |= {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-        return self.stock(text, **options)["input_ids"] if text else []
+    def _stock_ids(self, texts: list[str]) -> list[list[int]]:
+        if self._backend is None:
+            return self.stock(texts, **_IDS_ONLY)["input_ids"]
+        return [one.ids for one in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    @cached_property
+    def _backend(self) -> Tokenizer | None:
+        """Quicker than the stock call, which also finds offsets. It is a copy, since that call changes settings."""
+        if not self.stock.is_fast:
+            return None
+        backend = Tokenizer.from_str(self.stock.backend_tokenizer.to_str())
+        backend.no_truncation()
+        backend.no_padding()
+        return backend
 
     @cached_property
     def _special(self) -> re.Pattern[str]:
@@ -131,13 +143,13 @@ class TextEncoder:
     @cached_property
     def _bare(self) -> Tokenizer | None:
         """A copy of the tokenizer that adds no space and reads no special tokens, if the stock one adds a space."""
-        if not self.stock.is_fast:
+        if self._backend is None:
             return None
-        rules = json.loads(self.stock.backend_tokenizer.to_str())
+        rules = json.loads(self._backend.to_str())
         steps = {name: _without_prefix(rules[name]) for name in ("normalizer", "pre_tokenizer")}
         if steps.items() <= rules.items():
             return None
-        bare = Tokenizer.from_str(json.dumps(rules | steps | {"truncation": None, "padding": None}))
+        bare = Tokenizer.from_str(json.dumps(rules | steps))
         bare.encode_special_tokens = True
         return bare
 

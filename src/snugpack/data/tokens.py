@@ -97,46 +97,37 @@ class ExampleTokenizer:
             paths = example.paths
         else:
             paths = self.chats.paths(example, usage) if isinstance(example, Chat) else [self._plain(example, usage)]
-        if usage.supervised is None:
-            usage.supervised = np.zeros(self.vocabulary, dtype=bool)
         for path in paths:
-            text = (
-                path.tokens[path.tokens != self.processor.token_id] if self.processor and path.pictures else path.tokens
-            )
-            targets = path.labels[path.labels != IGNORE]
-            usage.largest_id = max(usage.largest_id, self.check_ids(text))
+            text = path.take(path.tokens != self.processor.token_id) if self.processor and path.pictures else path
             if isinstance(example, Tokens):
-                usage.largest_id = max(usage.largest_id, self.check_ids(targets))
-            usage.supervised[targets] = True
+                self.check_ids(np.concatenate([path.tokens, path.labels[path.labels != IGNORE]]))
+            elif not self._fits_vocabulary:
+                self.check_ids(text.tokens)
+            usage.add(text)
         return paths
 
     def facts(self, usage: Usage) -> dict[str, Any]:
         """What the model and the saved tokenizer need to know of the rows. The special tokens are those learnt."""
-        learnt = [] if usage.supervised is None else np.flatnonzero(usage.supervised).tolist()
+        usage.count()
         return {
             "end_tokens": sorted(usage.end_tokens),
-            "special_tokens": sorted(getattr(self.stock, "added_tokens_decoder", {}).keys() & learnt),
+            "special_tokens": sorted(usage.supervised.intersection(getattr(self.stock, "added_tokens_decoder", ()))),
             "largest_id": usage.largest_id,
             "amendments": sorted(usage.amendments),
             "template_args": usage.template_args or {},
         }
 
-    def check_ids(self, ids: np.ndarray) -> int:
-        """The largest."""
-        least, most = (int(ids.min()), int(ids.max())) if len(ids) else (0, 0)
-        if least < 0 or most >= self.vocabulary:
-            worst = least if least < 0 else most
+    def check_ids(self, ids: np.ndarray) -> None:
+        if len(ids) and (ids.min() < 0 or ids.max() >= self.vocabulary):
+            worst = int(ids.min() if ids.min() < 0 else ids.max())
             outside = f"token id {worst} is outside the model's vocabulary of {self.vocabulary:,}."
             if token := getattr(self.stock, "added_tokens_decoder", {}).get(worst):
                 outside += f" It is {token.content}; resize the model's embeddings, and save it."
             raise SnugpackError(outside)
-        return most
 
-    @property
-    def template(self) -> Any:  # SHIM
-        from types import SimpleNamespace
-
-        return SimpleNamespace(end_token=self.chats.endings.after_text)
+    @cached_property
+    def _fits_vocabulary(self) -> bool:
+        return max(self.stock.get_vocab().values()) < self.vocabulary
 
     def end_tokens(self, chat: bool) -> list[int]:
         """The ids that end an answer."""

@@ -5,6 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from snugpack.plan.sample import TokenPath
+
+_AT_ONCE = 256  # paths, since a call to NumPy costs more than a short row
+
 
 @dataclass
 class Usage:
@@ -12,12 +16,27 @@ class Usage:
     amendments: set[str] = field(default_factory=set)
     template_args: dict[str, Any] | None = None  # those that every chat has
     end_tokens: set[int] = field(default_factory=set)
-    supervised: np.ndarray | None = None  # for each token id
+    supervised: set[int] = field(default_factory=set)
     largest_id: int = 0
     tried: set[tuple[str, str]] = field(default_factory=set)  # fields of which it is known whether they are read
+    _waiting: list[TokenPath] = field(default_factory=list)
     # About the last row, until the reading takes them.
     remarks: set[str] = field(default_factory=set)
     unused: list[str] = field(default_factory=list)
+
+    def add(self, path: TokenPath) -> None:
+        self._waiting.append(path)
+        if len(self._waiting) == _AT_ONCE:
+            self.count()
+
+    def count(self) -> None:
+        """Bring ``supervised`` and ``largest_id`` up to date."""
+        if self._waiting:
+            labels = np.unique(np.concatenate([path.labels for path in self._waiting]))
+            tokens = np.concatenate([labels, *(path.tokens for path in self._waiting)])
+            self.supervised.update(labels[labels >= 0].tolist())
+            self.largest_id = max(self.largest_id, int(tokens.max(initial=0)))
+            self._waiting.clear()
 
     def share_args(self, args: dict[str, Any]) -> None:
         known = args if self.template_args is None else self.template_args

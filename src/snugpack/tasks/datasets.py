@@ -56,7 +56,7 @@ def open_model(recipe: Recipe, *, causal: bool = True) -> tuple[Any, ExampleToke
         if not causal or not getattr(config.get_text_config(), "rope_parameters", None):  # a table simply ends
             raise SnugpackError(over)
         say_once(over)
-    vocabulary, data = config.get_text_config().vocab_size, replace(data, max_length=data.max_length or limit)
+    vocabulary, data = models.load_vocabulary(recipe.model, config), replace(data, max_length=data.max_length or limit)
     templated = data.chat_template is not None or bool(data.template_args)
     if not causal or tokenizer is None:
         if templated:
