@@ -1,7 +1,6 @@
 """``snugpack generate``: answers from a trained model, with prompts formed as in training."""
 
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,8 @@ from snugpack import models
 from snugpack.attach.model import check_ids, embedding_rows
 from snugpack.commands.trained import as_trained
 from snugpack.data.examples import Chat, Example, Plain, Tokens
-from snugpack.data.files.find import find_source
+from snugpack.data.files.find import source_of
+from snugpack.data.files.findings import Findings
 from snugpack.data.formats import (
     column_names,
     recognise_samples,
@@ -72,13 +72,17 @@ def _prompt(example: Example, tokenizing: ExampleTokenizer) -> tuple[list[int], 
 
 
 def _file_prompts(data: Data, count: int) -> list[Example]:
-    name = data.eval or data.train
-    if not name:
+    if not data.eval and not data.train:
         raise SnugpackError('Give a prompt, as in prompt="Hello", or a file of them as data.eval=rows.jsonl.')
-    source = find_source(name, split="eval" if data.eval else "train", streaming=True, config_name=data.config_name)
-    rows = islice(source.rows(column_names(data), data.sample_by), count)
-    filled = map(with_answer, rows)
-    return [_question(layout.read(row)[0]) for row, layout in with_formats(filled, data, recognise_samples)]
+    source = source_of(data, "eval" if data.eval else "train", streaming=True)
+    findings = Findings(source.name, source.files, skip=True) if data.bad_rows == "skip" else None
+    rows, questions = map(with_answer, source.rows(column_names(data), data.sample_by, findings)), []
+    for row, layout in with_formats(rows, data, recognise_samples):
+        with row:
+            questions += map(_question, layout.read(row)[:1])
+        if len(questions) == count:
+            break
+    return questions
 
 
 def _question(example: Example) -> Example:
