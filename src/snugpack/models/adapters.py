@@ -21,6 +21,7 @@ from snugpack.models.config import load_vocabulary
 from snugpack.models.embeddings import grow
 from snugpack.models.lora import TIED_WARNING, exclusion
 from snugpack.models.multimodal import is_multimodal, language_model, text_only_class, towers
+from snugpack.models.precision import widen_trained_weights
 from snugpack.models.source import base_name, explained, given_name
 from snugpack.notices import say_once
 from snugpack.settings.model import Model
@@ -56,7 +57,7 @@ def is_text_only_adapter(folder: Path, config: Any) -> bool:
 
 
 def load_adapter(model: Any, settings: Model, *, trainable: bool) -> Any:
-    from peft import PeftConfig, PeftModel
+    from peft import PeftConfig
 
     folder = Path(given_name(settings))
     if not (folder / ADAPTER_WEIGHTS).exists():
@@ -75,7 +76,7 @@ def load_adapter(model: Any, settings: Model, *, trainable: bool) -> Any:
             return _load_renamed(model, folder, config, trainable)
         warnings.filterwarnings("error", "(?s).*Found missing adapter keys")
         try:
-            return PeftModel.from_pretrained(model, str(folder), is_trainable=trainable, config=config)
+            return _load(model, folder, config, trainable)
         except (RuntimeError, KeyError, UserWarning) as error:
             if isinstance(error, RuntimeError) and "size mismatch" not in str(error):
                 raise
@@ -101,9 +102,18 @@ def report_unused_keys(settings: Model, adapted: Any) -> None:
         )
 
 
+def _load(model: Any, folder: Path, config: Any, trainable: bool, **options: Any) -> Any:
+    from peft import PeftModel
+
+    adapted = PeftModel.from_pretrained(model, str(folder), is_trainable=trainable, config=config, **options)
+    if trainable and widen_trained_weights(adapted):  # the first reading rounded them
+        adapted.load_adapter(str(folder), adapted.active_adapter, is_trainable=True, **options)
+    return adapted
+
+
 def _load_renamed(model: Any, folder: Path, config: Any, trainable: bool) -> Any:
     """``model.layers.0`` becomes ``model.language_model.layers.0``, say. PEFT alone would skip it in silence."""
-    from peft import PeftModel, get_peft_model_state_dict
+    from peft import get_peft_model_state_dict
 
     head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
     mapping = {r"^model\.": f"{language_model(model)}.", r"^lm_head\b": head}
@@ -121,7 +131,7 @@ def _load_renamed(model: Any, folder: Path, config: Any, trainable: bool) -> Any
     config.exclude_modules = (
         f"{own}|{exclusion(towers(model))}" if isinstance(own, str) else exclusion(towers(model), own)
     )
-    adapted = PeftModel.from_pretrained(model, str(folder), is_trainable=trainable, config=config, key_mapping=mapping)
+    adapted = _load(model, folder, config, trainable, key_mapping=mapping)
     places = {*get_peft_model_state_dict(adapted, save_embedding_layers=False), *adapted.state_dict()}
     if lost := [name for name in adapted_shapes(folder) if PREFIX + renamed(name) not in places]:
         raise SnugpackError(

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import BitsAndBytesConfig, TrainingArguments
 
 from snugpack.errors import SnugpackError
@@ -21,6 +22,14 @@ def best_precision() -> dict[str, bool]:
 def compute_dtype(args: TrainingArguments | None) -> torch.dtype:
     flags = best_precision() if args is None else {"bf16": args.bf16, "fp16": args.fp16}
     return torch.bfloat16 if flags.get("bf16") else torch.float16 if flags.get("fp16") else torch.float32
+
+
+def widen_trained_weights(model: nn.Module) -> bool:
+    """PEFT copies a layer that trains whole in its frozen base's format. Returns whether there was any in 16 bits."""
+    narrow = [weight for weight in model.parameters() if weight.requires_grad and weight.element_size() == 2]
+    for weight in narrow:
+        weight.data = weight.data.float()
+    return bool(narrow)
 
 
 def quantisation(settings: Model, dtype: torch.dtype) -> dict[str, Any]:

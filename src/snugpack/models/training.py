@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import TrainingArguments
 
 from snugpack.attach.model import embedding_rows, stock_model
@@ -18,6 +17,7 @@ from snugpack.models.loading import load_base
 from snugpack.models.lora import add_lora
 from snugpack.models.merging import check_mergeable
 from snugpack.models.multimodal import in_towers, towers
+from snugpack.models.precision import widen_trained_weights
 from snugpack.models.resuming import began_with_towers
 from snugpack.models.saving import save_whole, stop_at
 from snugpack.models.source import given_name
@@ -75,9 +75,7 @@ def load_trainable(
             tokens.update(*options.get("trainable_token_indices", {}).values())
             options["trainable_token_indices"] = trainable_rows(model, settings.lora, sorted(tokens)) or None
             model = add_lora(model, settings.lora, frozen=frozen, **options)
-    for weight in model.parameters():
-        if weight.requires_grad and weight.dtype in (torch.float16, torch.bfloat16):
-            weight.data = weight.data.float()  # PEFT copies the layers that train whole in the frozen base's format
+            widen_trained_weights(model)
     if (added := stop_at(model, ends)) and settings.uses_lora:
         logger.info(
             f"Answers end in {spelt_tokens(added, tokenizer)}, at which the base model does not stop. Outside "
