@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 from transformers import AutoModelForSequenceClassification, TrainingArguments
 
 from snugpack import models
-from snugpack.commands.trained import as_trained
+from snugpack.commands.trained import as_trained, saved_task
 from snugpack.data.causal_reading import CausalReading
 from snugpack.data.classes import as_classes, as_numbers
 from snugpack.data.encoder_reading import EncoderReading
@@ -38,15 +37,12 @@ Scored = Iterator[tuple[int, list[Tensor]]]
 
 def evaluate(recipe: Recipe) -> dict[str, Any]:
     """The rows are those of ``data.eval``; or those that ``data.eval_share`` holds out; or all of ``data.train``."""
-    if recipe.task not in ("sft", "dpo", "classify"):
-        other = " Use snugpack gist eval." * (recipe.task == "gist")
-        raise SnugpackError(f"snugpack eval serves task=sft, dpo and classify, not task={recipe.task}.{other}")
     if not recipe.data.eval and not recipe.data.train:
         raise SnugpackError("Name the file, as in data.eval=rows.jsonl.")
-    saved_as = models.load_config(recipe.model).architectures or ()
-    classifies = any(name.endswith("ForSequenceClassification") for name in saved_as)
-    if recipe.task == "classify" and not classifies:
-        raise SnugpackError(f"{recipe.model.name} has no classification head. Name what task=classify saved.")
+    if (task := saved_task(recipe)) not in ("sft", "dpo", "classify"):
+        other = " Use snugpack gist eval." * (task == "gist")
+        raise SnugpackError(f"snugpack eval serves task=sft, dpo and classify, not task={task}.{other}")
+    classifies = task == "classify"
     kept = {name: value for name, value in recipe.training.items() if name in ("seed", "data_seed", "use_cpu")}
     args = training_arguments(replace(recipe, training=kept), {})
     config, tokenizing, data = open_model(recipe, causal=not classifies)
@@ -58,7 +54,7 @@ def evaluate(recipe: Recipe) -> dict[str, Any]:
         regression = config.num_labels == 1
         rows.extras["label"] = as_numbers(labels, rows.where) if regression else as_classes(labels, classes, rows.where)
     else:
-        rows = CausalReading(as_trained(data, tokenizing.stock), tokenizing, split, pairs=recipe.task == "dpo").store()
+        rows = CausalReading(as_trained(data, tokenizing.stock), tokenizing, split, pairs=task == "dpo").store()
     if data.eval_share:
         rows = rows.hold_out(data.eval_share, order_seed(args))[1]
     packing = replace(recipe.packing, order="trainer")
@@ -68,7 +64,7 @@ def evaluate(recipe: Recipe) -> dict[str, Any]:
         )
         return {"model": recipe.model.name, **_label_figures(rows, scored)}
     scored = _scored(recipe, args, rows, TokenObjective(Matches(), packing, processor=tokenizing.processor))
-    return {"model": recipe.model.name, **_text_figures(rows, scored, recipe.task)}
+    return {"model": recipe.model.name, **_text_figures(rows, scored, task)}
 
 
 def _scored(recipe: Recipe, args: TrainingArguments, rows: Store, objective: TokenObjective, **loading: Any) -> Scored:
@@ -110,7 +106,7 @@ def _text_figures(rows: Store, scored: Scored, task: str) -> dict[str, Any]:
 
 
 def _label_figures(rows: Store, scored: Scored) -> dict[str, Any]:
-    logits, labels = torch.stack([outputs[0] for _, outputs in scored]), torch.tensor(np.asarray(rows.extras["label"]))
+    logits, labels = torch.stack([outputs[0] for _, outputs in scored]), torch.tensor(rows.extras["label"])
     if labels.is_floating_point():
         return {"samples": len(labels), "loss": functional.mse_loss(logits[:, 0], labels.flatten().float()).item()}
     matches = list(enumerate((logits.argmax(1) == labels).tolist()))

@@ -10,7 +10,7 @@ from transformers import set_seed
 
 from snugpack import models
 from snugpack.attach.model import check_ids, embedding_rows
-from snugpack.commands.trained import as_trained
+from snugpack.commands.trained import as_trained, saved_task
 from snugpack.data.examples import Chat, Example, Plain, Tokens
 from snugpack.data.files.find import source_of
 from snugpack.data.files.findings import Findings
@@ -31,8 +31,8 @@ from snugpack.tasks.datasets import open_model
 
 
 def answers(recipe: Recipe) -> list[dict[str, Any]]:
-    if recipe.task not in ("sft", "dpo"):
-        raise SnugpackError(f"snugpack generate serves task=sft and dpo, not task={recipe.task}.")
+    if (task := saved_task(recipe)) not in ("sft", "dpo"):
+        raise SnugpackError(f"snugpack generate serves task=sft and dpo, not task={task}.")
     _, tokenizing, data = open_model(recipe)
     tokenizer = tokenizing.stock
     data = as_trained(data, tokenizer)

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+from snugpack import models
+from snugpack.errors import SnugpackError
 from snugpack.files import check_version
 from snugpack.settings.data import Data
 from snugpack.settings.recipe import Recipe
@@ -15,6 +17,18 @@ def with_trained_model(recipe: Recipe, *, named: bool) -> Recipe:
     if not (name := recipe.model.name if named else trained_weights(recipe)):
         return recipe
     return replace(recipe, model=replace(recipe.model, name=str(name), init="pretrained"))
+
+
+def saved_task(recipe: Recipe) -> str:
+    """The task, which an encoder's head gives away without ``task`` being set."""
+    if recipe.task not in ("sft", "classify"):
+        return recipe.task
+    saved_as = " ".join(models.load_config(recipe.model).architectures or ())
+    if "ForSequenceClassification" in saved_as:
+        return "classify"
+    if recipe.task == "classify":
+        raise SnugpackError(f"{recipe.model.name} has no classification head. Name what task=classify saved.")
+    return "mlm" if "ForMaskedLM" in saved_as else "sft"
 
 
 def as_trained(data: Data, tokenizer: Any) -> Data:
