@@ -4,8 +4,9 @@ import pytest
 
 from snugpack import SnugpackError
 from snugpack.data.chat.attachments import read_picture
+from snugpack.data.examples import Plain
 from snugpack.data.files.row import Row
-from tests.data.readings import assistant, example, examples, text, user
+from tests.data.readings import assistant, example, examples, reading, text, user
 
 PNG = b"\x89PNG\r\n\x1a\n\0\0"
 ENCODED = base64.b64encode(PNG).decode()
@@ -89,6 +90,16 @@ def test_a_row_without_pictures_stays_text(tmp_path):
     assert example(tmp_path, asking(said, images=[])).messages[0] == user(said)
 
 
+def test_a_column_called_image_that_holds_no_picture_is_only_reported(tmp_path, caplog):
+    assert example(tmp_path, {"prompt": "a", "completion": "b", "image": "python:3.11"}) == Plain("a", "b")
+    assert "not used: image" in caplog.text
+
+
+def test_the_cache_watches_for_the_picture_of_a_skipped_row(tmp_path):
+    rows = [asking("x"), asking("x", image="late.png")]
+    assert reading(tmp_path, rows, bad_rows="skip").store().facts["watched"][str(tmp_path / "late.png")] == "missing"
+
+
 def test_each_side_of_a_pair_gets_its_pictures(tmp_path, image):
     rows = [asking("<image>x", images=["a.png"], rejected_response="An egret.", rejected_images=["b.png"])]
     ((chosen, rejected),) = examples(tmp_path, rows, pairs=True)
@@ -104,7 +115,7 @@ def test_each_side_of_a_pair_gets_its_pictures(tmp_path, image):
         (asking("<image>\nWho?"), "1 image placeholders, but .* 0 pictures"),
         (asking("x", image="https://example.com/a.png"), "not on this machine"),
         (asking("x", image="data:image/png;base64,@@"), "not valid base64"),
-        (asking("x", image=7), "must be a path"),
+        (asking("<image>x", image=7), "must be a path"),
         ({"text": "A heron.", "image": "a.png"}, "the column image holds pictures"),
         (asking("<audio>x", audios=["a.wav"]), "holds audio"),
         (asking("<video>x", video="a.mp4"), "holds video"),

@@ -2,7 +2,7 @@ import pytest
 
 from snugpack import SnugpackError
 from snugpack.data.causal_reading import CausalReading
-from snugpack.data.examples import Chat, Plain
+from snugpack.data.examples import Plain
 from snugpack.settings.data import Columns, Data
 from tests.data.readings import assistant, example, examples, learnt, reading, text, user
 from tests.words import CHATML, small_tokenizer
@@ -29,11 +29,13 @@ SYSTEM = {"role": "system", "content": "s"}
         ({"prompt": [text("a")], "completion": [text("b")]}, {}, CHAT),
         ({"messages": CHAT[:1], "response": "b"}, {}, CHAT),
         ({"text": CHAT}, {}, CHAT),
+        ({"input": {"messages": CHAT[:1]}, "output": "b"}, {}, CHAT),
+        ({"prompt": "a", "instructions": "b"}, {"chat": True, "columns": Columns(completion="instructions")}, CHAT),
         ({**PAIR, "reasoning_content": "r"}, {"chat": True}, [CHAT[0], assistant("b", reasoning_content="r")]),
     ],
 )
 def test_columns_that_belong_to_a_chat_are_in_it(tmp_path, caplog, row, settings, expected):
-    assert example(tmp_path, row, **settings) == Chat(expected)
+    assert example(tmp_path, row, **settings).messages == expected
     assert not caplog.text
 
 
@@ -82,6 +84,8 @@ def test_position_ids_cut_a_row_into_samples(tmp_path):
         (PAIR | {"sample_weight": 0.5}, "rows cannot be weighted"),
         ({"input_ids": [5, 6], "loss_mask": [0, 1]}, "loss_mask cannot be used"),
         ({"input_ids": [5, 6], "attention_mask": [1, 2]}, "numbers the samples of a pack"),
+        ({"messages": []}, "has no messages"),
+        ({"messages": [CHAT[0], assistant("", tool_calls=[{"name": "f"}] * 2000)]}, "more than 2,000 messages"),
         ({"messages": CHAT, "chat_template_kwargs": [1]}, "must be an object"),
         ({"messages": CHAT, "tools": [{"type": "web_search"}]}, "not a function with a name"),
     ],

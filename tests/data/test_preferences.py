@@ -47,6 +47,12 @@ def test_two_texts_part_at_the_last_speaker_or_word_that_they_share(tmp_path, pr
     assert pair == (Plain(prompt, chosen), Plain(prompt, rejected))
 
 
+def test_a_prompt_that_both_answers_repeat_is_read_once(tmp_path, caplog):
+    (pair,) = examples(tmp_path, [{"prompt": "It is", "chosen": "It is so", "rejected": "It is not"}], pairs=True)
+    assert pair == (Plain("It is", " so"), Plain("It is", " not"))
+    assert "read only once" in caplog.text
+
+
 def test_an_answer_that_only_calls_a_tool_is_a_call(tmp_path):
     call = {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
     request = {"messages": [user("q")], "tools": [{"name": "f"}]}

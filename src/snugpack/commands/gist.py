@@ -20,14 +20,16 @@ from snugpack.gist.inference.store import Gists
 from snugpack.gist.training import TokenizedCases, find_limit
 from snugpack.report.progress import progress_bar
 from snugpack.settings.recipe import Recipe
-from snugpack.tasks.folder import trained_weights
+from snugpack.tasks.folder import RESULTS, output_folder
 from snugpack.tasks.gist import defaults
 
 
 def with_checkpoint(recipe: Recipe) -> Recipe:
     """The recipe with what it trained as its model, so that one recipe serves training and all that follows."""
-    folder = trained_weights(replace(recipe, task="gist"))
-    return replace(recipe, model=replace(recipe.model, name=str(folder))) if folder else recipe
+    folder = output_folder(replace(recipe, task="gist"), fresh=False)
+    if not (folder / RESULTS).is_file():
+        return recipe
+    return replace(recipe, model=replace(recipe.model, name=str(folder)))
 
 
 def score(recipe: Recipe) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from snugpack.data.chat.attachments import PICTURE_COLUMNS, with_pictures
+from snugpack.data.chat.attachments import PICTURE_COLUMNS, holds_pictures, with_pictures
 from snugpack.data.chat.calls import read_tools, with_results_named
 from snugpack.data.chat.messages import is_messages, read_messages
 from snugpack.data.chat.parts import is_parts
@@ -24,7 +24,7 @@ def needs_chat(fields: Fields, *values: Any) -> bool:
     for value in values:
         if not isinstance(value, str) and (is_messages(value) or is_parts(value)):
             return True
-    return not fields.values.keys().isdisjoint(PICTURE_COLUMNS) and fields.peek(*PICTURE_COLUMNS) not in EMPTY
+    return not fields.values.keys().isdisjoint(PICTURE_COLUMNS) and holds_pictures(fields.peek(*PICTURE_COLUMNS))
 
 
 def wants_chat(prompt: str | None, data: Data) -> bool:
@@ -33,6 +33,7 @@ def wants_chat(prompt: str | None, data: Data) -> bool:
 
 def read_answered(fields: Fields, prompt: str, completion: str, data: Data) -> Example:
     """``prompt`` and ``completion`` name columns."""
+    prompt = prompt_column(fields, prompt)
     asked, answer = fields.need(prompt), fields.need(completion)
     if not wants_chat(prompt, data) and not needs_chat(fields, asked, answer):
         return Plain(plain_prompt(fields, prompt), fields.row.as_text(answer))
@@ -41,6 +42,16 @@ def read_answered(fields: Fields, prompt: str, completion: str, data: Data) -> E
         reply[0]["reasoning_content"] = fields.row.as_text(thought)
     chat = with_prompt(fields, prompt, read_prompt(fields, prompt), reply, data)
     return chat if is_messages(asked) else replace(chat, context=0)  # the answers in a history are learnt too
+
+
+def prompt_column(fields: Fields, column: str) -> str:
+    """A prompt may be a whole request, as in OpenAI's preferences. Its ``messages`` and the rest become columns."""
+    request = fields.values.get(column)
+    if not isinstance(request, dict) or not is_messages(request.get("messages")):
+        return column
+    fields.need(column)
+    fields.values, fields.left = fields.values | request, fields.left | request
+    return "messages"
 
 
 def plain_prompt(fields: Fields, column: str) -> str:
@@ -110,6 +121,6 @@ def as_chat(fields: Fields, messages: list[Message], data: Data, side: str = "")
 
 def _passages(fields: Fields, column: str) -> list[str]:
     """What the question is about, each once."""
-    values = [fields.take(name) for name in _PASSAGES if name != column and name in fields.left]
+    values = [fields.take(name) for name in _PASSAGES]
     texts = (fields.row.as_text(value) for value in values if value not in EMPTY)
     return [text for text in dict.fromkeys(texts) if column == ALPACA or text != fields.values[column]]

@@ -33,6 +33,7 @@ class CausalReading(Reading):
         super().__init__(data, tokenizer, split)
         self.pairs, self.usage = pairs, Usage()
         self._forms: set[str] = set()
+        self._pictures = False
 
     def key(self) -> object:
         return self.pairs
@@ -40,7 +41,13 @@ class CausalReading(Reading):
     def facts(self) -> dict[str, Any]:
         chat = bool(self._forms - {_PLAIN})
         form = _MIXED if chat and _PLAIN in self._forms else min(self._forms, default=None)
-        return {**super().facts(), **self.tokenizer.facts(self.usage), "chat": chat, "form": form}
+        return {
+            **super().facts(),
+            **self.tokenizer.facts(self.usage),
+            "chat": chat,
+            "form": form,
+            "pictures": self._pictures,
+        }
 
     def examples(self) -> Iterator[tuple[Row, tuple[Example, ...]]]:
         rows = self.rows(column_names(self.data))
@@ -52,6 +59,7 @@ class CausalReading(Reading):
                     continue
                 if isinstance(own[0], Chat):
                     self._forms.add(_TEMPLATED if layout.switchable else _CHATS)
+                    self._pictures = self._pictures or bool(own[0].pictures)
                 elif isinstance(own[0], Plain) and own[0].prompt is not None:
                     self._forms.add(_PLAIN)
                 yield row, own
@@ -64,10 +72,17 @@ class CausalReading(Reading):
                 made: list[list[Sample]] = []
                 with row:
                     made = self._pair(row, *own) if self.pairs else self._single(row, own[0])
+                if not any(made):
+                    self._watch_pictures(own)
                 if self.usage.remarks or self.usage.unused:
                     self._note_usage(row)
                 for samples in filter(None, made):
                     yield row, samples
+
+    def _watch_pictures(self, examples: Iterable[Example]) -> None:
+        """The cache has to notice when a broken picture is mended."""
+        pictures = (picture for chat in examples if isinstance(chat, Chat) for picture in chat.pictures)
+        self.findings.watched.update(picture for picture in pictures if isinstance(picture, str))
 
     def _note_usage(self, row: Row) -> None:
         for remark in sorted(self.usage.remarks):
@@ -123,9 +138,8 @@ class CausalReading(Reading):
 
 
 def _are_equal(first: TokenPath, second: TokenPath) -> bool:
-    """Equal tokens may still stand for other pictures, which the columns tell."""
-    same = (np.array_equal(first.column(name), second.column(name)) for name in {*first.columns, *second.columns})
-    return np.array_equal(first.tokens, second.tokens) and all(same)
+    digests = [[picture.digest for picture in path.pictures] for path in (first, second)]
+    return np.array_equal(first.tokens, second.tokens) and digests[0] == digests[1]
 
 
 def _is_empty(example: Example) -> bool:

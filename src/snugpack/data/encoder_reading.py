@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from snugpack.data.classes import label_text
+from snugpack.data.encoding import LONG, TextEncoder
 from snugpack.data.fields import Fields
 from snugpack.data.files.findings import BadFile
 from snugpack.data.files.row import Row, column_name
@@ -33,7 +34,7 @@ _PARSER = Parser(causal=False, token_labels=False, model_inputs=TYPES)
 
 
 class _Item(NamedTuple):
-    """A row that has been read: its texts, or else the tokens that it gives."""
+    """A row that has been read: its texts, and its tokens if they are known already."""
 
     row: Row
     texts: list[str] | None
@@ -48,12 +49,13 @@ class EncoderReading(Reading):
         super().__init__(data, tokenizer, split)
         self.labelled = labelled
         self.labels: list[str] = []
+        self._class_label = False
 
     def key(self) -> object:
         return self.labelled, getattr(self.tokenizer.stock, "model_input_names", None)
 
     def facts(self) -> dict[str, Any]:
-        return {**super().facts(), "labels": self.labels}
+        return {**super().facts(), "labels": self.labels, "class_label": self._class_label}
 
     def samples(self) -> Iterator[tuple[Row, list[Sample]]]:
         wanted = {name for names in _NAMES.values() for name in names}
@@ -84,6 +86,8 @@ class EncoderReading(Reading):
                         row.fail(f"{names[0]} is empty. Fill it in, or remove the row.")
                     if self.tokenizer.stock is None:
                         row.fail_file("text needs a tokenizer, and the model has none.")
+                    if max(map(len, texts)) > LONG and self.data.too_long != "split":
+                        texts, given = self._bounded(texts)
                 fields.left.pop(label or "", None)
                 if fields.left:
                     fields.close()
@@ -106,12 +110,23 @@ class EncoderReading(Reading):
         if self.labelled and "label" not in found:
             first.fail(f"there is no column label, only {', '.join(first.fields)}. Name it with data.columns.label.")
         self.formats["/".join(names)] = None
+        self._class_label = self.labelled and self.source.is_class_label(found["label"])
         return names, found["label"] if self.labelled else None
 
+    def _bounded(self, texts: list[str]) -> tuple[list[str], TokenPath | None]:
+        """For texts too large to tokenise at once: what truncation could keep, and a path of their whole length."""
+        stock, encoder = self.tokenizer.stock, TextEncoder(self.tokenizer.stock, self.data)
+        ids = [token for text in texts for token in encoder.opening(text)]
+        whole = TokenPath(np.pad(ids, (0, stock.num_special_tokens_to_add(pair=len(texts) == 2))), shift=0)
+        if self.policy.fits([whole]):
+            return texts, None
+        return [text[-LONG:] if stock.truncation_side == "left" else text[:LONG] for text in texts], whole
+
     def _tokenised(self, items: list[_Item]) -> list[TokenPath]:
-        """The items of one file are all tokens, or all equally many texts."""
-        given = [item.given for item in items if item.given is not None]
-        return given or self._call(*map(list, zip(*(item.texts or () for item in items), strict=True)))
+        """The items of one file have equally many texts."""
+        texts = [item.texts or [] for item in items if item.given is None]
+        made = iter(self._call(*map(list, zip(*texts, strict=True))) if texts else ())
+        return [next(made) if item.given is None else item.given for item in items]
 
     def _given(self, fields: Fields) -> TokenPath:
         for other in "seq_lengths", *["labels"] * (not self.labelled):

@@ -24,14 +24,21 @@ def as_number(value: Any) -> float | None:
         return None
 
 
-class Fields:
-    """``left`` holds what nobody has taken yet."""
+def remark(row: Row, text: str) -> None:
+    """Count the row among those of which ``text`` is said at the end of the reading."""
+    if row.findings is not None:
+        row.findings.remark(text, (row.file, row.number))
 
-    __slots__ = ("left", "row", "values")
+
+class Fields:
+    """``left`` holds what nobody has taken yet. A column that is ``needed`` for one purpose serves no other."""
+
+    __slots__ = ("left", "needed", "row", "values")
 
     def __init__(self, row: Row, values: dict[str, Any] | None = None) -> None:
         self.row, self.values = row, row.fields if values is None else values
         self.left = dict(self.values)
+        self.needed: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, row: Row, given: dict[str, Any]) -> Self:
@@ -40,7 +47,7 @@ class Fields:
 
     def peek(self, *names: str) -> Any:
         """The first value under one of the ``names``. An empty one counts only if there is no other."""
-        found = [self.values[name] for name in names if self.values.get(name) is not None]
+        found = [self.values[name] for name in names if self.values.get(name) is not None and name not in self.needed]
         return next((value for value in found if value not in EMPTY), found[0] if found else None)
 
     def take(self, *names: str) -> Any:
@@ -53,6 +60,7 @@ class Fields:
 
     def need(self, column: str) -> Any:
         self.left.pop(column, None)
+        self.needed += (column,)
         value = self.values.get(column)
         return self.row.value(column) if value is None else value
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 
 from snugpack.data.answers import ALPACA, CHAT_COLUMNS, as_chat, needs_chat, read_answered, read_turns
-from snugpack.data.chat.attachments import PICTURE_COLUMNS
+from snugpack.data.chat.attachments import PICTURE_COLUMNS, holds_pictures
 from snugpack.data.chat.messages import is_messages, read_messages
 from snugpack.data.examples import Chat, Example, Plain, Tokens
 from snugpack.data.fields import EMPTY, Fields, as_number
@@ -116,7 +116,9 @@ def recognise_pairs(first: Row, data: Data) -> Format:
     column = _columns(first, data)
     if "rejected" in column and "chosen" not in column and column.keys() & {"completion", "messages"}:  # ms-swift's
         column["chosen"] = column.get("completion") or column["messages"]
-    if column.get("messages") in (column.get("chosen"), column.get("rejected")) or data.columns.prompt:
+    if column.get("messages") in (column.get("chosen"), column.get("rejected")) or (
+        data.columns.prompt and not data.columns.messages
+    ):
         column.pop("messages", None)
     listed = "chosen" not in column and isinstance(first.fields.get("output"), list)  # Alpaca's older layout
     if not listed and not {"chosen", "rejected"} <= column.keys():
@@ -176,9 +178,9 @@ def _account_for_rest(fields: Fields, examples: tuple[Example, ...], reported: s
     prompted = isinstance(first, Plain) and first.prompt is not None
     answered = len(examples) == 1 and (prompted or isinstance(first, Chat))
     for name, value in fields.rest().items():
-        if name in _MEDIA:
+        if name in _MEDIA and not isinstance(value, int | float):
             row.fail(f"the column {name} holds {_MEDIA[name]}, and only text and images can be trained.")
-        elif name in PICTURE_COLUMNS and not isinstance(first, Chat):
+        elif name in PICTURE_COLUMNS and not isinstance(first, Chat) and holds_pictures(value):
             row.fail(
                 f"the column {name} holds pictures, which need a prompt and a completion, or messages. "
                 "To train on the text alone, name its column with data.columns.text."
@@ -193,6 +195,6 @@ def _account_for_rest(fields: Fields, examples: tuple[Example, ...], reported: s
             row.leave_unused(f"{name}, which needs data.chat=true")
         else:
             row.leave_unused(name)
-            if name not in (*_WEIGHTS, *_VERDICTS, *PICTURE_COLUMNS):
+            if name not in (*_WEIGHTS, *_VERDICTS, *_MEDIA, *PICTURE_COLUMNS):
                 reported.add(name)
     return good

@@ -6,10 +6,18 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from snugpack.data.answers import needs_chat, plain_prompt, read_prompt, read_turns, wants_chat, with_prompt
+from snugpack.data.answers import (
+    needs_chat,
+    plain_prompt,
+    prompt_column,
+    read_prompt,
+    read_turns,
+    wants_chat,
+    with_prompt,
+)
 from snugpack.data.chat.messages import read_messages
 from snugpack.data.examples import Chat, Example, Message, Plain
-from snugpack.data.fields import Fields
+from snugpack.data.fields import Fields, remark
 from snugpack.data.files.row import Row
 from snugpack.settings.data import Data
 
@@ -20,11 +28,12 @@ _NO_PROMPT = "there is no prompt, and the two sides have no start in common. Nam
 
 def read_pair(fields: Fields, column: dict[str, str], answers: list[Any], data: Data) -> tuple[Example, ...]:
     row, name = fields.row, column.get("messages", column.get("prompt"))
-    if name is not None and isinstance(request := fields.need(name), dict) and "messages" in request:  # OpenAI's
-        fields.values, name = fields.values | request, "messages"
-        fields.left |= request
+    name = name and prompt_column(fields, name)
     listed = name is not None and name in ("messages", column.get("messages"))
     textual = not listed and not needs_chat(fields, *answers, fields.values.get(name or "", ""))
+    if textual and name and _repeat(asked := fields.need(name), answers):
+        remark(row, "pairs whose answers both begin with the prompt, which is read only once")
+        answers = [answer.removeprefix(asked) for answer in answers]
     if textual and not wants_chat(name, data):
         texts = [row.as_text(answer) for answer in answers]
         start = _common_start(row, *texts) if name is None else ""
@@ -48,6 +57,12 @@ def without_common_end(chosen: Chat, rejected: Chat) -> tuple[Chat, Chat]:
     end = _common(chosen.messages[: chosen.context : -1], rejected.messages[: rejected.context : -1])
     first, second = (replace(chat, messages=chat.messages[: len(chat.messages) - end]) for chat in (chosen, rejected))
     return first, second
+
+
+def _repeat(prompt: Any, answers: list[Any]) -> bool:
+    """Two answers may well begin with a prompt of one word by chance."""
+    phrase = isinstance(prompt, str) and " " in prompt.strip()
+    return phrase and all(isinstance(answer, str) and answer.startswith(prompt) for answer in answers)
 
 
 def _conversation(fields: Fields, column: str, replies: list[list[Message]]) -> list[Message]:

@@ -11,7 +11,6 @@ from snugpack.diffusion.denoiser import Denoiser
 from snugpack.diffusion.examples import Examples
 from snugpack.diffusion.export import save_additions
 from snugpack.diffusion.pictures import Painter
-from snugpack.files import replacing
 from snugpack.notices import say_once
 from snugpack.trainer import Trainer
 
@@ -64,5 +63,6 @@ class Snapshots(TrainerCallback):
     def _save(self, args: TrainingArguments) -> None:
         while self._unsaved:
             step, sheet = self._unsaved.popitem()
-            with replacing(Path(args.output_dir, "pictures", f"step-{step:06}.png")) as draft:
-                sheet.save(draft)
+            folder = Path(args.output_dir, "pictures")
+            folder.mkdir(parents=True, exist_ok=True)
+            sheet.save(folder / f"step-{step:06}.png")

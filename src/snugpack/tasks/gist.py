@@ -1,7 +1,5 @@
 """``task=gist``: learn to write calls from compressed documentation."""
 
-import hashlib
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,7 +10,7 @@ from snugpack.errors import SnugpackError
 from snugpack.gist.data.case import Case
 from snugpack.gist.data.documentation import cue_of
 from snugpack.gist.data.splits import training_cases
-from snugpack.gist.embeddings import add_rows, lora_options
+from snugpack.gist.embeddings import add_rows, lora_options, save_only_adapter
 from snugpack.gist.formatter import Formatter
 from snugpack.gist.inference.evaluation import compression
 from snugpack.gist.scheme import add_scheme, read_scheme
@@ -23,6 +21,7 @@ from snugpack.settings.gist import Gist
 from snugpack.settings.model import Model
 from snugpack.settings.recipe import Recipe
 from snugpack.tasks.datasets import Datasets
+from snugpack.tasks.folder import starting_point
 from snugpack.tasks.job import Job, Preview
 from snugpack.tasks.preview import token_preview
 from snugpack.tasks.token_job import token_job
@@ -41,7 +40,7 @@ def preview(recipe: Recipe, args: TrainingArguments) -> Preview:
 def job(recipe: Recipe, args: TrainingArguments) -> Job:
     sets, loss, new = _load(recipe, args)
     scheme = loss.formatter.scheme
-    if checkpoint := args.resume_from_checkpoint:
+    if recipe.training.get("resume_from_checkpoint") and (checkpoint := starting_point(recipe)[1]):
         trained = read_scheme(load_tokenizer(Model(name=checkpoint)), checkpoint)
         if trained is None:
             raise SnugpackError(f"{checkpoint} was not trained with gists, so task=gist cannot resume it.")
@@ -56,7 +55,9 @@ def job(recipe: Recipe, args: TrainingArguments) -> Job:
             add_rows(base, scheme)
         return lora_options(base, scheme)
 
-    return token_job(recipe, args, sets, TokenObjective(loss, recipe.packing), adapt=adapt)
+    made = token_job(recipe, args, sets, TokenObjective(loss, recipe.packing), adapt=adapt)
+    save_only_adapter(made.model)
+    return made
 
 
 def _load(recipe: Recipe, args: TrainingArguments) -> tuple[Datasets, GistLoss, bool]:
@@ -70,20 +71,9 @@ def _load(recipe: Recipe, args: TrainingArguments) -> tuple[Datasets, GistLoss, 
     formatter = Formatter(tokenizer, add_scheme(tokenizer, gist, _common_cue(cases)))
     chance, too_long = recipe.gist.reconstruct, recipe.data.too_long
     train = TokenizedCases(cases, formatter, limit, too_long, rewrite=chance > 0)
-    facts = {
-        "format": f"gist, mode {formatter.scheme.mode}",
-        "too_long": {"samples_touched": train.over},
-        "content": _content(cases),
-    }
+    facts = {"format": f"gist, mode {formatter.scheme.mode}", "too_long": {"samples_touched": train.over}}
     sets = Datasets(tokenizer, train, TokenizedCases(held, formatter, limit, too_long) if held else None, facts)
     return sets, GistLoss(formatter, reconstruct=chance, seed=args.seed), before is None
-
-
-def _content(cases: Sequence[Case]) -> str:
-    digest = hashlib.sha256()
-    for case in cases:
-        digest.update(json.dumps([case.documentation.as_line(), case.dialogue, case.answer]).encode())
-    return digest.hexdigest()
 
 
 def _common_cue(cases: Sequence[Case]) -> str | None:

@@ -3,6 +3,7 @@
 import base64
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlparse
 from urllib.request import url2pathname
@@ -16,6 +17,7 @@ _OTHER_COLUMNS = ("image_path", "image_paths", "image_url", "image_urls", "img",
 _MARKER = "<image>"
 _ENCODED = re.compile(r"data:[^,]*;base64,|(?=(iVBORw0KGg|/9j/|R0lGOD|UklGR)[^.]*$)")  # or a bare PNG, JPEG, GIF, WebP
 _REMOTE = re.compile(r"[a-zA-Z][\w+]+://")
+_SUFFIX = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?|avif|heic|ppm)\b", re.IGNORECASE)
 _SOURCES = ("bytes", "data", "base64", "image", "image_url", "source", "path", "image_path", "url", "file_uri", "value")
 
 
@@ -39,10 +41,20 @@ def read_picture(row: Row, value: Any) -> str | bytes:
         row.fail(f"the image {value[:200]!r} is not on this machine. Download it, and give its path.")
     folder = os.path.expanduser(row.file)
     folder = folder if os.path.isdir(folder) else os.path.dirname(folder)
-    for start in folder, "":
-        if os.path.isfile(path := os.path.join(start, os.path.expanduser(value))):
-            return os.path.abspath(path)
-    row.fail(f"there is no image {value[:200]!r}, neither beside the data nor in the working folder.")
+    paths = [os.path.abspath(os.path.join(start, os.path.expanduser(value))) for start in (folder, "")]
+    if (path := next(filter(os.path.isfile, paths), None)) is None:
+        if row.findings is not None:
+            row.findings.watched.update(paths)
+        row.fail(f"there is no image {value[:200]!r}, neither beside the data nor in the working folder.")
+    return path
+
+
+def holds_pictures(value: Any) -> bool:
+    """A column called ``image`` may also hold a count, or the name of a container."""
+    if isinstance(value, str):
+        return bool(_SUFFIX.search(value) or _ENCODED.match(value) or _REMOTE.match(value))
+    items = value if isinstance(value, list) else [value]
+    return any(holds_pictures(item) if isinstance(item, str) else isinstance(item, dict | bytes) for item in items)
 
 
 def take_source(fields: Fields) -> Any:
@@ -66,37 +78,41 @@ def with_pictures(fields: Fields, messages: list[Message], names: tuple[str, ...
     """
     row, parts = fields.row, [part for message in messages for part in _parts(message)]
     images = [part for part in parts if part["type"] == "image"]
-    places = sum("image" not in part for part in images)
+    empty = [part for part in images if "image" not in part]
     markers = 0 if images else sum(part["text"].count(_MARKER) for part in parts)
-    names += _OTHER_COLUMNS if places or markers else ()
-    if (images and not places) or (fields.peek(*names) in EMPTY and not places and not _awaits_picture(messages)):
+    if not empty and (images or not (holds_pictures(fields.peek(*names)) or _awaits_picture(messages))):
         return messages
-    pictures = read_pictures(row, fields.take(*names), names[0])
-    if (places or markers) and len(pictures) != (places or markers):
+    places = len(empty) or markers
+    pictures = read_pictures(row, fields.take(*names, *(_OTHER_COLUMNS if places else ())), names[0])
+    if not places:
+        messages = _with_places(row, messages, len(pictures))
+    elif len(pictures) != places:
         row.fail(
-            f"the chat has {places or markers} image placeholders, but the column images holds {len(pictures)} "
-            "pictures. Give one for each, in order."
+            f"the chat has {places} image placeholders, but the column images holds {len(pictures)} pictures. "
+            "Give one for each, in order."
         )
-    if not pictures:
-        return messages
-    if not places and not markers:
-        first = next((n for n, message in enumerate(messages) if message["role"] == "user"), None)
-        if first is None:
-            row.fail(f"the images have no place in the chat. Mark it with {_MARKER}, or add a user's message.")
-        opened = {**messages[first], "content": [{"type": "image"}] * len(pictures) + _parts(messages[first])}
-        messages = [*messages[:first], opened, *messages[first + 1 :]]
-    order = [part.get("index") for part in images if "image" not in part]
-    if any(index is not None for index in order):
-        if {index for index in order if isinstance(index, int)} != set(range(len(pictures))):
+    if order := [part["index"] for part in empty if part["index"] is not None]:
+        if sorted(index for index in order if isinstance(index, int)) != list(range(len(pictures))):
             row.fail("the index of the image parts must count the pictures from 0.")
         pictures = [pictures[index] for index in order]
     waiting = iter(pictures)
-    filled = []
-    for message in messages:
-        own = [piece for part in _parts(message) for piece in (_unmarked(part["text"]) if markers else [part])]
-        own = [p if p.keys() & {"text", "image"} else {"type": "image", "image": next(waiting)} for p in own]
-        filled.append({**message, "content": own} if any(p["type"] == "image" for p in own) else message)
-    return filled
+    return [_filled(message, waiting, at_markers=bool(markers)) for message in messages]
+
+
+def _with_places(row: Row, messages: list[Message], count: int) -> list[Message]:
+    first = next((n for n, message in enumerate(messages) if message["role"] == "user"), None)
+    if first is None:
+        row.fail(f"the images have no place in the chat. Mark it with {_MARKER}, or add a user's message.")
+    opened = {**messages[first], "content": [{"type": "image"}] * count + _parts(messages[first])}
+    return [*messages[:first], opened, *messages[first + 1 :]]
+
+
+def _filled(message: Message, pictures: Iterator[str | bytes], *, at_markers: bool) -> Message:
+    parts = [piece for part in _parts(message) for piece in (_unmarked(part["text"]) if at_markers else [part])]
+    if all(part["type"] == "text" for part in parts):
+        return message
+    filled = [part if part.keys() & {"text", "image"} else {"type": "image", "image": next(pictures)} for part in parts]
+    return {**message, "content": filled}
 
 
 def _awaits_picture(messages: list[Message]) -> bool:

@@ -47,13 +47,14 @@ def read_messages(row: Row, value: Any, name: str) -> list[Message]:
     given = [row.parsed(item, name) for item in given] if isinstance(given, list) else [given]
     if not all(isinstance(item, dict) for item in given):
         row.fail(f'{name} must be a list of messages, such as {{"role": "user", "content": "Hello"}}.')
-    if len(given) > MOST_MESSAGES:
-        row.fail(f"{len(given):,} messages, over the limit of {MOST_MESSAGES:,}.")
     # Nobody learns the user's turns, so their mask shows what a mask means in this file.
     masks = {as_number(item["mask"]) for item in given if item.get("mask") is not None and _role(item) == "user"}
     mask_hides = bool(masks.pop()) if len(masks) == 1 else None
     messages: list[Message] = []
+    size = 0
     for message in (message for item in given for message in _messages(row, item, mask_hides)):
+        if (size := size + max(1, len(message.get("tool_calls", ())))) > MOST_MESSAGES:
+            row.fail(f"more than {MOST_MESSAGES:,} messages and calls, the limit for a chat. Split it.")
         if messages and _continues(messages[-1], message):
             message = _joined(row, messages.pop(), message)
         messages.append(message)

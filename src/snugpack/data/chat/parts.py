@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from snugpack.data.chat.attachments import read_picture, take_source
 from snugpack.data.chat.calls import CALL_IDS, read_call, read_calls
 from snugpack.data.chat.weights import take_weight
-from snugpack.data.fields import Fields, snake_case
+from snugpack.data.fields import Fields, remark, snake_case
 from snugpack.data.files.row import Row
 
 _SPELLINGS = {
@@ -47,6 +47,8 @@ def read_parts(row: Row, content: Any, *, may_be_json: bool = False, nested: boo
     if isinstance(content, dict) and not may_be_json and is_parts([content]):
         content = [content]
     if not isinstance(content, list) or not (is_parts(content) if may_be_json else _has_parts(content)):
+        if isinstance(content, list) and not may_be_json and all(isinstance(item, str) for item in content):
+            remark(row, "messages whose content is a list of strings, which is trained as its JSON text")
         return [] if content is None else [Part("text", row.as_text(content))]
     return [read_part(row, item, nested=nested) for item in content]
 
@@ -61,7 +63,10 @@ def read_part(row: Row, given: Any, *, nested: bool = False) -> Part:
         medium = str(Fields.of(row, media).peek("mime_type") or "image").partition("/")[0]
         kind = medium if medium in ("image", "audio", "video") else "a document"
     if kind is None or (nested and kind in ("reasoning", "call", "result")):
-        row.fail(f"a message has a part of the kind {spelling!r}. Use text, image, thinking, tool_use or tool_result.")
+        row.fail(
+            f"a message has a part of the kind {spelling!r}. Use text, image, thinking, tool_use or tool_result; "
+            "or, if the list itself is the text to train, write it as a string."
+        )
     if kind not in ("text", "reasoning", "image", "call", "result"):
         row.fail(f"a message holds {kind}, and only text and images can be trained.")
     if take_weight(fields) == 0:
