@@ -1,7 +1,7 @@
 """Ten-turn chats on Qwen3.5's template, which gives each turn a path: snugpack train against release 0.1.0 and TRL.
 
 TRL computes one path for each chat, so it trains earlier turns in a context that they do not have at inference.
-The model has Qwen3.5-0.8B's width, one layer of each kind, and SmolLM2's tokenizer. A step is one chat.
+The model is that of hybrid_speed, with SmolLM2's tokenizer. A step is one chat.
 
 python -m benchmarks.chat_speed [--release CHECKOUT] [short] [long]
 """
@@ -37,8 +37,7 @@ def save_model(folder: Path) -> None:
     tokenizer.eos_token = "<|im_end|>"
     tokenizer.chat_template = (Path(trl.__file__).parent / "chat_templates/qwen3_5_nothink.jinja").read_text("utf-8")
     tokenizer.save_pretrained(folder)
-    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
-    hybrid_speed.build("qwen3_5_text", vocab_size=len(tokenizer), **layers).save_pretrained(folder)
+    hybrid_speed.build("qwen3_5_text", vocab_size=len(tokenizer)).save_pretrained(folder)
 
 
 def chats(case: str) -> list[dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 Each has its published width, one repeat of its pattern of layers, and its vocabulary cut in the same proportion.
 
-python -m benchmarks.hybrid_speed [--steps 1] [--samples 32] [--orders grouped shuffled] [--micro-batches 1 2] [MODEL ...]
+python -m benchmarks.hybrid_speed [--steps 1] [--samples 32] [--orders ORDER ...] [--micro-batches 1 2] [MODEL ...]
 """
 
 import argparse
