@@ -56,6 +56,12 @@ def test_documents_named_for_their_subject_are_no_splits(caplog):
     assert read(train="d") == names and not caplog.text
 
 
+def test_notes_and_copies_in_another_format_are_pointed_out(caplog):
+    make("a.json", "a.jsonl", "notes.txt")
+    assert len(read(train="d")) == 3
+    assert "from notes.txt" in caplog.text and "a.json, a.jsonl are all read" in caplog.text
+
+
 def test_a_folder_without_the_part_asked_for_is_refused():
     make("train.jsonl", "extra.jsonl")
     make("test.jsonl", folder="e")

@@ -110,7 +110,7 @@ def test_a_hub_data_sets_json_goes_through_our_own_parser(tmp_path, monkeypatch,
         ("a.jsonl", '{"a": 1, "A": 2}', "row 1: two fields have the same name"),
         ("a.jsonl", '{"a": {"b": 1, "b": 2}}', "row 1: the key 'b' appears twice"),
         ("a.jsonl", '{"a": 1}, "b": 2}', "row 1: not valid JSON"),
-        ("a.jsonl", LINES.encode("utf-16-le"), "row 1: not UTF-8"),
+        ("a.jsonl", LINES.encode("utf-16-le"), "row 1: a zero byte"),
         ("a.jsonl", '{"a": ' + "[" * 100_000 + "]" * 100_000 + "}", "row 1: not valid JSON"),
         ("a.json", json.dumps(ROWS, indent=1)[:-9], r"row 2 \(line 8\): not valid JSON"),
         ("a.json", json.dumps(ROWS)[:-1], "not valid JSON"),
@@ -205,6 +205,13 @@ def test_a_compressed_file_damaged_anywhere_gets_one_message(tmp_path, ending, m
         for damaged in whole[:place], whole[:place] + b"damage" + whole[place + 6 :]:
             with pytest.raises(SnugpackError, match="cut short or damaged"):
                 read(tmp_path / f"a.jsonl.{ending}", damaged)
+
+
+def test_a_row_of_totals_is_pointed_out(tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\ntotal,sum\nTotal,4\n")
+    findings = Findings("a", ["a"])
+    assert len(list(find_source(str(tmp_path / "a.csv")).rows(WANTED, findings=findings))) == 2
+    assert findings.notices() == ["a: rows that look like a table's totals, and are read as data (1): row 3."]
 
 
 def test_a_missing_file_suggests_its_neighbour(tmp_path):

@@ -3,12 +3,13 @@
 import glob
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from snugpack.data.files.parse import ENDINGS, kind_of
-from snugpack.data.files.splits import choose, is_held_out
+from snugpack.data.files.parse import ENDINGS, kind_of, suffixes
+from snugpack.data.files.splits import choose, is_held_out, some
 from snugpack.errors import SnugpackError
 from snugpack.files import cache_folder
 from snugpack.notices import say_once
@@ -32,7 +33,6 @@ _OF_A_RUN = re.compile(
     r"(.*config|tokenizer|vocab|merges|added_tokens|special_tokens_map|trainer_state|snugpack|(.*_)?results|.*\.index)"
     r"\.(json|txt)"
 )
-_MOST_NAMED = 10
 
 
 def folder_files(folder: str, split: str) -> list[str]:
@@ -44,6 +44,7 @@ def folder_files(folder: str, split: str) -> list[str]:
         raise SnugpackError(f"{folder} holds no data file that ends in one of {ENDINGS}.{saved}")
     files = choose(files, split, folder)
     _tell_unread(folder, files, [*visible, *(f"{output}/" for output in outputs)])
+    _tell_doubtful(folder, files)
     return [os.path.join(folder, file) for file in files]
 
 
@@ -68,7 +69,7 @@ def glob_matches(pattern: str, split: str) -> list[str]:
     )
     held = [path for path in matches if is_held_out("/".join(Path(path).parts[fixed:]))]
     if split == "train" and 0 < len(held) < len(matches):
-        say_once(f"{pattern} also matches {_some(held)}, which will be trained on. Name the folder to leave that out.")
+        say_once(f"{pattern} also matches {some(held)}, which will be trained on. Name the folder to leave that out.")
     return matches
 
 
@@ -119,8 +120,14 @@ def _data_files(folder: str, names: Sequence[str]) -> list[str]:
 
 def _tell_unread(whole: str, read: Sequence[str], present: Sequence[str]) -> None:
     if unread := sorted(set(present) - set(read), key=lambda name: (not kind_of(name), name)):
-        say_once(f"{whole}: reading {_some(read)}, and not {_some(unread)}.")
+        say_once(f"{whole}: reading {some(read)}, and not {some(unread)}.")
 
 
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
+def _tell_doubtful(folder: str, files: Sequence[str]) -> None:
+    notes = [file for file in files if kind_of(file) == "text"]
+    if 0 < len(notes) < len(files):
+        say_once(f"{folder}: plain text is read too, from {some(notes)}. A glob, such as *.jsonl, leaves it out.")
+    stems = [file.lower().rpartition(suffixes(file)[0])[0] for file in files]
+    counts = Counter(stems)
+    if twins := [file for file, stem in zip(files, stems, strict=True) if counts[stem] > 1]:
+        say_once(f"{folder}: {some(twins)} are all read, though they may be the same data in several formats.")

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from typing import IO, Any
 
 from snugpack.data.files.findings import BadFile, Findings
-from snugpack.data.files.row import NOT_TEXT, TOO_LONG, Entry, column_name
+from snugpack.data.files.row import TOO_LONG, ZERO_BYTE, Entry, column_name
 from snugpack.data.files.scanner import Invalid, Scanner, TooLong
 from snugpack.errors import SnugpackError
 
@@ -18,7 +18,7 @@ def read_json(stream: IO[str], name: str, wanted: Collection[str], findings: Fin
     scanner = Scanner(stream)
     first = scanner.peek()
     if "\0" in scanner.text[:4]:
-        raise BadFile(f"{name}, row 1: {NOT_TEXT}")
+        raise BadFile(f"{name}, row 1: {ZERO_BYTE}")
     if first == "[":
         yield from _array(scanner, name)
         if scanner.peek():

@@ -15,7 +15,7 @@ import fsspec
 
 from snugpack.data.files.findings import BadFile, Findings
 from snugpack.data.files.json_rows import read_json
-from snugpack.data.files.row import MOST_CHARACTERS, NOT_TEXT, TOO_LONG, Entry
+from snugpack.data.files.row import MOST_CHARACTERS, TOO_LONG, ZERO_BYTE, Entry
 from snugpack.data.files.tables import read_csv
 from snugpack.errors import SnugpackError
 
@@ -111,7 +111,10 @@ class File:
             while (line := marked.readline(MOST_CHARACTERS)) and line == short.readline(MOST_CHARACTERS):
                 number += line.endswith("\n")
         if codecs.lookup(self.encoding).name == "utf-8":
-            return BadFile(f"{self.name}, row {number}: {NOT_TEXT}")
+            return BadFile(
+                f"{self.name}, row {number}: not UTF-8 text. Save the file as UTF-8 (in Excel, CSV UTF-8), "
+                "or name its encoding, as in data.encoding=cp1252."
+            )
         return BadFile(f"{self.name}, row {number}: not {self.encoding} text. Correct data.encoding.")
 
 
@@ -141,7 +144,7 @@ def _lines(stream: IO[str], name: str) -> Iterator[tuple[int, str]]:
     read = partial(stream.readline, MOST_CHARACTERS + 1)
     for number, line in enumerate(iter(read, ""), 1):
         if "\0" in line:
-            raise BadFile(f"{name}, row {number}: {NOT_TEXT}")
+            raise BadFile(f"{name}, row {number}: {ZERO_BYTE}")
         yield number, line.removeprefix("\ufeff")
         while len(line) > MOST_CHARACTERS and not line.endswith("\n"):
             line = read()

@@ -13,9 +13,7 @@ from snugpack.errors import SnugpackError, nearest
 MOST_CHARACTERS = 1 << 24  # in one row
 MOST_NESTING = 64
 TOO_LONG = f"over {MOST_CHARACTERS:,} characters, the limit for a row."
-NOT_TEXT = (
-    "not UTF-8 text. Save the file as UTF-8 (in Excel, CSV UTF-8), or name its encoding, as in data.encoding=cp1252."
-)
+ZERO_BYTE = "a zero byte, so this is not UTF-8 text. Remove it, or name the encoding, as in data.encoding=utf-16."
 _INDEX = re.compile(r"unnamed: 0(\.\d+)*|__index_level_\d+__")  # what pandas calls its own row numbers
 
 Entry = tuple[int, Any]

@@ -9,6 +9,7 @@ from snugpack.errors import SnugpackError
 
 _CHUNK = 1 << 16  # characters read at once
 _MOST_SKIPPED = 1 << 30  # characters searched for the end of a line
+_LONGEST_WORD = 16  # a fault so near the end of what has been read may be a word that goes on, such as -Infinity
 _GAP = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
 
 
@@ -52,7 +53,7 @@ class Scanner:
             try:
                 value, end = DECODER.raw_decode(self.text, self.place)
             except json.JSONDecodeError as error:
-                if error.pos < len(self.text) and self.text.find("\n", error.pos) >= 0:
+                if error.pos < len(self.text) - _LONGEST_WORD and not error.msg.startswith("Unterminated string"):
                     raise self.invalid(error.msg, error.pos) from None
                 if len(self.text) - self.place > MOST_CHARACTERS:
                     raise TooLong(TOO_LONG) from None
@@ -95,7 +96,7 @@ class Scanner:
         return closed
 
     def _read(self) -> bool:
-        """Up to the end of a line where one is near, so that a fault before a line's end is no effect of the cut."""
+        """Up to the end of a line where one is near, so that what follows a row on its line is in sight."""
         size = min(max(_CHUNK, len(self.text) - self.place), MOST_CHARACTERS // 4)
         if more := self.stream.read(size) + self.stream.readline(size):
             self._dropped = self.column(self.place)

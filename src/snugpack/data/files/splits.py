@@ -10,6 +10,7 @@ _TRAINING = ("train", "training")
 _HELD = ("validation", "valid", "val", "dev", "eval", "evaluation", "test", "testing", "tests", "holdout", "heldout")
 _FILLERS = ("data", "dataset", "set", "split", "part", "of", "shard", "copy", "final", "v", "sft", "prefs")
 _JOINED = re.compile(f"({'|'.join((*_TRAINING, *_HELD))})(?:data|dataset|set|split)")
+_MOST_NAMED = 10
 _PROSE = {".txt", ".text", ".md"}
 
 
@@ -23,13 +24,13 @@ def choose(names: Sequence[str], split: str, whole: str) -> list[str]:
         if len(held) < len(names):
             return [name for name in names if marks[name] not in _HELD]
         if any(map(_is_plain, held)):
-            raise BadFile(f"{whole} has no train split, only {_some(held)}. To train on that, name it itself.")
+            raise BadFile(f"{whole} has no train split, only {some(held)}. To train on that, name it itself.")
     elif held:
         word = min((marks[name] for name in held), key=_HELD.index)
         return [name for name in held if marks[name] == word]
     elif training:
         raise BadFile(
-            f"{whole} has no validation or test split, only {_some(names)}. "
+            f"{whole} has no validation or test split, only {some(names)}. "
             "Name the file to evaluate on, or hold some rows out with data.eval_share."
         )
     return list(names)
@@ -90,5 +91,5 @@ def _rest(words: list[str]) -> list[str]:
     return [word for word in words if word not in (*_TRAINING, *_HELD, *_FILLERS)]
 
 
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:5]) + f" and {len(names) - 5:,} more" * (len(names) > 5)
+def some(names: Sequence[str]) -> str:
+    return ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)

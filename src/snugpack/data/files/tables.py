@@ -11,11 +11,13 @@ from typing import IO, Any
 
 from snugpack.data.files.exported import from_cell
 from snugpack.data.files.findings import BadFile, Findings
-from snugpack.data.files.row import MOST_CHARACTERS, NOT_TEXT, TOO_LONG, Entry, column_name
+from snugpack.data.files.row import MOST_CHARACTERS, TOO_LONG, ZERO_BYTE, Entry, column_name
 from snugpack.errors import SnugpackError
 from snugpack.notices import say_once
 
 TOP = 30  # records among which the header is looked for
+_TOTALS = {"total", "totals", "grand total", "sum"}
+_FIGURES = re.compile(r"[\d\s.,%-]+")
 _HEADING = re.compile(r"[^\W\d][\w .()/-]{0,59}")
 
 
@@ -62,8 +64,10 @@ class Header:
         """Nothing for an empty row, or for the header again."""
         if not any(map(str.strip, cells)):
             return {}
-        first = cells[0][:80].lstrip("\ufeff")
-        if len(self.named) > 1 and [column_name(first)] == self.columns[:1] and self._is_repeated(cells):
+        first = column_name(cells[0].lstrip("\ufeff"))
+        if first in _TOTALS and _FIGURES.fullmatch("".join(cells[1:])):
+            self.findings.remark("rows that look like a table's totals, and are read as data", (self.file, number))
+        if len(self.named) > 1 and first == self.columns[0] and self._is_repeated(cells):
             say_once(f"{self.file}: the header appears again further down, and is skipped there.")
             return {}
         fields, doubt = {}, partial(self.findings.doubt, place=(self.file, number))
@@ -116,7 +120,7 @@ def read_csv(stream: IO[str], name: str, wanted: Collection[str], findings: Find
 def _lines(stream: IO[str], name: str) -> Iterator[str]:
     for number, line in enumerate(iter(partial(stream.readline, MOST_CHARACTERS + 1), ""), 1):
         if len(line) > MOST_CHARACTERS or "\0" in line:
-            raise BadFile(f"{name}, row {number}: {NOT_TEXT if chr(0) in line else TOO_LONG}")
+            raise BadFile(f"{name}, row {number}: {ZERO_BYTE if chr(0) in line else TOO_LONG}")
         yield line.removeprefix("\ufeff") if number == 1 else line
 
 
