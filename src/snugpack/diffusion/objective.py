@@ -36,7 +36,6 @@ class DiffusionObjective:
     """Every image's loss is its own mean squared error, so a large image weighs no more than a small one."""
 
     unit = "pixels"
-    remedies = "Lower data.max_pixels, or set training.gradient_checkpointing=true or training.bf16=true."
 
     def __init__(
         self,
