@@ -1,7 +1,9 @@
 """Files and folders that appear whole or not at all, their versions, and the cache folder."""
 
+import errno
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +14,10 @@ from uuid import uuid4
 from platformdirs import user_cache_path
 
 from snugpack.errors import SnugpackError
+
+_NO_ROOM = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
+# PyTorch gives no cause for a write that came up short.
+_SHORT_WRITE = re.compile(r"PytorchStreamWriter failed writing|unexpected pos \d+ vs|iostream error")
 
 
 def cache_folder() -> Path:
@@ -38,6 +44,30 @@ def read_json(path: Path) -> Any:
 
 
 @contextmanager
+def needing_room(path: Path, remedy: str = "") -> Iterator[None]:
+    """One message for a full disk, which torch, safetensors and tokenizers each report in a type of their own."""
+    try:
+        yield
+    except SnugpackError:
+        raise
+    except Exception as error:
+        codes = (
+            code for code in _NO_ROOM if getattr(error, "errno", None) == code or f"os error {code})" in str(error)
+        )
+        if not (code := next(codes, errno.ENOSPC if _SHORT_WRITE.search(str(error)) else 0)):
+            raise
+        raise SnugpackError(f"{path} cannot be written: {os.strerror(code)}.{remedy}") from None
+
+
+def flush_to_disk(path: Path) -> None:
+    """A file, or all below a folder. Without this, a power cut can leave a renamed file empty."""
+    for file in path.rglob("*") if path.is_dir() else [path]:
+        if file.is_file():
+            with open(file, "r+b") as stream:
+                os.fsync(stream.fileno())
+
+
+@contextmanager
 def replacing(path: Path, *, locked: bool = False, remedy: str = "") -> Iterator[Path]:
     """Where to write a file or make a folder, which takes the place of ``path`` when the block ends well.
 
@@ -47,10 +77,10 @@ def replacing(path: Path, *, locked: bool = False, remedy: str = "") -> Iterator
     try:
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir(parents=True)
-        yield (draft := staging / path.name)
+        with needing_room(path, remedy):
+            yield (draft := staging / path.name)
         if draft.is_file():
-            with open(draft, "r+b") as stream:
-                os.fsync(stream.fileno())
+            flush_to_disk(draft)
         move_entries(staging, path.parent)
     except OSError as error:
         raise SnugpackError(f"{path} cannot be written: {error.strerror or error}.{remedy}") from None

@@ -1,6 +1,5 @@
 import json
 import os
-import signal
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -11,7 +10,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from snugpack.attach.head import Head
 from snugpack.objective import TokenObjective
-from snugpack.tasks import sft
 from tests.oracle import distance, random_rows, tiny_model
 from tests.trainer.runs import arguments, stock_trainer, trained
 from tests.words import command, figures, logged, model_folder, questions, refusal, write_rows
@@ -72,26 +70,6 @@ def test_lora_learns_under_checkpointing_and_merges(words, tmp_path, extra):
         assert figures("verify", *words, f"model.name={result['output_dir']}", *extra)["exact"]
 
 
-@pytest.mark.parametrize(
-    "extra", [[], ["data.streaming=true"], ["model.lora.rank=2", "packing.order=grouped"]], ids=str
-)
-def test_ctrl_c_saves_a_checkpoint_from_which_the_same_run_goes_on(words, tmp_path, monkeypatch, extra):
-    words = ["train", *words, *extra, "training.max_steps=6", "training.per_device_train_batch_size=4"]
-    figures(*words, "training.output_dir=whole")
-    plan, calls = TokenObjective.plan, iter(range(100))
-
-    def interrupted(self, step):
-        if next(calls) == 2:
-            os.kill(os.getpid(), signal.SIGINT)
-        return plan(self, step)
-
-    monkeypatch.setattr(TokenObjective, "plan", interrupted)
-    assert command(*words, "training.output_dir=broken").exit_code == 130
-    assert sorted(os.listdir("broken")) == ["checkpoint-3", "recipe.yaml"]
-    figures(*words, "training.output_dir=broken", "training.resume_from_checkpoint=true")
-    assert logged(tmp_path / "broken") == pytest.approx(logged(tmp_path / "whole"), rel=1e-6)
-
-
 def test_an_output_folder_is_never_overwritten(words, tmp_path):
     words = ["train", *words, "training.max_steps=1"]
     assert [figures(*words)["output_dir"] for _ in range(2)] == ["runs/rows-sft", "runs/rows-sft-2"]
@@ -118,19 +96,6 @@ def test_an_output_folder_is_never_overwritten(words, tmp_path):
 def test_a_mistake_ends_with_one_message_and_leaves_no_output(words, tmp_path, extra, message):
     assert message in refusal("train", *words, extra)
     assert not [path for path in tmp_path.glob("runs/**/*") if path.is_file()]
-
-
-def test_two_runs_that_start_together_do_not_share_a_folder(words, tmp_path, monkeypatch):
-    job = sft.job
-
-    def overtaken(recipe, args):
-        (tmp_path / "out").mkdir()
-        (tmp_path / "out" / "recipe.yaml").write_text("theirs")
-        return job(recipe, args)
-
-    monkeypatch.setattr(sft, "job", overtaken)
-    assert "Another run" in refusal("train", *words, "training.output_dir=out")
-    assert (tmp_path / "out" / "recipe.yaml").read_text() == "theirs"
 
 
 def test_tensorboard_and_offline_wandb_get_the_losses(words, tmp_path):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from snugpack.attach.logits import LinearLoss, LogitTransform, Observer, chunk_rows, chunked_logprobs, pick
+from snugpack.attach.logits import LinearLoss, LogitTransform, Observer, chunk_rows, chunked_logprobs
 from snugpack.attach.model import called_model, check_ids, replaced, stock_model
 from snugpack.devices import to_device
 from snugpack.plan.batches import Predictions
@@ -58,19 +58,16 @@ class Head:
             shares = None if weights is None else to_device(weights.astype(np.float32), device)
             return chosen, to_device(predictions.targets, device), shares
 
-        def show(logits: Callable[[Tensor], Tensor], values: Tensor, targets: Tensor, shares: Tensor | None) -> None:
-            if observe is not None and shares is not None:
-                rows = chunk_rows(self.vocabulary, values.device)
-                with torch.no_grad():
-                    for part, *others in zip(*(x.split(rows) for x in (values, targets, shares)), strict=True):
-                        observe(logits(part).log_softmax(-1), *others)
-
         transform = self.transform
         if transform is None:
             output = model(**inputs)
             logits, targets, shares = select(output["logits"])
-            show(LogitTransform(), logits, targets, shares)
-            return _total(pick(LogitTransform()(logits), targets), shares), output
+            logprobs = LogitTransform()(logits).log_softmax(-1)
+            if observe is not None and shares is not None:
+                rows = chunk_rows(self.vocabulary, logits.device)
+                for chunk in zip(*(x.split(rows) for x in (logprobs.detach(), targets, shares)), strict=True):
+                    observe(*chunk)
+            return _total(logprobs.gather(1, targets[:, None])[:, 0], shares), output
 
         head = stock_model(model).get_output_embeddings()
         forward = head.forward
@@ -90,9 +87,8 @@ class Head:
                 tensors = [x if graph or x is None else x.detach() for x in (hidden, head.weight, head.bias)]
                 result = LinearLoss.apply(*tensors, targets, shares, transform, dtype, observe)
             else:
-                show(logits_of, hidden, targets, shares)
                 rows = chunk_rows(self.vocabulary, hidden.device)
-                result = _total(chunked_logprobs(logits_of, hidden, targets, rows), shares)
+                result = _total(chunked_logprobs(logits_of, hidden, targets, rows, observe, shares), shares)
             return result.view(1, -1, 1).clone()
 
         output = _with_head(model, read, inputs)

@@ -36,14 +36,26 @@ def pick(logits: Tensor, targets: Tensor) -> Tensor:
     return logits.log_softmax(-1).gather(1, targets[:, None])[:, 0]
 
 
-def chunked_logprobs(head: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor, rows: int) -> Tensor:
-    """Any head and any later use: backward computes each chunk's logits again."""
+def chunked_logprobs(
+    head: Callable[[Tensor], Tensor],
+    hidden: Tensor,
+    targets: Tensor,
+    rows: int,
+    observe: Observer | None = None,
+    weights: Tensor | None = None,
+) -> Tensor:
+    """Any head and any later use: backward computes each chunk's logits again, unobserved."""
 
-    def chunk(part: Tensor, wanted: Tensor) -> Tensor:
-        return pick(head(part), wanted)
+    def chunk(part: Tensor, span: slice) -> Tensor:
+        logprobs = head(part).log_softmax(-1)
+        if observe is not None and weights is not None:
+            observe(logprobs.detach(), targets[span], weights[span])
+        return logprobs.gather(1, targets[span, None])[:, 0]
 
-    chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
-    return torch.cat([checkpoint(chunk, *pair, use_reentrant=False) for pair in chunks])
+    parts = enumerate(hidden.split(rows))
+    chunks = [checkpoint(chunk, part, slice(n * rows, (n + 1) * rows), use_reentrant=False) for n, part in parts]
+    observe = None
+    return torch.cat(chunks)
 
 
 class LinearLoss(torch.autograd.Function):

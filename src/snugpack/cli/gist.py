@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from snugpack.cli.common import DASHED_OVERRIDES, AsJson, Overrides, command
+from snugpack.cli.common import DASHED_OVERRIDES, AsJson, Overrides, command, expanded, is_typed
 from snugpack.notices import logger
 from snugpack.report.terminal import printable, summary_table
 
@@ -17,8 +17,12 @@ app = typer.Typer(help="Compress the documentation of tools into gist tokens.", 
 
 @app.command()
 def convert(
-    source: Annotated[Path, typer.Argument(metavar="SGD_DIR", help="The Schema-Guided Dialogue dataset, unpacked.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where train.json, dev.json and test.json go.")],
+    source: Annotated[
+        Path, typer.Argument(metavar="SGD_DIR", help="The Schema-Guided Dialogue dataset, unpacked.", callback=expanded)
+    ],
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", help="Where train.json, dev.json and test.json go.", callback=expanded)
+    ],
     word: Annotated[Literal["shuffle=dialogue", "shuffle=sample"] | None, typer.Argument(hidden=True)] = None,
     dataset_name: Annotated[
         Literal["sgd", "sgd_x"], typer.Option("--dataset_name", help="sgd_x writes the folders v1 to v5.")
@@ -30,6 +34,7 @@ def convert(
     ] = None,
     shuffle: Annotated[Literal["dialogue", "sample"], typer.Option(help="How often ids are drawn.")] = "dialogue",
     seed: Annotated[int, typer.Option(help="Seeds the ids.")] = 0,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that are already there.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Turn SGD or SGD-X into samples in the D3ST format."""
@@ -44,7 +49,7 @@ def convert(
             shuffle="sample" if word == "shuffle=sample" else shuffle,
             seed=seed,
         )
-        counts = sgd.convert(source, out, how)
+        counts = sgd.convert(source, out, how, overwrite=overwrite)
         output.show(counts, printable("\n".join(f"{count:>9,} samples in {path}" for path, count in counts.items())))
 
 
@@ -94,7 +99,7 @@ def _recipe(overrides: list[str]) -> "Recipe":
     from snugpack.recipe import read_recipe
 
     recipe = read_recipe(overrides)
-    if any(word.lstrip("-+").startswith("model.name=") for word in overrides):
+    if is_typed("model.name", overrides):
         return recipe
 
     from snugpack.commands.gist import with_checkpoint

@@ -20,16 +20,14 @@ from snugpack.gist.inference.store import Gists
 from snugpack.gist.training import TokenizedCases, find_limit
 from snugpack.report.progress import progress_bar
 from snugpack.settings.recipe import Recipe
-from snugpack.tasks.folder import RESULTS, output_folder
+from snugpack.tasks.folder import trained_weights
 from snugpack.tasks.gist import defaults
 
 
 def with_checkpoint(recipe: Recipe) -> Recipe:
     """The recipe with what it trained as its model, so that one recipe serves training and all that follows."""
-    folder = output_folder(replace(recipe, task="gist"), fresh=False)
-    if not (folder / RESULTS).is_file():
-        return recipe
-    return replace(recipe, model=replace(recipe.model, name=str(folder)))
+    folder = trained_weights(replace(recipe, task="gist"))
+    return replace(recipe, model=replace(recipe.model, name=str(folder))) if folder else recipe
 
 
 def score(recipe: Recipe) -> dict[str, Any]:

@@ -1,89 +1,124 @@
 """``snugpack train``, for any task."""
 
 import json
-import os
-import shutil
-import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from accelerate.utils import broadcast_object_list, gather_object, patch_environment
-from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainerControl, set_seed
+from accelerate.utils import broadcast_object_list
+from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainerState, TrainingArguments, set_seed
 
-from snugpack import models
 from snugpack.errors import SnugpackError
+from snugpack.files import needing_room, replacing
 from snugpack.notices import logger, notice_scope
 from snugpack.report.progress import TrainingProgress
-from snugpack.settings.recipe import Recipe, Wandb
+from snugpack.report.trackers import WholeRecipe, wandb_environment
+from snugpack.settings.recipe import Recipe
 from snugpack.tasks.arguments import training_arguments
-from snugpack.tasks.folder import RESULTS, claim, is_used, starting_point, whole_files
+from snugpack.tasks.folder import RESULTS, as_fields, clear, write_recipe
+from snugpack.tasks.identity import check_data, check_settings, identity
 from snugpack.tasks.job import Job, find_task
+from snugpack.tasks.review import Review
+from snugpack.tasks.start import Start, starting
 from snugpack.trainer import Trainer
+from snugpack.trainer.checkpoint import GO_ON, STATE, failing_together, staged, write_note
+from snugpack.trainer.divergence import Divergence
+from snugpack.trainer.early_stopping import EarlyStop, early_stopping_defaults
 from snugpack.trainer.engine import is_out_of_memory
+from snugpack.trainer.remedies import remedies_for_weights
+from snugpack.trainer.resuming import NewRate
+from snugpack.trainer.signals import Interrupt, Interrupted
 
 
 def run(recipe: Recipe) -> dict[str, Any]:
     """Train, save, and return the run's summary."""
     try:
-        with notice_scope(), _wandb_environment(recipe.wandb):
+        with notice_scope(), wandb_environment(recipe.wandb):
             return _run(recipe)
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
     raise SnugpackError(
         "Out of memory outside any pass: the weights and optimiser state alone do not fit. "
-        "These help: LoRA (model.lora.rank=16), model.quantize=4bit, or a smaller model."
+        + remedies_for_weights(recipe)
     )
 
 
 def _run(recipe: Recipe) -> dict[str, Any]:
-    task = find_task(recipe)
-    args = training_arguments(recipe, task.defaults(recipe))
-    folder, checkpoint = broadcast_object_list([starting_point(recipe)])[0]
-    args.output_dir, new = str(folder), not is_used(folder)
-    args.resume_from_checkpoint = checkpoint  # the model has to be built as the checkpoint's was
-    set_seed(args.seed)  # for weights that start at random
-    job = task.job(recipe, args)
-    if job.eval is None and args.eval_strategy != "no":
-        raise SnugpackError("training.eval_strategy needs samples to evaluate. Set data.eval or data.eval_share.")
-    args.eval_on_start = job.eval is not None and recipe.training.get("eval_on_start", checkpoint is None)
-    if args.should_save:
-        claim(folder, recipe, new=new)
-    bar, interrupt = TrainingProgress(), _Interrupt()
-    try:
-        trainer = _trainer(recipe, job, args, [*job.callbacks, bar, interrupt])
-        with interrupt.listening():
-            metrics = trainer.train(checkpoint).metrics
-    except (SnugpackError, RuntimeError):
-        if new and args.should_save and not interrupt.stepped:  # a run that never began leaves its folder free
-            shutil.rmtree(folder, ignore_errors=True)
-        raise
-    finally:
-        bar.close()
-    summary = {"output_dir": str(folder), "steps": trainer.state.global_step, "budget": trainer.budget}
-    if interrupt.stopped:
-        logger.info("Saved a checkpoint. To go on, repeat the command with training.resume_from_checkpoint=true.")
-        return {**summary, "interrupted": True}
-    summary |= {"train_loss": metrics["train_loss"], "seconds": metrics["train_runtime"]}
-    if saved := [entry["work_saved"] for entry in trainer.state.log_history if "work_saved" in entry]:
-        summary["work_saved"] = sum(saved) / len(saved)
-    if job.eval is not None:
-        summary |= _evaluation(trainer)
-    if trainer.is_fsdp_enabled:
-        trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
-    with whole_files(folder) as staging:
-        trainer.save_model(str(staging))
-    trainer.save_state()
-    if job.finish is not None:
-        summary |= job.finish(trainer, folder)
-    if args.should_save:
-        (folder / RESULTS).write_text(json.dumps(summary, indent=2, default=str))
+    early = early_stopping_defaults(recipe.training) if recipe.early_stopping.patience else {}
+    args = training_arguments(recipe, find_task(recipe).defaults(recipe) | early)
+    with ExitStack() as stack:
+        with failing_together():
+            own = stack.enter_context(starting(recipe)) if args.process_index == 0 else None
+        start: Start = broadcast_object_list([own])[0]
+        recipe = replace(recipe, training=start.kept | recipe.training)
+        for name in start.kept:
+            setattr(args, name, recipe.training[name])
+        args.output_dir = str(start.folder)
+        args.resume_from_checkpoint = start.checkpoint and str(start.checkpoint)  # the model is built as it was there
+        begun = _Begun(start.folder)
+        try:
+            with needing_room(start.folder, GO_ON):
+                return _train(recipe, args, start, begun)
+        except BaseException:
+            if start.new and args.process_index == 0 and not begun.stepped:  # the corrected command finds it free
+                clear(start.folder)
+            raise
+
+
+def _train(recipe: Recipe, args: TrainingArguments, start: Start, begun: TrainerCallback) -> dict[str, Any]:
+    folder = start.folder
+    trainer, job = _load(recipe, args, start)
+    if start.results is not None:
+        if trainer.set_initial_training_values(args, trainer.get_train_dataloader())[-1] <= start.planned:
+            logger.info(f"The run in {folder} has finished, so nothing changes. To train on, ask for more steps.")
+            return start.results
+        if start.checkpoint is None:
+            raise SnugpackError(
+                f"The run in {folder} has finished, and has no checkpoint to train on from. "
+                f"A new run can begin from its weights with model.name={folder}."
+            )
+    with failing_together():
+        if args.should_save:
+            write_recipe(folder, recipe)
+    bar, interrupt = TrainingProgress(), Interrupt()
+    early = [EarlyStop(recipe.early_stopping)] if recipe.early_stopping.patience else []
+    tracked = WholeRecipe(trainer, as_fields(recipe))
+    for callback in tracked, NewRate(), bar, *early, interrupt, Divergence(trainer), begun:
+        trainer.add_callback(callback)
+    review = Review(recipe, job, trainer)
+    with interrupt.listening():  # a signal after the last step lets the run end
+        try:
+            seconds = trainer.train(args.resume_from_checkpoint).metrics["train_runtime"]
+        except Interrupted as stop:
+            logger.info("Saved a checkpoint. To go on, repeat the command with training.resume_from_checkpoint=true.")
+            return {**_position(trainer), "interrupted": True, "signal": stop.signal.name}
+        finally:
+            bar.close()
+        summary = _position(trainer) | {"train_loss": trainer._mean_loss(), "seconds": seconds}
+        summary |= _finish(trainer, job, folder) | review.after(folder)
+        with failing_together():
+            if args.should_save:
+                with replacing(folder / RESULTS, remedy=GO_ON) as draft:
+                    draft.write_text(json.dumps(summary, indent=2, default=str))
     return summary
 
 
-def _trainer(recipe: Recipe, job: Job, args: Any, callbacks: list[TrainerCallback]) -> Trainer:
+def _load(recipe: Recipe, args: TrainingArguments, start: Start) -> tuple[Trainer, Job]:
+    """Refuses, as early as it can, to go on with anything but what the run began with."""
+    saved = start.checkpoint or start.folder
+    if start.first:
+        check_settings(start.first, recipe, args, saved)
+    set_seed(args.seed)  # for weights that start at random
+    job = find_task(recipe).job(recipe, args)
+    own = identity(recipe, args, job)
+    if start.first:
+        check_data(start.first, own, saved)
+    if job.eval is None and args.eval_strategy != "no":
+        key = "early_stopping.patience" if recipe.early_stopping.patience else "training.eval_strategy"
+        raise SnugpackError(f"{key} needs samples to evaluate. Set data.eval or data.eval_share.")
+    args.eval_on_start = job.eval is not None and not start.checkpoint and recipe.training.get("eval_on_start", True)
     try:
         trainer = job.trainer(
             model=job.model,
@@ -91,7 +126,7 @@ def _trainer(recipe: Recipe, job: Job, args: Any, callbacks: list[TrainerCallbac
             train_dataset=job.train,
             eval_dataset=job.eval,
             processing_class=job.tokenizer,
-            callbacks=callbacks,
+            callbacks=list(job.callbacks),
             packing=recipe.packing,
             _objective=job.objective,
         )
@@ -99,10 +134,31 @@ def _trainer(recipe: Recipe, job: Job, args: Any, callbacks: list[TrainerCallbac
         if isinstance(error, RuntimeError) and "install" not in str(error):
             raise
         raise SnugpackError(" ".join(str(error).split())) from None
-    models.convert_on_load(trainer)
+    trainer._identity = own
     trainer.remove_callback(PrinterCallback)
     trainer.remove_callback(ProgressCallback)
-    return trainer
+    return trainer, job
+
+
+def _position(trainer: Trainer) -> dict[str, Any]:
+    return {"output_dir": trainer.args.output_dir, "steps": trainer.state.global_step, "budget": trainer.budget}
+
+
+def _finish(trainer: Trainer, job: Job, folder: Path) -> dict[str, Any]:
+    """Evaluate and save the model, and return what that adds to the summary."""
+    summary = {"form": job.facts["form"]} if job.facts.get("form") else {}
+    if saved := [entry["work_saved"] for entry in trainer.state.log_history if "work_saved" in entry]:
+        summary["work_saved"] = sum(saved) / len(saved)
+    if job.eval is not None:
+        summary |= _evaluation(trainer)
+    if trainer.is_fsdp_enabled:
+        trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
+    with staged(folder, collective=trainer._is_sharded()) as staging:
+        trainer.save_model(str(staging))
+        if trainer.args.should_save:
+            trainer.state.save_to_json(str(staging / STATE))
+            write_note(staging, run=trainer._identity)
+    return summary | (job.finish(trainer, folder) if job.finish else {})
 
 
 def _evaluation(trainer: Trainer) -> dict[str, Any]:
@@ -113,38 +169,13 @@ def _evaluation(trainer: Trainer) -> dict[str, Any]:
     return {"eval_loss_before": entries[0]["eval_loss"], **after} if 0 in entries else after
 
 
-@contextmanager
-def _wandb_environment(wandb: Wandb) -> Iterator[None]:
-    """These take effect only with ``training.report_to=wandb``."""
-    names = {"ENTITY": wandb.entity, "PROJECT": wandb.project, "TAGS": wandb.tag, "RUN_GROUP": wandb.group}
-    with patch_environment(**{f"WANDB_{name}": value for name, value in names.items() if value}):
-        yield
+class _Begun(TrainerCallback):
+    """From its first step on, the folder is this run's, and an earlier result there is out of date."""
 
+    def __init__(self, folder: Path) -> None:
+        self._folder, self.stepped = folder, False
 
-class _Interrupt(TrainerCallback):
-    """Ctrl-C finishes the step and saves a checkpoint. A second one stops at once."""
-
-    def __init__(self) -> None:
-        self._asked = self.stepped = self.stopped = False
-
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
-        before = signal.signal(signal.SIGINT, self._ask)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, before)
-
-    def _ask(self, *_: Any) -> None:
-        if self._asked and "RANK" not in os.environ:  # a launcher passes on the signal that the terminal already sent
-            raise KeyboardInterrupt
-        self._asked = True
-        os.write(2, b"\nFinishing this step and saving a checkpoint. Ctrl-C again stops at once.\n")
-
-    def on_step_end(self, args: Any, state: Any, control: TrainerControl, **_: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: Any, **_: Any) -> None:
+        if not self.stepped and args.should_save:
+            (self._folder / RESULTS).unlink(missing_ok=True)
         self.stepped = True
-        if any(gather_object([self._asked])) and state.global_step < state.max_steps:
-            self.stopped = control.should_save = control.should_training_stop = True

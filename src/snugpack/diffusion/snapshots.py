@@ -11,6 +11,7 @@ from snugpack.diffusion.denoiser import Denoiser
 from snugpack.diffusion.examples import Examples
 from snugpack.diffusion.export import save_additions
 from snugpack.diffusion.pictures import Painter
+from snugpack.files import replacing
 from snugpack.notices import say_once
 from snugpack.trainer import Trainer
 
@@ -63,6 +64,5 @@ class Snapshots(TrainerCallback):
     def _save(self, args: TrainingArguments) -> None:
         while self._unsaved:
             step, sheet = self._unsaved.popitem()
-            folder = Path(args.output_dir, "pictures")
-            folder.mkdir(parents=True, exist_ok=True)
-            sheet.save(folder / f"step-{step:06}.png")
+            with replacing(Path(args.output_dir, "pictures", f"step-{step:06}.png")) as draft:
+                sheet.save(draft)

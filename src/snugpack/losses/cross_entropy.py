@@ -1,13 +1,13 @@
 """Cross-entropy on the supervised tokens of a causal language model."""
 
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from snugpack.attach.model import stock_model
 from snugpack.losses.base import Loss, Outcome
+from snugpack.losses.metrics import TokenMetrics
 from snugpack.notices import say_once
 from snugpack.plan.planner import Pass, Step
 from snugpack.plan.sample import IGNORE
@@ -20,7 +20,7 @@ class CrossEntropy(Loss):
     Args:
         counts_first_labels: Divide by every label, as the stock trainer does for models such as GPT-2 that it does
             not know to shift them, although nothing predicts a row's first.
-        like_trl: Also report ``entropy`` and ``mean_token_accuracy``, and evaluate by each batch's own plain mean.
+        like_trl: Also report ``entropy``, and evaluate by each batch's own plain mean.
     """
 
     is_stock = True
@@ -60,13 +60,6 @@ class CrossEntropy(Loss):
         return self.head.balancing > 0
 
     def compute(self, model: nn.Module, inputs: dict[str, Any], one_pass: Pass) -> Outcome:
-        metrics: defaultdict[str, Any] = defaultdict(float)
-
-        def observe(logprobs: Tensor, targets: Tensor, weights: Tensor) -> None:
-            weights = weights * self._metric_scale
-            metrics["entropy"] -= (logprobs.exp().mul_(logprobs).nansum(-1) * weights).sum()
-            metrics["mean_token_accuracy"] += ((logprobs.argmax(-1) == targets) * weights).sum()
-
-        observer = observe if self.like_trl and one_pass.samples else None
-        loss = self.head.loss(model, inputs, one_pass.batch.predictions, one_pass.prediction_weights, observer)
-        return Outcome(loss, dict(metrics))
+        seen = TokenMetrics(scale=self._metric_scale, like_trl=self.like_trl)
+        loss = self.head.loss(model, inputs, one_pass.batch.predictions, one_pass.prediction_weights, seen.observe)
+        return Outcome(loss, seen.sums)

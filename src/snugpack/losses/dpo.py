@@ -65,10 +65,16 @@ class Dpo(Loss):
             return Outcome(scores.sum() * 0)
         if role == "rejected":
             return Outcome((pair.coefficient * (scores - scores.detach())).sum())
-        gaps = scores - pair.rejected if role == "chosen" else scores[0::2] - scores[1::2]
+        chosen, rejected = (scores, pair.rejected) if role == "chosen" else (scores[0::2], scores[1::2])
+        gaps = chosen - rejected
         references = np.array([sample.extras["reference"] for sample in one_pass.samples[0::2]], dtype=np.float32)
         margins = self.beta * (gaps - to_device(references, gaps.device))
         weight, settled = float(one_pass.weights[0]), margins.detach()
         pair.coefficient = weight * self.beta * torch.sigmoid(-settled)
-        metrics = {"reward_margin": weight * settled.sum(), "reward_accuracy": weight * (settled > 0).sum()}
+        metrics = {
+            "reward_margin": weight * settled.sum(),
+            "reward_accuracy": weight * (settled > 0).sum(),
+            "logps_chosen": weight * chosen.sum(),
+            "logps_rejected": weight * torch.as_tensor(rejected).sum(),
+        }
         return Outcome(-weight * nn.functional.logsigmoid(margins).sum(), metrics)

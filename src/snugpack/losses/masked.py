@@ -9,6 +9,7 @@ from torch import nn
 
 from snugpack.errors import SnugpackError
 from snugpack.losses.base import Loss, Outcome
+from snugpack.losses.metrics import TokenMetrics
 from snugpack.plan.masking import Masking
 from snugpack.plan.planner import Pass
 from snugpack.plan.sample import IGNORE, Sample
@@ -27,7 +28,9 @@ class MaskedLm(Loss):
         return [self._masked(sample, epoch if training else 0) for sample in rows]
 
     def compute(self, model: nn.Module, inputs: dict[str, Any], one_pass: Pass) -> Outcome:
-        return Outcome(self.head.loss(model, inputs, one_pass.batch.predictions, one_pass.prediction_weights))
+        seen = TokenMetrics()
+        loss = self.head.loss(model, inputs, one_pass.batch.predictions, one_pass.prediction_weights, seen.observe)
+        return Outcome(loss, seen.sums)
 
     def _masked(self, sample: Sample, epoch: int) -> Sample:
         (path,) = sample.paths

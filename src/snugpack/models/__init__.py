@@ -6,14 +6,12 @@ from snugpack.models.lora import add_lora
 from snugpack.models.merging import save_merged
 from snugpack.models.precision import best_precision, compute_dtype
 from snugpack.models.processor import picture_processor
-from snugpack.models.resuming import convert_on_load
 from snugpack.models.training import load_for_training, load_trainable
 
 __all__ = [
     "add_lora",
     "best_precision",
     "compute_dtype",
-    "convert_on_load",
     "has_tokenizer",
     "length_limit",
     "load_base",

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainingArguments
+from transformers import PreTrainedModel, TrainingArguments
 
 from snugpack.errors import SnugpackError
 from snugpack.files import read_json
@@ -35,30 +35,13 @@ def began_with_towers(model: Any, args: TrainingArguments) -> bool:
     return sum(len(group["params"]) for group in groups) == len(list(model.parameters()))
 
 
-def convert_on_load(trainer: Trainer) -> None:
-    """Make the trainer read its checkpoints as ``from_pretrained`` does.
+def load_converted(model: Any, folder: Path) -> bool:
+    """Load a checkpoint as ``from_pretrained`` does. False if there is nothing to convert.
 
     Weights are saved under the names that their publisher used, which for LLaVA or fused experts are not the model's.
     The stock trainer loads by the model's names, and goes on with the weights that it had wherever they differ.
     """
-    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:  # these keep checkpoints of their own
-        return
-    resume, load_best = trainer._load_from_checkpoint, trainer._load_best_model
-
-    def resume_converted(folder: str, model: Any = None) -> None:
-        if not _load_converted(trainer.model, Path(folder)):
-            resume(folder, model)
-
-    def load_best_converted() -> None:
-        if not _load_converted(trainer.model, Path(str(trainer.state.best_model_checkpoint))):
-            load_best()
-
-    vars(trainer).update(_load_from_checkpoint=resume_converted, _load_best_model=load_best_converted)
-
-
-def _load_converted(model: Any, folder: Path) -> bool:
-    """False if there is nothing to convert."""
-    if not hasattr(model, "config") or weight_files(folder).keys() <= model.state_dict().keys():
+    if not isinstance(model, PreTrainedModel) or weight_files(folder).keys() <= model.state_dict().keys():
         return False
     saved, report = type(model).from_pretrained(folder, dtype=model.dtype, output_loading_info=True)
     if odd := sorted({*report["missing_keys"], *saved.state_dict().keys() ^ model.state_dict().keys()}):

@@ -1,33 +1,67 @@
-"""The output folder: never overwritten, and never left holding half a model."""
+"""The output folder: never overwritten, written by one run at a time, and never left holding half a model."""
 
 import dataclasses
+import itertools
 import json
+import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
-from accelerate import PartialState
-from transformers.trainer_utils import get_last_checkpoint
+from filelock import FileLock, Timeout
 
 from snugpack.errors import SnugpackError
-from snugpack.files import move_entries
+from snugpack.files import replacing
 from snugpack.notices import say_once
 from snugpack.settings.recipe import Recipe
-from snugpack.trainer.checkpoint import STAGING
+from snugpack.trainer.checkpoint import checkpoints, first_whole, staged
 
-RECIPE, RESULTS = "recipe.yaml", "results.json"  # the first thing that a run writes, and the last
+RECIPE, RESULTS = "recipe.yaml", "results.json"  # written when training begins, and last of all
+LOCK = ".snugpack.lock"
+_WHILE_LOADING = re.compile(rf"{LOCK}|base|\.(base|{RECIPE})\.\w+")
 
 
-def output_folder(recipe: Recipe, *, fresh: bool) -> Path:
-    """The folder that the recipe names; or else the next free default one, or without ``fresh`` the latest."""
+class InUseError(SnugpackError):
+    """A live run holds the folder."""
+
+
+def named_folder(recipe: Recipe) -> Path | None:
     if given := recipe.training.get("output_dir"):
         return Path(given).expanduser()
     if recipe.wandb.group or recipe.wandb.run:
         return Path("exp", recipe.wandb.group or "default", recipe.wandb.run or "default")
-    return numbered(Path("runs", "-".join(filter(None, (recipe.data.stem, recipe.task)))), fresh=fresh)
+    return None
+
+
+def default_folder(recipe: Recipe) -> Path:
+    return Path("runs", "-".join(filter(None, (recipe.data.stem, recipe.task))))
+
+
+def output_folder(recipe: Recipe, *, fresh: bool) -> Path:
+    """The folder that the recipe names; or else the next free default one, or without ``fresh`` the latest."""
+    return named_folder(recipe) or numbered(default_folder(recipe), fresh=fresh)
+
+
+def numbered(base: Path, *, fresh: bool = True) -> Path:
+    """The first unused of ``base``, ``base-2``, ...; or without ``fresh``, the one before it."""
+    used = [base, *itertools.takewhile(is_used, in_turn(base))]
+    return next(itertools.filterfalse(is_used, in_turn(base))) if fresh else used[-1]
+
+
+def in_turn(base: Path) -> Iterator[Path]:
+    yield base
+    yield from (base.with_name(f"{base.name}-{number}") for number in itertools.count(2))
+
+
+def is_used(folder: Path) -> bool:
+    """A run that was killed while it loaded has left its lock, and perhaps its base model. Those do not count."""
+    if not folder.is_dir():
+        return folder.exists()
+    names = [entry.name for entry in folder.iterdir()]
+    return any(LOCK not in names or not _WHILE_LOADING.fullmatch(name) for name in names)
 
 
 def trained_weights(recipe: Recipe) -> Path | None:
@@ -35,81 +69,73 @@ def trained_weights(recipe: Recipe) -> Path | None:
     folder = output_folder(recipe, fresh=False)
     if (folder / RESULTS).exists():
         return folder
-    if not (folder / RECIPE).exists():
+    if stored_recipe(folder) is None:
         return None
-    if last := get_last_checkpoint(str(folder)):
+    if last := first_whole(checkpoints(folder), weights_only=True):
         say_once(f"The run in {folder} has not finished, so this uses {last}.")
-        return Path(last)
+        return last
     raise SnugpackError(f"The run in {folder} has not finished, and has no checkpoint. Train it, or set model.name.")
 
 
-def numbered(base: Path, *, fresh: bool = True) -> Path:
-    """The first unused of ``base``, ``base-2``, ...; or without ``fresh``, the one before it."""
-    latest = folder = base
-    number = 1
-    while is_used(folder):
-        number += 1
-        latest, folder = folder, base.with_name(f"{base.name}-{number}")
-    return folder if fresh else latest
-
-
-def is_used(folder: Path) -> bool:
-    return folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
-
-
-def starting_point(recipe: Recipe) -> tuple[Path, str | None]:
-    """The output folder, and the checkpoint to resume from."""
-    resume = str(recipe.training.get("resume_from_checkpoint") or "false")
-    if resume.lower() == "false":
-        folder = output_folder(recipe, fresh=True)
-        if is_used(folder):
-            raise SnugpackError(
-                f"{folder} already exists and is not empty. Choose another training.output_dir, "
-                "or go on with that run by adding training.resume_from_checkpoint=true."
-            )
-        return folder, None
-    folder = output_folder(recipe, fresh=False)
-    if resume.lower() != "true":
-        checkpoint = Path(resume).expanduser()
-        if not (checkpoint / "trainer_state.json").is_file():
-            raise SnugpackError(f"training.resume_from_checkpoint={resume} is not a checkpoint folder.")
-        if "output_dir" not in recipe.training:
-            folder = checkpoint.parent
-        if is_used(folder) and not folder.samefile(checkpoint.parent):
-            raise SnugpackError(f"{folder} is not empty, and holds another run. Choose another training.output_dir.")
-        return folder, str(checkpoint)
-    if folder.is_dir() and (last := get_last_checkpoint(str(folder))):
-        return folder, last
-    if is_used(folder) and ((folder / RESULTS).exists() or not (folder / RECIPE).exists()):
-        raise SnugpackError(f"{folder} is not empty, and has no checkpoint. Choose another training.output_dir.")
-    say_once(f"{folder} has no checkpoint yet, so the run starts from the beginning.")
-    return folder, None
-
-
-def claim(folder: Path, recipe: Recipe, *, new: bool) -> None:
-    """Write the recipe into the folder. ``new`` says that the folder was free when the run began to load."""
-    if new and (folder / RECIPE).exists():
-        raise SnugpackError(f"Another run has just begun in {folder}. Choose another training.output_dir.")
-
-    def without_unset(section: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in section.items() if value is not None and value != {}}
-
-    fields = json.loads(json.dumps(dataclasses.asdict(recipe), default=str), object_hook=without_unset)
-    fields.setdefault("training", {})["output_dir"] = str(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / RECIPE).write_text(yaml.safe_dump(fields, sort_keys=False, allow_unicode=True), encoding="utf-8")
-
-
 @contextmanager
-def whole_files(folder: Path) -> Iterator[Path]:
+def holding(folder: Path) -> Iterator[None]:
+    """The system frees the lock however the process ends. A folder that was made for nothing goes again."""
+    made, lock = not folder.exists(), FileLock(folder / LOCK, timeout=0)
+    with ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(lock)
+        except Timeout:
+            raise InUseError(
+                f"Another run is writing {folder}. Wait for it or stop it, or choose another training.output_dir."
+            ) from None
+        except OSError as error:
+            raise SnugpackError(f"{folder} cannot be written: {error.strerror}.") from None
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows removes the file only once it is closed, which filelock sees to
+                (folder / LOCK).unlink()
+            stack.close()
+            if made:
+                with suppress(OSError):
+                    folder.rmdir()
+
+
+def clear(folder: Path) -> None:
+    """Remove what a run that never began has written."""
+    for entry in folder.iterdir():
+        if entry.is_dir():
+            shutil.rmtree(entry, ignore_errors=True)
+        elif entry.name != LOCK:
+            entry.unlink()
+
+
+def as_fields(recipe: Recipe) -> dict[str, Any]:
+    """The recipe as plain values, without the keys that are unset or secret."""
+
+    def shown(section: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in section.items() if value not in (None, {}) and name != "hub_token"}
+
+    return json.loads(json.dumps(dataclasses.asdict(recipe), default=str), object_hook=shown)
+
+
+def write_recipe(folder: Path, recipe: Recipe) -> None:
+    fields = as_fields(recipe)
+    fields.setdefault("training", {})["output_dir"] = str(folder)
+    with replacing(folder / RECIPE) as draft:
+        draft.write_text(yaml.safe_dump(fields, sort_keys=False, allow_unicode=True), encoding="utf-8")
+
+
+def stored_recipe(folder: Path) -> dict[str, Any] | None:
+    """``None`` unless a run wrote one. A user's own file of that name does not spell out every section."""
+    try:
+        fields = yaml.safe_load((folder / RECIPE).read_bytes())
+    except (OSError, yaml.YAMLError):
+        return None
+    return fields if isinstance(fields, dict) and fields.keys() >= {"task", "model", "dpo", "mlm", "pack"} else None
+
+
+def whole_files(folder: Path) -> AbstractContextManager[Path]:
     """Yields a folder to write in; each file then moves into ``folder`` whole. All processes call this together."""
-    state, staging = PartialState(), folder / STAGING
-    if state.is_main_process:
-        shutil.rmtree(staging, ignore_errors=True)
-        staging.mkdir(parents=True)
-    state.wait_for_everyone()
-    yield staging
-    state.wait_for_everyone()
-    if state.is_main_process:
-        move_entries(staging, folder)
-    state.wait_for_everyone()
+    return staged(folder)

@@ -1,5 +1,7 @@
 """``task=gist``: learn to write calls from compressed documentation."""
 
+import hashlib
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,7 +23,6 @@ from snugpack.settings.gist import Gist
 from snugpack.settings.model import Model
 from snugpack.settings.recipe import Recipe
 from snugpack.tasks.datasets import Datasets
-from snugpack.tasks.folder import starting_point
 from snugpack.tasks.job import Job, Preview
 from snugpack.tasks.preview import token_preview
 from snugpack.tasks.token_job import token_job
@@ -40,7 +41,7 @@ def preview(recipe: Recipe, args: TrainingArguments) -> Preview:
 def job(recipe: Recipe, args: TrainingArguments) -> Job:
     sets, loss, new = _load(recipe, args)
     scheme = loss.formatter.scheme
-    if recipe.training.get("resume_from_checkpoint") and (checkpoint := starting_point(recipe)[1]):
+    if checkpoint := args.resume_from_checkpoint:
         trained = read_scheme(load_tokenizer(Model(name=checkpoint)), checkpoint)
         if trained is None:
             raise SnugpackError(f"{checkpoint} was not trained with gists, so task=gist cannot resume it.")
@@ -71,9 +72,20 @@ def _load(recipe: Recipe, args: TrainingArguments) -> tuple[Datasets, GistLoss, 
     formatter = Formatter(tokenizer, add_scheme(tokenizer, gist, _common_cue(cases)))
     chance, too_long = recipe.gist.reconstruct, recipe.data.too_long
     train = TokenizedCases(cases, formatter, limit, too_long, rewrite=chance > 0)
-    facts = {"format": f"gist, mode {formatter.scheme.mode}", "too_long": {"samples_touched": train.over}}
+    facts = {
+        "format": f"gist, mode {formatter.scheme.mode}",
+        "too_long": {"samples_touched": train.over},
+        "content": _content(cases),
+    }
     sets = Datasets(tokenizer, train, TokenizedCases(held, formatter, limit, too_long) if held else None, facts)
     return sets, GistLoss(formatter, reconstruct=chance, seed=args.seed), before is None
+
+
+def _content(cases: Sequence[Case]) -> str:
+    digest = hashlib.sha256()
+    for case in cases:
+        digest.update(json.dumps([case.documentation.as_line(), case.dialogue, case.answer]).encode())
+    return digest.hexdigest()
 
 
 def _common_cue(cases: Sequence[Case]) -> str | None:

@@ -12,6 +12,7 @@ from snugpack.errors import SnugpackError
 from snugpack.objective import BudgetBounds
 from snugpack.step import run_passes
 from snugpack.trainer.engine import Engine, is_out_of_memory
+from snugpack.trainer.remedies import remedies
 
 _HEADROOM = 0.9  # of the free memory; the rest is for fragmentation and for other programs
 _TEMPORARIES = 1.5  # peak memory of a pass, for each byte that its forward keeps
@@ -29,7 +30,7 @@ def choose_budget(engine: Engine, bounds: BudgetBounds, optimiser: Any) -> int:
     if not budget:
         raise SnugpackError(
             f"{bounds.where}: {bounds.largest:,} {engine.objective.unit} do not fit in memory, even alone in a pass. "
-            + engine.objective.remedies
+            + remedies(engine.model, engine.objective.unit, engine.accelerator.mixed_precision, bounds.largest)
         )
     return budget
 

@@ -1,62 +1,145 @@
-"""Checkpoints that appear whole or not at all, and that remember the budget."""
+"""Checkpoints that appear whole or not at all, and how to tell one that has been damaged since."""
 
 import json
+import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
-import transformers
-from transformers.trainer_utils import rotate_checkpoints
+from accelerate import PartialState
+from accelerate.utils import gather_object
+from safetensors import SafetensorError, safe_open
 
-from snugpack.files import check_version, move_entries, read_json
+from snugpack.errors import SnugpackError
+from snugpack.files import check_version, flush_to_disk, move_entries, needing_room, read_json
+from snugpack.notices import say_once
 
-STAGING = ".saving"
-_NOTE = "snugpack.json"
+STAGING, NOTE, STATE = ".saving", "snugpack.json", "trainer_state.json"
+GO_ON = " Free some space, then repeat the command with training.resume_from_checkpoint=true."
 _FORMAT = 1
+_TENSORS = (".safetensors", ".pt", ".pth", ".bin", ".distcp")
+_WEIGHTS = {"weights": ("*model*.safetensors", "*/*model*.safetensors", "*_model*", "global_step*"), STATE: (STATE,)}
+_PROGRESS = {
+    "optimiser state": ("*optimizer*", "global_step*"),
+    "scheduler state": ("scheduler.pt", "global_step*"),
+    "random state": ("rng_state*",),
+}
+"""What a checkpoint needs, with the names under which one process, FSDP or DeepSpeed saves it."""
 
 
 @contextmanager
-def staged(trainer: transformers.Trainer, run: Path, budget: int | None) -> Iterator[Path]:
-    """Yields a folder for the stock trainer to save its checkpoint under, and then renames that into ``run``."""
-    args, state, accelerator = trainer.args, trainer.state, trainer.accelerator
-    staging, name = run / STAGING, f"checkpoint-{state.global_step}"
-    if accelerator.is_local_main_process:
-        shutil.rmtree(staging, ignore_errors=True)
-    accelerator.wait_for_everyone()
-    push, args.push_to_hub = args.push_to_hub, False  # an upload goes on in the background, so it waits for the rename
+def failing_together() -> Iterator[None]:
+    """All processes enter this. If one raises a ``SnugpackError`` in it, all do, and none is left waiting."""
+    faults = []
     try:
-        yield staging
-    finally:
-        args.push_to_hub = push
-    if state.best_global_step:
-        best = run / f"checkpoint-{state.best_global_step}"
-        if best.name == name or best.is_dir():
-            state.best_model_checkpoint = str(best)
-    if args.should_save:
-        state.save_to_json(str(staging / name / "trainer_state.json"))
-        (staging / name / _NOTE).write_text(json.dumps({"format": _FORMAT, "budget": budget}))
-    # The first turn does it all on a shared disk; the second serves machines that have their own.
-    for turn in accelerator.is_main_process, accelerator.is_local_main_process:
-        accelerator.wait_for_everyone()
-        if turn and (staging / name).is_dir():
-            move_entries(staging, run)
-    accelerator.wait_for_everyone()
-    if push:
-        trainer._push_from_checkpoint(str(run / name))
-    if args.should_save:
-        rotate_checkpoints(
-            output_dir=str(run),
-            save_total_limit=args.save_total_limit,
-            best_model_checkpoint=state.best_model_checkpoint,
-        )
+        yield
+    except SnugpackError as error:
+        faults = [str(error)]
+    if faults := gather_object(faults):
+        raise SnugpackError(faults[0])
 
 
-def stored_budget(checkpoint: str | Path) -> int | None:
-    """``None`` for a checkpoint of the stock trainer."""
-    path = Path(checkpoint) / _NOTE
-    if not path.exists():
-        return None
-    note = read_json(path)
-    check_version(note["format"], _FORMAT, checkpoint)
-    return note["budget"]
+@contextmanager
+def staged(
+    folder: Path, name: str = "", *, collective: bool = False, seal: Callable[[Path], None] | None = None
+) -> Iterator[Path]:
+    """Yields a folder to write in, whose entries then move into ``folder`` whole. All processes call this together.
+
+    ``name`` is the entry to name in a message. A ``collective`` block makes processes meet, so each fails alone.
+    ``seal`` may add to what is there once all have written.
+    """
+    state, staging = PartialState(), folder / STAGING
+    try:
+        with failing_together(), needing_room(folder / name, GO_ON):
+            if state.is_local_main_process:
+                shutil.rmtree(staging, ignore_errors=True)
+        with nullcontext() if collective else failing_together(), needing_room(folder / name, GO_ON):
+            staging.mkdir(parents=True, exist_ok=True)
+            yield staging
+        state.wait_for_everyone()
+        # The first turn does it all on a shared disk; the second serves machines that have their own.
+        for turn in state.is_main_process, state.is_local_main_process:
+            with failing_together(), needing_room(folder / name, GO_ON):
+                if turn and staging.is_dir():
+                    if seal is not None:
+                        seal(staging)
+                    flush_to_disk(staging)
+                    move_entries(staging, folder)
+    except SnugpackError:
+        shutil.rmtree(staging, ignore_errors=True)
+        raise
+
+
+def write_note(folder: Path, **entries: Any) -> None:
+    (folder / NOTE).write_text(json.dumps({"format": _FORMAT, **entries}))
+
+
+def read_note(folder: Path) -> dict[str, Any]:
+    """Empty for a checkpoint of the stock trainer. Any entry may be absent from an older one's."""
+    if not (folder / NOTE).exists():
+        return {}
+    note = read_json(folder / NOTE)
+    check_version(note["format"], _FORMAT, folder)
+    return note
+
+
+def tensor_sizes(checkpoint: Path) -> dict[str, int]:
+    """Of the files that resuming reads."""
+    files = (file for file in checkpoint.rglob("*") if file.suffix in _TENSORS and file.name != "training_args.bin")
+    return {file.relative_to(checkpoint).as_posix(): file.stat().st_size for file in files}
+
+
+def checkpoints(folder: Path) -> list[Path]:
+    """The latest first."""
+    found = (path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name))
+    return sorted(filter(Path.is_dir, found), key=step_of, reverse=True)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.partition("-")[2])
+
+
+def up_to(checkpoint: Path) -> list[Path]:
+    """The checkpoint, and then those of its run that came before it."""
+    every = checkpoints(checkpoint.parent)
+    return every[every.index(checkpoint) :] if checkpoint in every else [checkpoint]
+
+
+def first_whole(candidates: list[Path], *, weights_only: bool = False) -> Path | None:
+    """Says what is wrong with each one that it passes over."""
+    for passed, checkpoint in enumerate(candidates):
+        if not (fault := _damage(checkpoint, weights_only)):
+            if passed:
+                say_once(f"Going on from {checkpoint}, the last one that is whole.")
+            return checkpoint
+        say_once(f"{checkpoint} cannot be used: {fault}.")
+    return None
+
+
+def _damage(checkpoint: Path, weights_only: bool) -> str | None:
+    for what, patterns in (_WEIGHTS if weights_only else _WEIGHTS | _PROGRESS).items():
+        if not any(any(checkpoint.glob(pattern)) for pattern in patterns):
+            return f"it has no {what}"
+    sizes = tensor_sizes(checkpoint)
+    for name in [*sizes, *(file.name for file in checkpoint.glob("*.json"))]:
+        if not _opens(checkpoint / name):
+            return f"{name} is cut short or damaged"
+    for name, size in ({} if weights_only else read_note(checkpoint).get("sizes", {})).items():
+        if sizes.get(name) != size:
+            return f"{name} is {'cut short or damaged' if name in sizes else 'missing'}"
+    return None
+
+
+def _opens(file: Path) -> bool:
+    """Each of these formats says where it ends, so this reads little of a large file."""
+    try:
+        if file.suffix == ".json":
+            read_json(file)
+        elif file.suffix == ".safetensors":
+            safe_open(file, "pt")
+    except (SnugpackError, SafetensorError):
+        return False
+    return file.suffix not in (".pt", ".pth") or zipfile.is_zipfile(file)

@@ -18,6 +18,7 @@ from snugpack.notices import logger
 from snugpack.objective import Objective
 from snugpack.plan.planner import Step, StepPlan
 from snugpack.step import run_passes
+from snugpack.trainer.remedies import remedies
 
 _BUCKET = 1 << 24  # gradient elements in one all-reduce
 
@@ -59,7 +60,8 @@ class Engine:
                 self.model.zero_grad()
             self.release()
             if step.budget == 1:
-                raise SnugpackError(f"Out of memory even with one sample in a pass. {self.objective.remedies}")
+                helps = remedies(self.model, self.objective.unit, self.accelerator.mixed_precision, _largest(step))
+                raise SnugpackError(f"Out of memory even with one sample in a pass. {helps}")
             step = replace(step, budget=step.budget // 2)
             logger.warning(f"Out of memory. Doing the step again with packing.budget={step.budget}.")
 
@@ -127,6 +129,11 @@ class Engine:
             size += parameter.numel()
         if bucket:
             _sum_over_processes(bucket)
+
+
+def _largest(step: Step) -> int:
+    """In tokens; 0 for images."""
+    return max((len(path) for sample in step.samples for path in getattr(sample, "paths", ())), default=0)
 
 
 def _sum_over_processes(tensors: list[Tensor]) -> None:

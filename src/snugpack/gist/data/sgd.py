@@ -48,7 +48,7 @@ class _Service:
     seen: bool | None
 
 
-def convert(source: Path, out: Path, how: Conversion) -> dict[str, int]:
+def convert(source: Path, out: Path, how: Conversion, *, overwrite: bool = False) -> dict[str, int]:
     """Write every split that ``source`` holds. Returns the number of samples in each file."""
     splits = [split for split in SPLITS if any((source / split).glob("dialogues_*.json"))]
     if not splits:
@@ -57,6 +57,8 @@ def convert(source: Path, out: Path, how: Conversion) -> dict[str, int]:
             "Give the folder of the Schema-Guided Dialogue dataset, unpacked."
         )
     variants = VARIANTS if how.dataset_name == "sgd_x" else ("",)
+    if not overwrite:
+        _refuse_to_overwrite([out / variant for variant in variants], splits)
     schemas = {(split, variant): _services(source, split, variant) for split in splits for variant in variants}
     counts: dict[str, int] = {}
     for split in splits:
@@ -65,6 +67,15 @@ def convert(source: Path, out: Path, how: Conversion) -> dict[str, int]:
         with replacing(out / variant / "NOTICE.txt") as draft:
             draft.write_text(NOTICE, encoding="utf-8")
     return counts
+
+
+def _refuse_to_overwrite(folders: list[Path], splits: list[str]) -> None:
+    for folder in folders:
+        taken = [path for split in splits if (path := folder / f"{split}.json").exists()]
+        if (notice := folder / "NOTICE.txt").exists() and notice.read_text("utf-8", "replace") != NOTICE:
+            taken.append(notice)
+        if taken:
+            raise SnugpackError(f"{taken[0]} already exists. Choose another --out, or add --overwrite.")
 
 
 def _write(folder: Path, targets: dict[Path, dict[str, _Service]], how: Conversion) -> dict[str, int]:

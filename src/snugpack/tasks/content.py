@@ -1,0 +1,55 @@
+"""Hashes by which a model or data is known again under another name. Checkpoints store them, so they never change."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import try_to_load_from_cache
+from safetensors import SafetensorError, safe_open
+
+from snugpack.errors import SnugpackError
+from snugpack.settings.model import Model
+
+_CONFIGS = ("config.json", "model_index.json")
+_SAMPLED = 4096  # values of each tensor
+
+
+def model_content(name: str, settings: Model) -> str | None:
+    """A hash of the start of every tensor, so a large model needs no more time than a small one. ``None`` if absent."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        try:
+            found = [try_to_load_from_cache(name, file, settings.cache_dir) for file in _CONFIGS]
+        except ValueError:  # a path, and no name on the hub
+            return None
+        if not (paths := [Path(path) for path in found if isinstance(path, str)]):
+            return None
+        folder = paths[0].parent
+    parts = []
+    weights = [*folder.glob("*.safetensors"), *folder.glob("unet/*.safetensors")] * (settings.init != "random")
+    for file in weights:
+        try:
+            with safe_open(file, "pt") as stored:
+                parts += [_tensor_start(stored, key) for key in stored.keys()]  # noqa: SIM118
+        except SafetensorError as error:
+            raise SnugpackError(f"{file} is cut short or damaged: {error}") from None
+    configs = [file.read_bytes() for name in _CONFIGS if (file := folder / name).is_file()]
+    return hashlib.sha256(b"".join(sorted(parts) or configs)).hexdigest()
+
+
+def _tensor_start(stored: Any, key: str) -> bytes:
+    part = stored.get_slice(key)
+    start = (part[:1] if len(part.get_shape()) > 1 else stored.get_tensor(key)).flatten()[:_SAMPLED]
+    return key.encode() + start.contiguous().view(torch.uint8).numpy().tobytes()
+
+
+def files_content(name: str) -> str | None:
+    """Of a file, or of all below a folder, whatever their names."""
+    if not (path := Path(name).expanduser()).exists():
+        return None
+    digests = []
+    for file in filter(Path.is_file, [path, *path.rglob("*")]):
+        with open(file, "rb") as stream:
+            digests.append(hashlib.file_digest(stream, "sha256").digest())
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
