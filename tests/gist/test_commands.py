@@ -75,10 +75,11 @@ def test_an_adapters_gist_file_serves_it_after_reloading(train, tmp_path, mode):
 
 def test_convert_takes_the_shuffle_as_a_flag_or_as_a_setting(cli, tmp_path):
     def written(*words):
-        cli("gist", "convert", EXAMPLES / "sgd", "--out", tmp_path, "--use_index", *words)
+        cli("gist", "convert", EXAMPLES / "sgd", "--out", tmp_path, "--use_index", "--overwrite", *words)
         return (tmp_path / "dev.json").read_text()
 
     assert written("--shuffle=sample") == written("shuffle=sample") != written()
+    assert "train.json already exists" in cli.refusal("gist", "convert", EXAMPLES / "sgd", "--out", tmp_path)
 
 
 def test_no_preference_leaves_an_argument_out_and_missing_ones_are_listed():

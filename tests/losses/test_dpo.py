@@ -67,6 +67,9 @@ def test_losses_and_gradients_equal_trls(words, tmp_path, monkeypatch, extra):
     monkeypatch.setattr(Dpo, "compute", lambda *args: roles.update((args[-1].note or ())[:1]) or run(*args))
     figures(*words, extra, "training.output_dir=out")
     assert ("rejected" in roles) == ("budget" in extra)
+    for side in "chosen", "rejected":
+        expected = [entry[f"logps/{side}"] for entry in peer.state.log_history[:3]]
+        assert logged(tmp_path / "out", f"logps_{side}") == pytest.approx(expected, rel=1e-5)
     for mine, name in ("loss", "loss"), ("reward_margin", "rewards/margins"):
         expected = [entry[name] for entry in peer.state.log_history if name in entry]
         assert logged(tmp_path / "out", mine) == pytest.approx(expected, abs=1e-4)

@@ -1,9 +1,11 @@
 import json
 
 import pytest
+import torch
 import transformers
 
 from snugpack import Packing, SnugpackError
+from tests.models.test_multimodal import tiny_multimodal
 from tests.oracle import random_rows, tiny_model
 from tests.trainer.runs import arguments, assert_same_history, packed_trainer, trained
 
@@ -57,3 +59,30 @@ def test_rotation_keeps_the_best_checkpoint_under_its_final_name(tmp_path):
     for name in names(tmp_path):
         state = json.loads((tmp_path / name / "trainer_state.json").read_text())
         assert state["best_model_checkpoint"] == str(tmp_path / "checkpoint-1")
+
+
+class Rows(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(random_rows(11))
+
+
+@pytest.mark.parametrize("step", [2, 3, 4, 5])
+def test_a_stream_goes_on_in_the_round_that_it_had_reached(tmp_path, step):
+    def make():
+        args = arguments(tmp_path, max_steps=5, **SAVING)
+        return packed_trainer(args, model=tiny_model(attention_dropout=0.2), train_dataset=Rows())
+
+    expected = trained(make())
+    assert_same_history(trained(make(), resume_from_checkpoint=str(tmp_path / f"checkpoint-{step}")), expected)
+
+
+def test_weights_that_are_saved_under_their_publishers_names_are_resumed(tmp_path):
+    first, second = (
+        packed_trainer(
+            arguments(tmp_path, max_steps=1, **SAVING), model=tiny_multimodal("llava"), packing=Packing(mode="off")
+        )
+        for _ in "ab"
+    )
+    first.train()
+    second.train(resume_from_checkpoint=True)
+    torch.testing.assert_close(second.model.state_dict(), first.model.state_dict(), atol=0, rtol=0)

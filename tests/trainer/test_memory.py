@@ -1,10 +1,14 @@
+import re
+
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 from snugpack import Packing, SnugpackError
 from snugpack.trainer import budget
 from snugpack.trainer.budget import missing_state_bytes
 from snugpack.trainer.engine import Engine
+from snugpack.trainer.remedies import remedies
 from tests.oracle import random_rows, tiny_model
 from tests.trainer.runs import arguments, assert_same_history, packed_trainer, stock_trainer, trained
 
@@ -39,6 +43,17 @@ def test_a_sample_that_never_fits_ends_the_run_with_remedies(tmp_path):
     )
     with pytest.raises(SnugpackError, match=r"one sample in a pass.*gradient_checkpointing"):
         trainer.train()
+
+
+def test_remedies_come_largest_first_and_without_those_already_on():
+    def order(model, tokens):
+        return re.findall("LoRA|checkpointing|4bit", remedies(model, "tokens", "bf16", tokens))
+
+    model = tiny_model()
+    assert order(model, 10) == ["LoRA", "4bit", "checkpointing"]
+    assert order(model, 10_000) == ["checkpointing", "LoRA", "4bit"]
+    model.model.gradient_checkpointing = True
+    assert order(get_peft_model(model, LoraConfig(target_modules=["q_proj"])), 10_000) == ["4bit"]
 
 
 def test_a_sharded_process_that_runs_out_of_memory_stops_instead_of_trying_again(tmp_path, monkeypatch):

@@ -1,6 +1,5 @@
 """Rows for the gist tokens in a model's input and output embeddings."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -26,12 +25,6 @@ def lora_options(model: Any, scheme: Scheme) -> dict[str, Any]:
     """The new rows train too, as part of the adapter."""
     layers = _layers(model)
     return {"trainable_token_indices": {name: scheme.tokens for name, one in model.named_modules() if one in layers}}
-
-
-def save_only_adapter(model: Any) -> None:
-    """PEFT would save whole embeddings with an adapter whose base has grown."""
-    if hasattr(model, "peft_config"):
-        model.save_pretrained = partial(model.save_pretrained, save_embedding_layers=False)
 
 
 def _layers(model: Any) -> list[Any]:

@@ -27,6 +27,7 @@ class Generate:
     max_new_tokens: int = 256
     temperature: float = 0.0  # 0 is greedy
     rows: int = 5  # how many of a file's prompts to answer
+    image: str | list[str] | None = None  # pictures that go with prompt
     before_and_after: int = 3  # prompts answered before and after training; 0 for none
 
     def __post_init__(self) -> None:

@@ -12,7 +12,7 @@ from snugpack.errors import SnugpackError
 from snugpack.gist.data.case import Case
 from snugpack.gist.data.documentation import cue_of
 from snugpack.gist.data.splits import training_cases
-from snugpack.gist.embeddings import add_rows, lora_options, save_only_adapter
+from snugpack.gist.embeddings import add_rows, lora_options
 from snugpack.gist.formatter import Formatter
 from snugpack.gist.inference.evaluation import compression
 from snugpack.gist.scheme import add_scheme, read_scheme
@@ -56,9 +56,7 @@ def job(recipe: Recipe, args: TrainingArguments) -> Job:
             add_rows(base, scheme)
         return lora_options(base, scheme)
 
-    made = token_job(recipe, args, sets, TokenObjective(loss, recipe.packing), adapt=adapt)
-    save_only_adapter(made.model)
-    return made
+    return token_job(recipe, args, sets, TokenObjective(loss, recipe.packing), adapt=adapt)
 
 
 def _load(recipe: Recipe, args: TrainingArguments) -> tuple[Datasets, GistLoss, bool]:

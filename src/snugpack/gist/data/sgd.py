@@ -48,7 +48,7 @@ class _Service:
     seen: bool | None
 
 
-def convert(source: Path, out: Path, how: Conversion, *, overwrite: bool = False) -> dict[str, int]:
+def convert(source: Path, out: Path, how: Conversion, *, overwrite: bool = True) -> dict[str, int]:
     """Write every split that ``source`` holds. Returns the number of samples in each file."""
     splits = [split for split in SPLITS if any((source / split).glob("dialogues_*.json"))]
     if not splits:
