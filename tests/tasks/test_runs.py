@@ -231,3 +231,21 @@ def test_printing_to_a_closed_pipe_raises_nothing(monkeypatch):
         with outliving_readers():
             print("lost", file=sys.stderr, flush=True)
         assert os.path.samestat(os.fstat(writing), os.stat(os.devnull))
+
+
+def test_a_resumed_run_keeps_the_defaults_that_it_began_with(monkeypatch):
+    run = [
+        "train",
+        "model.name=llama",
+        "data.train=rows.jsonl",
+        "training.output_dir=out",
+        "generate.before_and_after=0",
+    ]
+    states = []
+    for resume in "false", "true", "true":
+        with monkeypatch.context() as patch:
+            before_step(patch, 1, lambda engine: signal.raise_signal(signal.SIGINT))
+            assert command(*run, f"training.resume_from_checkpoint={resume}").exit_code == 130
+        state = json.loads(Path(f"out/checkpoint-{len(states) + 1}/trainer_state.json").read_text())
+        states.append((state["max_steps"], state["train_batch_size"]))
+    assert len(set(states)) == 1

@@ -43,7 +43,10 @@ def identity(recipe: Recipe, args: TrainingArguments, job: Job) -> dict[str, Any
         "data": {"name": recipe.data.name(), "content": job.facts.get("content")},
         "tokens": job.train.fingerprint() if hasattr(job.train, "fingerprint") else None,
         "template": recipe.data.chat_template,
-        "epochs": args.num_train_epochs if args.max_steps < 0 else None,
+        "kept": {
+            "per_device_train_batch_size": args.per_device_train_batch_size,
+            **({"num_train_epochs": args.num_train_epochs} if args.max_steps < 0 else {}),
+        },
     }
 
 
@@ -62,7 +65,7 @@ def recorded(saved: Path, run: Path) -> dict[str, Any] | None:
         "step_size": size,
         "model": {"name": fields["model"].get("name")},
         "data": {"name": fields["data"].get("train", "")},
-        "epochs": training.get("num_train_epochs", 10 if fields["task"] == "diffusion" else 3),
+        "kept": {"num_train_epochs": training.get("num_train_epochs", 10 if fields["task"] == "diffusion" else 3)},
     }
 
 

@@ -110,7 +110,7 @@ def _going_on(recipe: Recipe, folder: Path, asked: Path | None) -> Start:
     first = recorded(saved, checkpoint.parent if checkpoint else folder) if saved else None
     if checkpoint and first is None:
         say_once(f"{checkpoint} does not say which data and model it was trained with, so those are not checked.")
-    kept = {"num_train_epochs": first["epochs"]} if first and first["epochs"] else {}
+    kept = dict(first["kept"]) if first else {}
     if checkpoint and (checkpoint / "scheduler.pt").exists():
         rates = torch.load(checkpoint / "scheduler.pt", weights_only=True).get("base_lrs")
         kept |= {"learning_rate": rates[0]} if rates else {}

@@ -1,5 +1,7 @@
 """What to try when memory runs out: the largest saving first, and nothing that is already on."""
 
+from typing import Any
+
 from torch import nn
 
 from snugpack.settings.recipe import Recipe
@@ -51,6 +53,6 @@ def _sentence(helps: list[str]) -> str:
 
 
 def _width_times_depth(model: nn.Module) -> int:
-    config = next((module.config for module in model.modules() if hasattr(module, "can_generate")), None)
+    config: Any = next((module.config for module in model.modules() if hasattr(module, "can_generate")), None)
     text = config and config.get_text_config()
     return getattr(text, "hidden_size", 0) * getattr(text, "num_hidden_layers", 0)
