@@ -1,7 +1,7 @@
 """All that the trainer knows of a task, and that protocol for any loss on tokens."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,9 +13,12 @@ from torch import nn
 from snugpack.attach.forest import ForestLayout
 from snugpack.attach.layout import Layout, PaddedLayout
 from snugpack.attach.model import check_ids, device_of, embedding_rows, padding_id, refuse_unsupported, stock_model
+from snugpack.attach.pictures.choice import choose_picture_passes
+from snugpack.attach.pictures.passes import PicturePasses
+from snugpack.attach.pictures.vision import picture_token
 from snugpack.attention.rule import Unpackable
 from snugpack.data.lengths import numbered_rows, row_lengths
-from snugpack.data.pictures.processor import PictureProcessor
+from snugpack.data.pictures.processor import PictureProcessor, picture_tensors
 from snugpack.data.samples import Parser
 from snugpack.errors import SnugpackError
 from snugpack.losses.base import Loss, Outcome
@@ -99,13 +102,19 @@ class TokenObjective:
             raise SnugpackError("packing.order=grouped gains nothing: an encoder cannot share prefixes. Remove it.")
         self.loss, self.packing, self.processor = loss, packing, processor
         self.weighting = packing.weighting or loss.weighting
-        self.parser = Parser(causal=loss.causal, token_labels=loss.token_labels)
+        self.parser = Parser(causal=loss.causal, token_labels=loss.token_labels, processor=processor)
         kind = PaddedLayout if packing.mode == "off" and not loss.needs_views else ForestLayout
         self.layout: Layout = kind(causal=loss.causal, mode=packing.mode, device=device)
+        self._model: nn.Module | None = None
+        self._pictures: PicturePasses | None = None
+        self._specimens: list[TokenPath] = []  # paths with the data's smallest picture, and with its largest
 
     def read_inputs_of(self, model: nn.Module) -> None:
-        """From now on, refuse rows that hold anything else which this model would read, such as pixel_values."""
-        self.parser = replace(self.parser, model_inputs=list(inspect.signature(stock_model(model).forward).parameters))
+        """From now on, refuse rows that hold anything else which this model would read, such as audio."""
+        stock = stock_model(model)
+        token = picture_token(stock.config) if self.loss.causal else None
+        inputs = list(inspect.signature(stock.forward).parameters)
+        self.parser = replace(self.parser, model_inputs=inputs, picture_token=token)
 
     def collate(self, rows: list[Any]) -> list[Any]:
         return [sample for row in rows for sample in self.loss.parse(row, self.parser)]
@@ -129,16 +138,10 @@ class TokenObjective:
             layout = loss.find_layout(model)
         if layout.obstacle and loss.needs_views:
             raise SnugpackError(f"This task has to mask attention, and {name}'s cannot be: {layout.obstacle}.")
-        if layout.obstacle and not layout.packs:
-            passes = "length-sorted padded passes" if layout.name == "padded" else "passes of one sample"
-            say_once(
-                f"{name} cannot be packed: {layout.obstacle}. It trains in {passes} instead, with the same result."
-            )
-        else:
-            logger.info(f"Layout: {layout.name}{f', since {layout.obstacle}' if layout.obstacle else ''}.")
         device = device_of(model).type
         self.layout = replace(layout, mode=self.packing.mode, device=device, every_token=loss.every_token)
-        self._vocabulary = embedding_rows(model)
+        self._model, self._pictures, self._vocabulary = model, None, embedding_rows(model)
+        self._settle_layout(model)
 
     def bounds(self, dataset: Any, device: str) -> BudgetBounds:
         """A data set may offer ``lengths`` (each row's longest path) and ``where(index)`` to save the reading."""
@@ -149,6 +152,7 @@ class TokenObjective:
         index = int(np.argmax(lengths))
         where = dataset.where(index) if hasattr(dataset, "where") else f"row {index} of the data set"
         largest = int(lengths[index])
+        self._specimens = self._specimens or self._paths_with_pictures(dataset, index)
         return BudgetBounds(largest=largest, where=where, ceiling=default_budget(device, largest))
 
     def plan(self, step: Step) -> StepPlan:
@@ -157,6 +161,10 @@ class TokenObjective:
         for index, sample in enumerate(step.samples):
             if budget is not None and (longest := max(map(len, sample.paths))) > budget:
                 raise SnugpackError(f"Sample {index} has {longest:,} tokens, over packing.budget={budget}. Raise it.")
+        if self._model is not None and not self._specimens and self.parser.takes_pictures:  # as in a stream
+            self._specimens = [path for sample in step.samples for path in sample.paths if path.pictures][:1]
+            if self._specimens:
+                self._settle_layout(self._model)
         weights, supervised = loss.weights(step, self.weighting)
         plan = plan_step(step, self.layout, weights, whole_samples=loss.whole_samples)
         passes = loss.arrange(plan.passes, step)
@@ -168,19 +176,61 @@ class TokenObjective:
         for length in self.layout.worst_lengths(size, max(1 + self.loss.causal, min(size, largest))):
             tokens = np.r_[0, rng.integers(self._vocabulary // 2 + 1, size=length - 1)]
             paths.append(TokenPath(tokens, tokens, shift=int(self.loss.causal)))
+        if self._pictures is not None and size > 1:
+            paths = self._pictures.worst_paths(self._specimens[-1], size, min(size, largest))
         return Pass(batch=self.layout.build(paths, self.layout.shares), paths=paths, weights=np.zeros(len(paths)))
 
     @contextmanager
     def attached(self, model: nn.Module, one_pass: Pass) -> Iterator[None]:
         later = self.loss.backward_later
-        with self.loss.attached(model), self.layout.attached(model, one_pass.batch, backward_later=later):
+        if self._pictures is None:
+            layout = self.layout.attached(model, one_pass.batch, backward_later=later)
+        else:
+            layout = self._pictures.attached(model, one_pass.batch, one_pass.paths, backward_later=later)
+        with self.loss.attached(model), layout:
             yield
 
     def run(self, model: nn.Module, one_pass: Pass) -> Outcome:
-        check_ids(one_pass.batch.tokens, self._vocabulary, "input_ids")
+        batch, pictures = one_pass.batch, self._pictures
+        # Gemma 3's placeholder has no embedding.
+        ids = (
+            batch.tokens if pictures is None else batch.tokens[batch.tokens != picture_token(stock_model(model).config)]
+        )
+        check_ids(ids, self._vocabulary, "input_ids")
         try:
-            return self.loss.compute(model, self.layout.inputs(one_pass.batch, device_of(model)), one_pass)
+            if pictures is None:
+                assert not any(path.pictures for path in one_pass.paths), "the objective was given no processor"
+                return self.loss.compute(model, self.layout.inputs(batch, device_of(model)), one_pass)
+            return self.loss.compute(model, pictures.inputs(model, batch, one_pass.paths), one_pass)
         except Unpackable as reason:
             raise SnugpackError(
                 f"These rows cannot be packed: {reason}. Use snugpack.packed with your trainer."
             ) from None
+
+    def _settle_layout(self, model: nn.Module) -> None:
+        """Pictures may need another layout than text. Say which one the run has."""
+        if self._specimens:
+            load = partial(picture_tensors, processor=self.processor)
+            self._pictures = choose_picture_passes(model, self.layout, self._specimens[0], load)
+            self.layout = self._pictures.layout
+        layout = self.layout
+        if layout.obstacle and not layout.packs:
+            passes = "length-sorted padded passes" if layout.name == "padded" else "passes of one sample"
+            say_once(
+                f"{type(stock_model(model)).__name__} cannot be packed: {layout.obstacle}. It trains in {passes} "
+                "instead, with the same result."
+            )
+        else:
+            logger.info(f"Layout: {layout.name}{f', since {layout.obstacle}' if layout.obstacle else ''}.")
+
+    def _paths_with_pictures(self, dataset: Any, longest: int) -> list[TokenPath]:
+        """A store knows its own. Of a user's rows, the longest is taken to have the largest picture."""
+        if hasattr(dataset, "picture_paths"):
+            return dataset.picture_paths() if self.processor else []
+        if (
+            self.parser.picture_token is None
+            or not isinstance(row := dataset[longest], Mapping)
+            or "pixel_values" not in row
+        ):
+            return []
+        return [path for sample in self.parser(row) for path in sample.paths if path.pictures][:1]

@@ -95,7 +95,8 @@ def _started(
     with notice_scope(_SAID.setdefault(stock, [])):
         objective = TokenObjective(loss, packing)
         objective.read_inputs_of(model)
-        parsed = objective.collate(unbatch(samples) if isinstance(samples, Mapping) else list(samples))
+        rows = unbatch(samples, objective.parser.picture_token) if isinstance(samples, Mapping) else list(samples)
+        parsed = objective.collate(rows)
         objective.prepare(model)
         longest = max((len(path) for sample in parsed for path in sample.paths), default=0)
         yield objective, Step(samples=parsed, budget=packing.budget or default_budget(objective.layout.device, longest))

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from snugpack.attach.comparison import probe_paths, unpackable_on_error
 from snugpack.attach.head import Head
 from snugpack.attach.layout import PaddedLayout
 from snugpack.attach.logits import LogitTransform, pick
 from snugpack.attach.model import device_of, output_hooks, replaced, stock_model
-from snugpack.attach.probe import probe_paths, unpackable_on_error
 from snugpack.attach.trial import inspecting
 from snugpack.attention.rule import Unpackable
 from snugpack.errors import SnugpackError

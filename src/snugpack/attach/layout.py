@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -76,6 +76,12 @@ class Layout(ABC):
         for name, neutral in self.picture_marks.items():
             if name in columns and (not neutral or columns[name].any()):
                 raise Unpackable(f"its {name} change what each token sees")
+
+    def beside_pictures(self, paths: Sequence[TokenPath]) -> Self:
+        """The layout for a pass with pictures, whose token types go to the model."""
+        for path in (path for path in paths if not path.pictures):
+            self.check_marks(path.columns)
+        return replace(self, picture_marks={})
 
     @abstractmethod
     def _arrays(self, batch: Any) -> dict[str, np.ndarray]: ...

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from transformers import set_seed
 
 from snugpack import models
+from snugpack.attach.comparison import probe_paths
 from snugpack.attach.model import stock_model
-from snugpack.attach.probe import probe_paths
 from snugpack.errors import SnugpackError
 from snugpack.losses.cross_entropy import CrossEntropy
 from snugpack.notices import logger

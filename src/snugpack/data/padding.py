@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from transformers import default_data_collator
 
+from snugpack.data.pictures.inputs import PICTURE_INPUTS, join_inputs, picture_inputs
+from snugpack.data.pictures.processor import picture_tensors
 from snugpack.data.samples import FIELDS, LABELS, MASKS, PARSED, Parser
 from snugpack.errors import SnugpackError
 from snugpack.plan.batches import pad_arrays
-from snugpack.plan.sample import IGNORE
+from snugpack.plan.sample import IGNORE, TYPES
 
 _CAUSAL = Parser()
 
@@ -25,7 +27,12 @@ def pad_rows(
     """
     rows = [plain for row in rows for plain in _plain_rows(row, parser, add_labels and parser.causal)]
     batch: dict[str, Any] = {}
-    for name in dict.fromkeys(name for row in rows for name in row):
+    names = dict.fromkeys(name for row in rows for name in row)
+    if parser.takes_pictures and (pictures := [own for row in rows if (own := picture_inputs(row))]):
+        batch |= join_inputs(pictures)
+        for name in names.keys() & TYPES:  # a processor may give none for text alone
+            rows = [{name: np.zeros(len(row["input_ids"]), dtype=np.int64)} | row for row in rows]
+    for name in (name for name in names if not parser.takes_pictures or name not in PICTURE_INPUTS):
         try:
             batch |= _stacked(name, rows, {"input_ids": pad_id, "labels": IGNORE}.get(name, 0), left)
         except (KeyError, ValueError, TypeError, RuntimeError):
@@ -60,9 +67,10 @@ def _plain_rows(row: Any, parser: Parser, add_labels: bool) -> Iterator[dict[str
             row["labels"] = np.where(np.asarray(mask) != 0, path.tokens, IGNORE)
         yield row
         return
-    others = {name: value for name, value in row.items() if name not in (*FIELDS, PARSED)}
+    others = {name: value for name, value in row.items() if name not in (*FIELDS, PARSED, *PICTURE_INPUTS)}
     for sample in parser(row):
         for path in sample.paths:
             labels = path.labels if parser.token_labels and len(path.labels) else sample.extras.get("label")
             plain = {"input_ids": path.tokens, "attention_mask": np.ones(len(path), dtype=np.int64), **path.columns}
+            plain |= join_inputs([picture_tensors(picture, parser.processor) for picture in path.pictures])
             yield others | plain | ({} if labels is None else {"labels": labels})

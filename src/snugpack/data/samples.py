@@ -1,18 +1,21 @@
 """The parser of tokenised rows, whether they come from Python or from a file, and however they were padded."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from snugpack.data.pictures.inputs import PICTURE_INPUTS, find_pictures, inputs_digest, picture_inputs
+from snugpack.data.pictures.processor import PictureProcessor
 from snugpack.errors import SnugpackError
 from snugpack.notices import say_once
-from snugpack.plan.sample import IGNORE, NOTHING, TYPES, Ints, Sample, TokenPath
+from snugpack.plan.sample import IGNORE, NOTHING, TYPES, Ints, Picture, Sample, TokenPath
 
 PARSED = "snugpack_samples"
 """The column of a row that already holds its samples."""
+_PICTURES = "snugpack_pictures"
 
 LABELS = ("labels", "label_ids", "label")  # the stock collators take any of these
 MASKS = ("completion_mask", "assistant_masks")  # TRL's: only tokens marked 1 are supervised
@@ -26,12 +29,16 @@ def as_row(samples: list[Sample]) -> dict[str, Any]:
     return {"input_ids": tokens[0] if len(tokens) == 1 else np.concatenate(tokens), PARSED: samples}
 
 
-def unbatch(batch: Any) -> list[dict[str, Any]]:
-    """The rows of a collated batch."""
+def unbatch(batch: Any, picture_token: int | None = None) -> list[dict[str, Any]]:
+    """The rows of a collated batch. ``picture_token`` tells which of its pictures belong to which row."""
     if not isinstance(batch, Mapping) or "input_ids" not in batch:
         raise SnugpackError("data_collator must return a mapping with input_ids.")
     known = {name: _on_cpu(batch[name]) for name in FIELDS if batch.get(name) is not None}
-    return [{**batch, **{name: known[name][n] for name in known}} for n in range(len(batch["input_ids"]))]
+    rows = [{**batch, **{name: known[name][n] for name in known}} for n in range(len(batch["input_ids"]))]
+    if picture_token is not None and len(rows) > 1 and picture_inputs(batch):
+        for row, pictures in zip(rows, _pictures(batch, np.asarray(known["input_ids"]) == picture_token), strict=True):
+            row |= dict.fromkeys(PICTURE_INPUTS) | {_PICTURES: pictures}
+    return rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,11 +49,19 @@ class Parser:
         causal: A causal row may be a pack, and without labels all its tokens are supervised.
         token_labels: Whether there is a label for each token. If not, it goes to the sample's extras.
         model_inputs: What the model would read. A row that holds one of those which cannot be packed is refused.
+        picture_token: The placeholder, if the model takes pictures.
+        processor: Turns the pictures that parsed samples have as files into tensors.
     """
 
     causal: bool = True
     token_labels: bool = True
     model_inputs: Collection[str] = ()
+    picture_token: int | None = None
+    processor: PictureProcessor | None = None
+
+    @property
+    def takes_pictures(self) -> bool:
+        return self.picture_token is not None or self.processor is not None
 
     def __call__(self, row: Any) -> list[Sample]:
         if not isinstance(row, Mapping):
@@ -72,6 +87,9 @@ class Parser:
             labels = np.where(columns[name] != 0, labels, IGNORE)
         own = {name: columns[name] for name in types if name in columns}
         path, real = TokenPath(tokens, labels, columns=own, shift=int(self.causal)), slice(None)
+        if self.picture_token is not None:
+            pictures = row[_PICTURES] if _PICTURES in row else _pictures(row, tokens[None] == self.picture_token)[0]
+            path = replace(path, pictures=pictures)
         if "attention_mask" in columns:
             real = self._real(columns["attention_mask"] != 0, labels if label else NOTHING)
             path = path.take(real)
@@ -86,6 +104,7 @@ class Parser:
         if "input_ids" not in row:
             raise SnugpackError(f"there are no input_ids, only {', '.join(row) or 'nothing'}. Tokenise the data first.")
         unsupported = {*self.model_inputs, "shift_labels"}.difference(FIELDS)
+        unsupported -= set() if self.picture_token is None else set(PICTURE_INPUTS)
         unsupported |= set() if self.causal else {"position_ids", "seq_lengths"}
         for name in sorted(unsupported.intersection(row)):
             raise SnugpackError(f"{name} cannot be packed. Remove it, or use snugpack.packed with your own trainer.")
@@ -109,6 +128,22 @@ class Parser:
         return slice(first, end)
 
 
+def _pictures(holder: Mapping[str, Any], placeholders: np.ndarray) -> list[tuple[Picture, ...]]:
+    """Each row's, with tensors of their own on the CPU, since samples are pickled."""
+    if not (inputs := picture_inputs(holder)):
+        return [()] * len(placeholders)
+    if any(values.requires_grad for values in inputs.values()):
+        raise SnugpackError("pixel_values that need a gradient cannot be packed. Use your own trainer.")
+    try:
+        rows = find_pictures({name: values.cpu() for name, values in inputs.items()}, placeholders, inputs_digest)
+    except SnugpackError as reason:
+        raise SnugpackError(f"{reason}. Give each row its own pictures, or use snugpack.packed.") from None
+    return [
+        tuple(replace(one, source={name: values.clone() for name, values in one.source.items()}) for one in row)
+        for row in rows
+    ]
+
+
 def _unpacked(path: TokenPath, row: Mapping[str, Any], positions: Ints | None) -> list[TokenPath]:
     """The samples of a pack, by its ``seq_lengths`` or else by where its positions start again."""
     if "seq_lengths" in row:
@@ -124,6 +159,8 @@ def _unpacked(path: TokenPath, row: Mapping[str, Any], positions: Ints | None) -
         return [path]
     edges = [0, *np.cumsum(sizes).tolist()]
     parts = [path.take(span) for span in map(slice, edges, edges[1:])]
+    if sum(len(part.pictures) for part in parts) != len(path.pictures):
+        raise SnugpackError("the pictures of this pack cannot be matched to its samples. Give each sample a row.")
     # In our own packs, what follows the last source row is padding.
     padded = len(parts) > 1 and np.size(row.get("rows", ())) == len(parts) - 1 and not len(parts[-1].at)
     return parts[:-1] if padded else parts

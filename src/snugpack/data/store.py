@@ -115,9 +115,9 @@ class Store:
         if held >= count:
             raise SnugpackError(f"data.eval_share={share} of {count:,} samples leaves none to train on.")
         chosen = np.random.default_rng(seed).permutation(count)[source] < held
-        return self._select(np.flatnonzero(~chosen)), self._select(np.flatnonzero(chosen))
+        return self.select(np.flatnonzero(~chosen)), self.select(np.flatnonzero(chosen))
 
-    def _select(self, rows: np.ndarray) -> "Store":
+    def select(self, rows: np.ndarray) -> "Store":
         extras = {name: values[rows] for name, values in self.extras.items()}
         return Store(self.folder, self.files, rows if self._chosen is None else self._chosen[rows], extras)
 

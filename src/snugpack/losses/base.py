@@ -54,8 +54,12 @@ class Loss(ABC):
         return rows
 
     def grouping_keys(self, rows: Iterable[Any]) -> list[np.ndarray]:
-        """What ``order=grouped`` sorts the rows by."""
-        return [row.paths[0].tokens[:_GROUPING_DEPTH].astype(np.int32) for row in rows]
+        """What ``order=grouped`` sorts the rows by: their pictures, and then their tokens."""
+        keys = []
+        for path in (row.paths[0] for row in rows):
+            pictures = np.array([int(picture.digest[:7], 16) for picture in path.pictures], dtype=np.int32)
+            keys.append(np.concatenate([pictures, path.tokens[:_GROUPING_DEPTH]], dtype=np.int32))
+        return keys
 
     def weights(self, step: Step, weighting: Weighting) -> tuple[np.ndarray, int | None]:
         """For each sample, the weight of its supervised tokens; and their count, if the loss is a mean over them."""

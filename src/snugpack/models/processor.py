@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 import transformers
-from transformers import AutoProcessor, ProcessorMixin
+from transformers import AutoProcessor
 from transformers.utils import is_torchvision_available
 
 from snugpack.attach.pictures.vision import picture_token
@@ -22,14 +22,8 @@ def picture_processor(settings: Model, config: Any) -> PictureProcessor | None:
     if not is_multimodal(config):
         return None
     files = [path.read_text(encoding="utf-8") for name in _SETTINGS if (path := base_file(settings, name))]
-    with explained(settings):
-        template = ProcessorMixin.get_processor_dict(base_name(settings), **hub_options(settings))[0].get(
-            "chat_template"
-        )
-    if isinstance(template, dict):
-        template = template.get("default")
     load = partial(_load_processor, settings, has_files=bool(files))
-    return PictureProcessor(load, picture_token(config), template, repr((files, template)))
+    return PictureProcessor(load, picture_token(config), repr(files))
 
 
 def _load_processor(settings: Model, *, has_files: bool) -> Any:

@@ -90,12 +90,13 @@ def plan_step(step: Step, layout: Costs, weights: np.ndarray, *, whole_samples: 
         passes.append(
             Pass(batch=batch, paths=chosen, weights=weights[owners[members]], numbers=members, samples=samples)
         )
-    # A stock trainer gives a chat one row, even if its template gives each turn a path. A pair has two.
-    stock = given if whole_samples else [max(sample.paths, key=len) for sample in step.samples]
-    rows = (step.micro_batch or len(stock)) * (len(stock) // max(1, len(step.samples)))
+    # A stock trainer gives a chat one row, even if its template gives each turn a path. Pairs and gists have two.
+    apart = whole_samples or any(path.views for path in given)
+    stock = given if apart else [max(sample.paths, key=len) for sample in step.samples]
+    rows = (step.micro_batch or len(stock)) * (len(stock) // max(1, len(step.samples)) if whole_samples else 1)
     return StepPlan(
         passes=passes,
-        real=sum(len(given[number]) for number in own),
+        real=sum(len(given[number]) for number in own if apart or given[number] is stock[owners[number]]),
         computed=sum(one.batch.computed for one in passes),
         padded=sum(cut.tokens for cut in cut_padded(stock, 1 << 62, rows=rows)) / step.processes,
     )

@@ -12,16 +12,17 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from snugpack.attach.comparison import unpackable_on_error
 from snugpack.attach.findings import found
 from snugpack.attach.head_probe import probe_head
 from snugpack.attach.model import OWN_CALL, device_of, find_backbone, hook_owners
 from snugpack.attach.packed.cache import with_lazy_cache
 from snugpack.attach.packed.call import PaddedCall, uses_cache
 from snugpack.attach.packed.prefill import prefill_once
-from snugpack.attach.packed.probe import probe_support
+from snugpack.attach.packed.probe import probe_picture_support, probe_support
 from snugpack.attach.packed.support import Support
 from snugpack.attach.packed.wrapping import wrapping
-from snugpack.attach.probe import unpackable_on_error
+from snugpack.attach.pictures.vision import Vision
 from snugpack.attach.trial import has_dropout
 from snugpack.attention.rule import Unpackable
 from snugpack.notices import notice_scope, say_once
@@ -110,9 +111,13 @@ class PackedBackbone:
         output, real, computed = None, None, None
         with notice_scope(self.said):
             try:
-                support = self._support()  # first, so that sharded processes all probe in the same call
-                call = PaddedCall(arguments, self.module.config)
+                support = self._probed(
+                    probe_support, self.stock
+                )  # first, so that sharded processes all probe in the same call
+                call = PaddedCall(arguments, self.module.config, merge_pictures=self.packing.mode != "flat")
                 real = call.real_tokens
+                if call.pictures:
+                    support = self._probed(probe_picture_support, support, call)
                 output, computed = self._packed(support, call)
             except Unpackable as reason:
                 say_once(f"snugpack.packed takes the stock path for {type(self.model).__name__}: {reason}.")
@@ -134,34 +139,38 @@ class PackedBackbone:
     def _packed(self, support: Support, call: PaddedCall) -> tuple[Any, int | None]:
         """The output and the tokens computed; or nothing, if there is too little to gain."""
         layout = replace(support.layout, mode=self.packing.mode, device=call.device.type)
+        paths, repeats = support.paths(self.module, call), call.pictures and call.pictures.repeats
+        if call.pictures:
+            layout = layout.beside_pictures(paths)
         layout.check_marks(call.columns)
-        paths = support.paths(self.module, call)
         layout = replace(layout, every_token=not call.can_merge(self.module))
         least = support.least_saving[layout.device != "cpu"] if layout.mode == "auto" else 0
         budget, cost = self.packing.budget, find_prefixes(paths).cost() if layout.shares else sum(map(len, paths))
-        if cost >= (1 - least) * call.mask.size and (budget is None or cost <= budget):
+        if cost >= (1 - least) * call.mask.size and (budget is None or cost <= budget) and not repeats:
             return None, None
         self._check_reads(layout.causal, call)
         self._check_hooks()
         if budget is not None and torch.distributed.is_initialized():
             say_once("With several processes, snugpack.packed keeps each call whole, whatever packing.budget is.")
             budget = None
-        if cost < call.real_tokens and has_dropout(self.module):
+        if (repeats or cost < call.real_tokens) and has_dropout(self.module):
             say_once(
                 "Dropout is on, and rows that share a prefix share its draws there. packing.mode=flat avoids that."
             )
+        if call.pictures:
+            call.arguments = call.pictures.encode(Vision(self.module))
         with self._unchanged_embeddings(call):
             return support.run(self.module, self.stock, call, layout, paths, budget)
 
-    def _support(self) -> Support:
+    def _probed(self, probe: Callable[..., Support], *arguments: Any) -> Support:
         try:
             device, weight = device_of(self.module), next(self.module.get_input_embeddings().parameters())
         except (NotImplementedError, AttributeError, StopIteration, ValueError):
             raise Unpackable("it does not read tokens") from None
-        key = (device, weight.dtype, torch.is_autocast_enabled(device.type))
+        key = (probe, device, weight.dtype, torch.is_autocast_enabled(device.type))
         if key not in self._supports:
             try:
-                self._supports[key] = probe_support(self.module, self.stock)
+                self._supports[key] = probe(self.module, *arguments)
             except Unpackable as reason:
                 self._supports[key] = str(reason)
         if isinstance(support := self._supports[key], str):

@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
+from snugpack.attach.packed.pictures import CallPictures
 from snugpack.attention.rule import Unpackable
+from snugpack.data.pictures.inputs import PICTURE_INPUTS
 from snugpack.plan.sample import IGNORE, KEY, TYPES, TokenPath
 
 _CACHES = ("cache", "past_key_values", "cache_params", "mems", "state")
@@ -24,7 +26,7 @@ def uses_cache(arguments: Mapping[str, Any]) -> bool:
 class PaddedCall:
     """Arrays are ``[rows, width]`` on the CPU. ``options`` are the arguments that do not depend on the rows."""
 
-    def __init__(self, arguments: Mapping[str, Any], config: Any) -> None:
+    def __init__(self, arguments: Mapping[str, Any], config: Any, *, merge_pictures: bool = True) -> None:
         given = {name: value for name, value in arguments.items() if value is not None and name not in _FOR_THE_LOSS}
         self.arguments = arguments
         self.config, self.cache_unsaid = config, "use_cache" not in given
@@ -49,11 +51,16 @@ class PaddedCall:
             raise Unpackable("its backbone keeps only some positions, by logits_to_keep")
         if given.get("output_attentions", getattr(config, "output_attentions", False)):
             raise Unpackable("output_attentions asks for every row's attention weights")
+        for name in PICTURE_INPUTS if "pixel_values" in given else ():
+            given.pop(name, None)
         for name, value in given.items():
             if not all(isinstance(leaf, int | float | str) for leaf in tree_leaves(value)):
                 raise Unpackable(f"its calls have the argument {name}")
         self.options = given
         self._check_positions()
+        self.pictures = None
+        if arguments.get("pixel_values") is not None:
+            self.pictures = CallPictures(arguments, self.tokens, self.mask, config, merge=merge_pictures)
 
     @property
     def real_tokens(self) -> int:
@@ -80,11 +87,12 @@ class PaddedCall:
         """A path of the ``kept`` cells for each row that has some. If tokens may not merge, the key is the cell."""
         if not self.can_merge(backbone):
             columns = {**columns, KEY: np.arange(kept.size).reshape(kept.shape)}
-        return [
-            TokenPath(tokens, columns={name: values[row] for name, values in columns.items()}).take(kept[row])
-            for row, tokens in enumerate(self.tokens)
-            if kept[row].any()
-        ]
+        paths = []
+        for row in np.flatnonzero(kept.any(-1)):
+            own = {name: values[row] for name, values in columns.items()}
+            pictures = self.pictures.rows[row] if self.pictures else ()
+            paths.append(TokenPath(self.tokens[row], columns=own, pictures=pictures).take(kept[row]))
+        return paths
 
     def has_gradient(self, backbone: PreTrainedModel) -> bool:
         given = self.embeddings is not None and self.embeddings.requires_grad

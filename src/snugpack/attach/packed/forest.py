@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from snugpack.attach.comparison import Trial, clearly_below
 from snugpack.attach.forest import ForestLayout, count_after
 from snugpack.attach.layout import Layout
 from snugpack.attach.packed.call import PaddedCall
 from snugpack.attach.packed.outputs import padded_output
 from snugpack.attach.packed.support import AWKWARD, USUAL, Forward, Support, call_error
-from snugpack.attach.probe import Trial, clearly_below
+from snugpack.attach.pictures.vision import ENCODED
 from snugpack.attention.rule import Unpackable
 from snugpack.devices import to_device
 from snugpack.plan.sample import KEY, POSITION, TokenPath
@@ -59,9 +60,11 @@ class ForestSupport(Support):
         groups = [list(range(len(paths)))] if whole else [cut.members for cut in layout.cut(paths, budget or 0)]
         outputs, sizes, places = [], list[int](), dict[int, np.ndarray]()
         for members in groups:
-            batch = layout.build([paths[member] for member in members], layout.shares)
+            chosen = [paths[member] for member in members]
+            batch = layout.build(chosen, layout.shares)
             places |= {member: own + sum(sizes) for member, own in zip(members, batch.places, strict=True)}
             inputs = call.options | layout.inputs(batch, call.device)
+            inputs |= call.pictures.of_forest(batch, chosen, call.device) if call.pictures else {}
             cells = to_device(batch.columns[KEY], call.device) if KEY in batch.columns else None
             if call.embeddings is not None:
                 inputs["inputs_embeds"] = call.embeddings.flatten(0, 1)[cells][None]
@@ -71,7 +74,8 @@ class ForestSupport(Support):
             sizes.append(batch.tokens.size)
         index = np.zeros(call.mask.shape, dtype=np.int64)  # padding shows some token's values
         index[call.mask] = np.concatenate([places[member] for member in range(len(paths))])
-        return padded_output(backbone, outputs, sizes, index, call.mask), sum(sizes)
+        whole_call = {"image_outputs": call.arguments[ENCODED]["image"]} if call.pictures else {}
+        return padded_output(backbone, outputs, sizes, index, call.mask, whole_call), sum(sizes)
 
     def _positions(self, call: PaddedCall, cells: np.ndarray) -> np.ndarray:
         if self.counts is None:

@@ -1,6 +1,6 @@
 """A backbone's outputs for passes, back in the padded shape."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,17 @@ BY_TOKEN = ("last_hidden_state", "hidden_states", "router_logits")
 
 
 def padded_output(
-    backbone: nn.Module, outputs: Sequence[Any], sizes: Sequence[int], index: Ints, mask: np.ndarray
+    backbone: nn.Module,
+    outputs: Sequence[Any],
+    sizes: Sequence[int],
+    index: Ints,
+    mask: np.ndarray,
+    known: Mapping[str, Any],
 ) -> Any:
-    """``index`` gives each cell's token in the passes, laid end to end, which have ``sizes`` tokens."""
+    """``index`` gives each cell's token in the passes, laid end to end, which have ``sizes`` tokens.
+
+    ``known`` holds outputs that the caller has for the whole call.
+    """
 
     def restore(parts: Sequence[Any]) -> Any:
         if parts[0] is None:
@@ -35,8 +43,8 @@ def padded_output(
         guard_padding(cells, mask)
         return cells if flat else cells.unflatten(0, mask.shape)
 
-    fields = {}
-    for name in outputs[0]:
+    fields = {name: value for name, value in known.items() if hasattr(outputs[0], name)}
+    for name in (name for name in outputs[0] if name not in known):
         if name in BY_TOKEN:
             fields[name] = restore([output[name] for output in outputs])
         elif name == "pooler_output" and isinstance(pooler := getattr(backbone, "pooler", None), nn.Module):

@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import numpy as np
 from transformers import PreTrainedModel
 
+from snugpack.attach.comparison import Trial
 from snugpack.attach.layout import Layout
 from snugpack.attach.model import padding_id
 from snugpack.attach.packed.call import PaddedCall
-from snugpack.attach.probe import Trial
 from snugpack.devices import to_device
 from snugpack.plan.sample import TokenPath
 

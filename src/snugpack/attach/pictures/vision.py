@@ -1,7 +1,8 @@
 """The part of a multimodal model that puts pictures among its tokens."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from snugpack.attach.layout import Attachment
 from snugpack.attach.model import stock_model
 from snugpack.attention.rule import Unpackable
 from snugpack.data.pictures.inputs import Inputs, join_inputs
 from snugpack.plan.batches import Batch
-from snugpack.plan.sample import TokenPath
+from snugpack.plan.sample import Picture, TokenPath
 
 ENCODED = "mm_encoder_outputs"
 """The argument by which transformers' models take what their towers have computed."""
@@ -40,20 +42,25 @@ class Vision:
             raise Unpackable("its tower cannot be run apart from its language model")
         self.owner: Any = owners[-1]
 
-    def placeholders(self, paths: Sequence[TokenPath]) -> dict[str, int]:
-        """How many each distinct picture has, by its digest."""
-        return {
-            picture.digest: int(np.count_nonzero(path.tokens[picture.start : picture.end] == self.token))
-            for path in paths
-            for picture in path.pictures
-        }
-
-    def encode(self, inputs: Mapping[str, Inputs], placeholders: Mapping[str, int], **options: Any) -> "Features":
-        """One call of the tower, on each of these pictures once."""
+    def encode(self, arguments: Mapping[str, Any], placeholders: Mapping[Hashable, int]) -> "Features":
+        """One call of the tower on the pictures in ``arguments``, which have this many ``placeholders`` each."""
         encode = self.owner.get_image_features
-        options = {name: value for name, value in options.items() if name in _names(encode)}
-        output = encode(**join_inputs(list(inputs.values())), **options, return_dict=True)
-        return Features(output, {digest: placeholders[digest] for digest in inputs})
+        given = {name: arguments[name] for name in arguments.keys() & _names(encode) if arguments[name] is not None}
+        return Features(encode(**given, return_dict=True), placeholders)
+
+    def outside_towers(self, attachment: Attachment) -> Attachment:
+        """Keep an attachment to the language model, since a tower has tokens and attention of its own."""
+        layers = set(self.language.modules())
+
+        def attach(module: nn.Module) -> AbstractContextManager[object]:
+            if module in layers:
+                return attachment(module)
+            return attachment(self.language) if self.language in module.modules() else nullcontext()
+
+        return attach
+
+    def placeholders(self, path: TokenPath, picture: Picture) -> int:
+        return int(np.count_nonzero(path.tokens[picture.start : picture.end] == self.token))
 
     def positions(self, batch: Batch, paths: Sequence[TokenPath], inputs: Mapping[str, Inputs]) -> np.ndarray | None:
         """``[axes, *batch.tokens.shape]``, if pictures have positions on several axes, as in Qwen's models."""
@@ -74,7 +81,7 @@ class Vision:
 class Features:
     """The tower's output for distinct pictures. ``placeholders`` lists them in the order that it was given them."""
 
-    def __init__(self, output: Any, placeholders: Mapping[str, int]) -> None:
+    def __init__(self, output: Any, placeholders: Mapping[Hashable, int]) -> None:
         self.output = output
         ends = np.cumsum([0, *(item.shape[:-1].numel() for item in output.pooler_output)])
         wanted = np.cumsum([0, *placeholders.values()])
@@ -83,9 +90,9 @@ class Features:
         edges = np.searchsorted(ends, wanted).tolist()
         self._items = dict(zip(placeholders, map(range, edges, edges[1:]), strict=True))
 
-    def argument(self, digests: Sequence[str]) -> dict[str, Any]:
+    def arguments(self, pictures: Sequence[Hashable]) -> dict[str, Any]:
         """What the model takes in place of these pictures' pixels. A picture may come several times."""
-        items, count = [item for digest in digests for item in self._items[digest]], len(self.output.pooler_output)
+        items, count = [item for picture in pictures for item in self._items[picture]], len(self.output.pooler_output)
 
         def pick(values: Any) -> Any:
             if isinstance(values, Tensor):
@@ -95,13 +102,13 @@ class Features:
             return [pick(value) for value in values]  # for each layer, as in Qwen3-VL
 
         fields = {name: pick(values) for name, values in self.output.items() if name not in _TOWERS_OWN}
-        return {ENCODED: {"image": type(self.output)(**fields)} if items else None}
+        return {"pixel_values": None, ENCODED: {"image": type(self.output)(**fields)} if items else None}
 
 
-def pictures_in_order(batch: Batch, paths: Sequence[TokenPath]) -> list[str]:
-    """The digests of a batch's pictures, as its placeholders come."""
+def pictures_in_order(batch: Batch, paths: Sequence[TokenPath]) -> list[tuple[TokenPath, Picture]]:
+    """A batch's pictures as its placeholders come, each with one of its paths."""
     pairs = zip(paths, batch.places, strict=True)
-    starts = {int(places[picture.start]): picture.digest for path, places in pairs for picture in path.pictures}
+    starts = {int(places[picture.start]): (path, picture) for path, places in pairs for picture in path.pictures}
     return [starts[start] for start in sorted(starts)]
 
 

@@ -67,7 +67,7 @@ def find_pictures(inputs: Inputs, placeholders: np.ndarray, name: Callable[[Inpu
     if counts is None and len(placeholders) == 1 and len(places):
         counts, parts = np.array([len(places)]), [inputs]
     if counts is None or not set(placeholders.sum(-1).cumsum()) <= {0, *counts.cumsum()}:
-        raise SnugpackError(f"its pixel_values cannot be matched to its {len(places):,} placeholders")
+        raise SnugpackError(f"the pixel_values cannot be matched to the {len(places):,} placeholders")
     found: list[tuple[Picture, ...]] = [()] * len(placeholders)
     for part, (first, end) in zip(parts, pairwise([0, *counts.cumsum()]), strict=True):
         if first < end:
@@ -105,7 +105,7 @@ def _items(inputs: Inputs) -> list[Inputs]:
         pieces = zip(*(values.split(sizes[name]) for name, values in inputs.items()), strict=True)
         return [dict(zip(inputs, piece, strict=True)) for piece in pieces]
     except (ValueError, RuntimeError):
-        raise SnugpackError(f"its {' and '.join(inputs)} are not of the same pictures") from None
+        raise SnugpackError(f"the {' and '.join(inputs)} are not of the same pictures") from None
 
 
 def _in_patches(inputs: Inputs, name: str) -> bool:

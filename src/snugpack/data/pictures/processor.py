@@ -1,7 +1,7 @@
 """A model's stock processor, asked about one picture at a time, so that a picture is the same in every chat."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from snugpack.data.images.pixels import Size
 from snugpack.data.pictures.files import measure_picture, open_picture
-from snugpack.data.pictures.inputs import PICTURE_INPUTS, join_inputs
+from snugpack.data.pictures.inputs import PICTURE_INPUTS, Inputs, join_inputs
 from snugpack.errors import SnugpackError
 from snugpack.plan.sample import TYPES, Picture, TokenPath
 
@@ -36,8 +36,8 @@ class PictureProcessor:
         token_id: The placeholder, whose embedding the model replaces with a picture's features.
     """
 
-    def __init__(self, load: Callable[[], Any], token_id: int | None, chat_template: str | None, settings: str) -> None:
-        self._load, self.token_id, self.chat_template, self._settings = load, token_id, chat_template, settings
+    def __init__(self, load: Callable[[], Any], token_id: int | None, settings: str) -> None:
+        self._load, self.token_id, self._settings = load, token_id, settings
         self._measured: dict[str | bytes, tuple[str, Size]] = {}
         self._expansions: dict[Size, _Expansion] = {}
         self._types: dict[str, dict[int, int]] = {}  # for each column of token types, the ids that are not of type 0
@@ -90,7 +90,6 @@ class PictureProcessor:
 
     def inputs(self, picture: Picture) -> dict[str, Tensor]:
         """``pixel_values``, and whatever else the model has to know of the picture."""
-        assert isinstance(picture.source, str | bytes)
         return _of_pictures(self._call(self.stock.image_token, [open_picture(picture.source, picture.digest)]))
 
     def stock_inputs(self, path: TokenPath) -> dict[str, Tensor]:
@@ -137,6 +136,13 @@ class PictureProcessor:
         options = {"return_text_replacement_offsets": True} if offsets else {}
         with _refusal(self.stock, images):
             return self.stock(text=[text], images=[images], add_special_tokens=False, return_tensors="pt", **options)
+
+
+def picture_tensors(picture: Picture, processor: PictureProcessor | None) -> Inputs:
+    if isinstance(picture.source, Mapping):
+        return picture.source
+    assert processor is not None, "the task has read pictures, and has to give the objective its processor"
+    return processor.inputs(picture)
 
 
 def _of_pictures(output: Any) -> dict[str, Tensor]:

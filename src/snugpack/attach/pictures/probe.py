@@ -1,0 +1,108 @@
+"""Find the best layout that is exact with pictures, by trying one of the data's own against the stock call."""
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from snugpack.attach.comparison import Trial, unpackable_on_error
+from snugpack.attach.forest import ForestLayout
+from snugpack.attach.layout import Layout, SingleLayout
+from snugpack.attach.model import device_of, replaced, stock_model
+from snugpack.attach.pictures.passes import Load, PicturePasses
+from snugpack.attach.pictures.vision import Vision
+from snugpack.attach.probe import probe_rows
+from snugpack.attach.trial import inspecting
+from snugpack.attention.rule import Unpackable
+from snugpack.data.pictures.inputs import PICTURE_INPUTS
+from snugpack.plan.sample import TYPES, TokenPath
+
+
+def probe_pictures(
+    model: nn.Module, layout: Layout, specimen: TokenPath, load: Load, call: Callable[..., Any] | None = None
+) -> Layout:
+    """``layout`` is the model's for text, as the run has set it. ``specimen`` is a path with a picture."""
+    picture = min(specimen.pictures, key=lambda one: one.end - one.start)
+    piece = specimen.take(slice(picture.start, picture.end))
+    piece = replace(piece, columns={name: piece.columns[name] for name in TYPES if name in piece.columns})
+    tensors = load(picture)
+    piece = replace(piece, pictures=(replace(piece.pictures[0], source=tensors),))
+    obstacle = layout.obstacle
+    try:
+        if others := sorted(tensors.keys() - set(PICTURE_INPUTS)):
+            raise Unpackable(f"its pictures come with {others[0]}")
+        if isinstance(layout, SingleLayout) or not all(layout.picture_marks.values()):
+            raise Unpackable(obstacle or "its token types change what each token sees")
+        with inspecting(model, device_of(model)), unpackable_on_error():
+            vision, trial = Vision(model), Trial(model, True, call or model)
+            paths = _paths(trial, piece)
+            expected = _outputs(trial, PicturePasses(SingleLayout(), None, lambda one: one.source), paths[-1:])
+            for candidate in _candidates(trial, vision, layout, specimen):
+                try:
+                    with unpackable_on_error():
+                        actual = _outputs(trial, PicturePasses(candidate, vision, lambda one: one.source), paths)
+                    if not (off := trial.distance(actual, expected)) <= trial.tolerance:
+                        raise Unpackable(f"with a picture, its packed outputs differ from the stock ones by {off:.1e}")
+                    return replace(candidate, obstacle=candidate.obstacle or obstacle)
+                except Unpackable as reason:
+                    obstacle = str(reason)
+    except Unpackable as reason:
+        obstacle = str(reason)
+    return _set_like(SingleLayout(obstacle=obstacle), layout)
+
+
+def _candidates(trial: Trial, vision: Vision, layout: Layout, specimen: TokenPath) -> Iterator[Layout]:
+    """The best first. Rounding could hide tokens that see later ones, so that is tried on its own."""
+    if not layout.packs:
+        yield layout
+        return
+    marks = [values for name, values in specimen.columns.items() if name in TYPES]
+    both_ways = bool(marks) and _sees_ahead(trial, specimen, 3)
+    beyond = any(((values != 0) != (specimen.tokens == vision.token)).any() for values in marks)
+    if both_ways and (beyond or _sees_ahead(trial, specimen, 4)):
+        yield _set_like(replace(trial.stock, obstacle="its tokens see later ones, beyond their own picture"), layout)
+        return
+    if not both_ways:
+        yield layout
+    if both_ways or isinstance(layout, ForestLayout):
+        obstacle = "a picture's tokens see each other in both directions" if both_ways else None
+        yield _set_like(replace(probe_rows(trial.model, call=trial.call), obstacle=obstacle), layout)
+    yield _set_like(trial.stock, layout)
+
+
+def _sees_ahead(trial: Trial, specimen: TokenPath, end: int) -> bool:
+    """Whether the tokens before ``end`` depend on later ones, if those at 1 to 3 and 6 to 8 are marked as pictures."""
+    tokens, other = trial.paths[3].tokens, trial.paths[4].tokens
+    columns = {name: np.array([0, 1, 1, 1, 0, 0, 1, 1, 1, 0]) for name in TYPES if name in specimen.columns}
+    paths = (TokenPath(row[:10], columns=columns) for row in (tokens, np.r_[tokens[:end], other[::-1]]))
+    one, two = (trial.outputs(trial.stock, trial.stock.build([path], False))[:end] for path in paths)
+    return not trial.distance(two, one) <= trial.tolerance / 100
+
+
+def _paths(trial: Trial, piece: TokenPath) -> list[TokenPath]:
+    """The picture after two different starts. The last path shares the later of those."""
+    one, two = (path.tokens.astype(np.int64) for path in trial.paths[3:])
+    first, second = sorted([one[:2], two[2:5]], key=np.ndarray.tobytes)
+    paths, (picture,) = [], piece.pictures
+    for before, after in (first, one[5:]), (second, one[3:7]), (second, two[5:]):
+        columns = {name: np.pad(values, (len(before), len(after))) for name, values in piece.columns.items()}
+        moved = replace(picture, start=len(before), end=len(before) + len(piece))
+        paths.append(TokenPath(np.r_[before, piece.tokens, after], columns=columns, pictures=(moved,)))
+    return paths
+
+
+def _outputs(trial: Trial, passes: PicturePasses, paths: list[TokenPath]) -> Tensor:
+    """The last path's hidden states. Logits for all of a picture's tokens could take gigabytes."""
+    batch, head = passes.layout.build(paths, passes.layout.shares), stock_model(trial.model).get_output_embeddings()
+    headless = nullcontext() if head is None else replaced(head, "forward", nn.Identity().forward)
+    with headless, passes.attached(trial.model, batch, paths):
+        result = trial.call(**passes.inputs(trial.model, batch, paths))
+    return result["logits" if "logits" in result else "last_hidden_state"].flatten(0, 1)[batch.places[-1]].float()
+
+
+def _set_like(layout: Layout, other: Layout) -> Layout:
+    names = ("picture_marks", "mode", "device", "every_token")
+    return replace(layout, **{name: getattr(other, name) for name in names})
