@@ -1,10 +1,11 @@
 """The processor of a model that takes pictures."""
 
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
-import transformers
-from transformers import AutoProcessor
+from transformers import AutoProcessor, ProcessorMixin
 from transformers.utils import is_torchvision_available
 
 from snugpack.attach.pictures.vision import picture_token
@@ -28,12 +29,15 @@ def picture_processor(settings: Model, config: Any) -> PictureProcessor | None:
 
 def _load_processor(settings: Model, *, has_files: bool) -> Any:
     if not has_files:
-        raise SnugpackError(f"pictures need a processor, and {base_name(settings)} has no {' or '.join(_SETTINGS)}.")
+        raise SnugpackError(f"{base_name(settings)} has no processor: no {' or '.join(_SETTINGS)}.")
     options = hub_options(settings)
-    if not is_torchvision_available():  # every video processor needs it, and pictures never reach one
-        options["video_processor"] = object.__new__(transformers.BaseVideoProcessor)
-    try:
-        with explained(settings):
+    with ExitStack() as stack, explained(settings):
+        if not is_torchvision_available():  # every video processor needs it, and pictures never reach one
+            options["video_processor"] = "none"
+            stack.enter_context(patch.object(ProcessorMixin, "check_argument_for_proper_class"))
+        try:
             return AutoProcessor.from_pretrained(base_name(settings), **options)
-    except ImportError as error:
-        raise SnugpackError(f"the model's processor cannot be loaded: {' '.join(str(error).split())}") from None
+        except (ImportError, ValueError) as error:
+            if "torchvision" in str(error).lower() and not is_torchvision_available():
+                raise SnugpackError("the model's processor needs torchvision. Install it.") from None
+            raise SnugpackError(f"the model's processor cannot be loaded: {' '.join(str(error).split())}") from None

@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from snugpack.data.files.findings import BadFile
 from snugpack.data.images.pixels import Size
 from snugpack.data.pictures.files import measure_picture, open_picture
 from snugpack.data.pictures.inputs import PICTURE_INPUTS, Inputs, join_inputs
@@ -45,7 +46,10 @@ class PictureProcessor:
 
     @cached_property
     def stock(self) -> Any:
-        stock = self._load()
+        try:
+            stock = self._load()
+        except SnugpackError as error:
+            raise BadFile(f"The data has pictures, but {error}") from None
         if self.token_id is None or not getattr(stock, "image_token", None):
             raise _unsupported(stock, "it has no placeholder for a picture")
         return stock
@@ -153,8 +157,8 @@ def _absolute(source: str | bytes) -> str | bytes:
     return source if isinstance(source, bytes) else os.path.abspath(source)
 
 
-def _unsupported(stock: Any, reason: str) -> SnugpackError:
-    return SnugpackError(
+def _unsupported(stock: Any, reason: str) -> BadFile:
+    return BadFile(
         f"snugpack cannot read pictures with {type(stock).__name__}: {reason}. Use snugpack.packed with your trainer."
     )
 
