@@ -77,9 +77,13 @@ FAMILIES = {
 def save_family(folder, name, family=None):
     """Weights are far larger than at initialisation, so that a wrong picture, mask or position shows."""
     family = family or FAMILIES[name]
-    part = "{% if part.type == 'image' %}" + family.get("placeholder", "<image>") + "{% else %}{{ part.text }}{% endif %}"
+    part = (
+        "{% if part.type == 'image' %}" + family.get("placeholder", "<image>") + "{% else %}{{ part.text }}{% endif %}"
+    )
     tokenizer = small_tokenizer(
-        "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{% for part in m.content %}" + part + "{% endfor %}"
+        "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{% for part in m.content %}"
+        + part
+        + "{% endfor %}"
         "<|stop|>{{ '\\n' }}{% endfor %}{% if add_generation_prompt %}<|start|>assistant{{ '\\n' }}{% endif %}"
     )
     tokenizer.add_special_tokens({"additional_special_tokens": [*_TOKENS.values(), *_OTHERS]})

@@ -30,9 +30,11 @@ def compare(recipe: Recipe) -> dict[str, Any]:
         raise SnugpackError(f"snugpack verify checks task=sft, not task={recipe.task}.")
     args = training_arguments(replace(recipe, training={**recipe.training, "fp16": False}), {})
     set_seed(args.seed)
-    objective, samples = TokenObjective(CrossEntropy(), recipe.packing), []
-    if recipe.data.train:
-        rows = causal_datasets(replace(recipe, data=replace(recipe.data, streaming=False)), args).train
+    whole = replace(recipe, data=replace(recipe.data, streaming=False))
+    sets = causal_datasets(whole, args) if recipe.data.train else None
+    objective, samples = TokenObjective(CrossEntropy(), recipe.packing, processor=sets and sets.processor), []
+    if sets is not None:
+        rows = sets.train
         objective.bounds(rows, args.device.type).check(recipe.packing.budget, objective.unit)
         samples = objective.collate([rows[index] for step in first_epoch(rows, objective, args)[:1] for index in step])
     model = models.load_trainable(recipe.model, args).eval()
@@ -43,7 +45,7 @@ def compare(recipe: Recipe) -> dict[str, Any]:
         logger.info("There is no data.train, so the samples are random tokens.")
         samples = [Sample((TokenPath.causal(path.tokens),)) for path in probe_paths(model)]
     precision = torch.autocast(args.device.type, torch.bfloat16, enabled=args.bf16)
-    expected_loss = _stock_backward(model, samples, objective.weighting, precision)
+    expected_loss = _stock_backward(model, samples, objective, precision)
     expected = {name: p.grad.cpu() for name, p in model.named_parameters() if p.grad is not None}
     model.zero_grad()
     with precision:
@@ -70,14 +72,20 @@ def compare(recipe: Recipe) -> dict[str, Any]:
     }
 
 
-def _stock_backward(model: nn.Module, samples: list[Sample], weighting: str, precision: torch.autocast) -> float:
+def _stock_backward(
+    model: nn.Module, samples: list[Sample], objective: TokenObjective, precision: torch.autocast
+) -> float:
     device, total = stock_model(model).device, 0.0
     counts = [sum(len(path.at) for path in sample.paths) for sample in samples]
     for sample, count in zip(samples, counts, strict=True):
-        divisor = sum(counts) if weighting == "token" else count * sum(map(bool, counts))
+        divisor = sum(counts) if objective.weighting == "token" else count * sum(map(bool, counts))
         for path in (path for path in sample.paths if len(path.at)):
+            inputs = {"input_ids": torch.tensor(path.tokens, dtype=torch.long)[None]}
+            inputs |= objective.processor.stock_inputs(path) if objective.processor and path.pictures else {}
             with precision:
-                logits = model(input_ids=torch.tensor(path.tokens, device=device)[None], use_cache=False).logits[0]
+                logits = model(**{name: values.to(device) for name, values in inputs.items()}, use_cache=False).logits[
+                    0
+                ]
             targets = torch.tensor(path.targets, dtype=torch.long, device=logits.device)
             loss = nn.functional.cross_entropy(logits[path.at].float(), targets, reduction="sum") / divisor
             loss.backward()

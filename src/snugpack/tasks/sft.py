@@ -49,4 +49,4 @@ def job(recipe: Recipe, args: TrainingArguments) -> Job:
 
         betas = (args.adam_beta1, args.adam_beta2)
         logger.info(advice(sets.train.totals()["samples"], len(sets.train), step_size(args), betas))
-    return token_job(recipe, args, sets, TokenObjective(CrossEntropy(), recipe.packing))
+    return token_job(recipe, args, sets, TokenObjective(CrossEntropy(), recipe.packing, processor=sets.processor))

@@ -40,7 +40,7 @@ def probe_pictures(
             vision, trial = Vision(model), Trial(model, True, call or model)
             paths = _paths(trial, piece)
             expected = _outputs(trial, PicturePasses(SingleLayout(), None, lambda one: one.source), paths[-1:])
-            for candidate in _candidates(trial, vision, layout, specimen):
+            for candidate in _candidates(trial, layout, specimen, vision.token):
                 try:
                     with unpackable_on_error():
                         actual = _outputs(trial, PicturePasses(candidate, vision, lambda one: one.source), paths)
@@ -54,14 +54,20 @@ def probe_pictures(
     return _set_like(SingleLayout(obstacle=obstacle), layout)
 
 
-def _candidates(trial: Trial, vision: Vision, layout: Layout, specimen: TokenPath) -> Iterator[Layout]:
+def foresee_pictures(model: nn.Module, layout: Layout, specimen: TokenPath, token: int | None) -> Layout:
+    """What ``probe_pictures`` would try first. That needs no tower, so ``model`` may be a miniature."""
+    with inspecting(model, device_of(model)):
+        return next(_candidates(Trial(model, True, model), layout, specimen, token))
+
+
+def _candidates(trial: Trial, layout: Layout, specimen: TokenPath, token: int | None) -> Iterator[Layout]:
     """The best first. Rounding could hide tokens that see later ones, so that is tried on its own."""
     if not layout.packs:
         yield layout
         return
     marks = [values for name, values in specimen.columns.items() if name in TYPES]
     both_ways = bool(marks) and _sees_ahead(trial, specimen, 3)
-    beyond = any(((values != 0) != (specimen.tokens == vision.token)).any() for values in marks)
+    beyond = any(((values != 0) != (specimen.tokens == token)).any() for values in marks)
     if both_ways and (beyond or _sees_ahead(trial, specimen, 4)):
         yield _set_like(replace(trial.stock, obstacle="its tokens see later ones, beyond their own picture"), layout)
         return
