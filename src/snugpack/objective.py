@@ -1,7 +1,7 @@
 """All that the trainer knows of a task, and that protocol for any loss on tokens."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -26,7 +26,7 @@ from snugpack.notices import logger, say_once
 from snugpack.plan.order import grouped_steps
 from snugpack.plan.planner import Pass, Step, StepPlan, plan_step
 from snugpack.plan.prefixes import sort_keys
-from snugpack.plan.sample import TokenPath
+from snugpack.plan.sample import Sample, TokenPath
 from snugpack.settings.packing import Packing
 
 Schedule = Callable[[int], Sequence[Sequence[int]]]
@@ -152,8 +152,18 @@ class TokenObjective:
         index = int(np.argmax(lengths))
         where = dataset.where(index) if hasattr(dataset, "where") else f"row {index} of the data set"
         largest = int(lengths[index])
-        self._specimens = self._specimens or self._paths_with_pictures(dataset, index)
+        if self.processor is not None and hasattr(dataset, "picture_paths"):
+            self._specimens = self._specimens or dataset.picture_paths()
+        elif self.parser.picture_token is not None:  # the longest row is taken to have the largest picture
+            self.expect_pictures_of(self.collate([dataset[index]]))
         return BudgetBounds(largest=largest, where=where, ceiling=default_budget(device, largest))
+
+    def expect_pictures_of(self, samples: Sequence[Sample]) -> None:
+        """The first picture settles the layout. ``bounds`` finds it, or else a step does, as in a stream."""
+        if self.parser.takes_pictures and not self._specimens:
+            self._specimens = [path for sample in samples for path in sample.paths if path.pictures][:1]
+        if self._specimens and self._pictures is None and self._model is not None:
+            self._settle_layout(self._model)
 
     def plan(self, step: Step) -> StepPlan:
         loss, budget = self.loss, self.packing.budget
@@ -161,10 +171,7 @@ class TokenObjective:
         for index, sample in enumerate(step.samples):
             if budget is not None and (longest := max(map(len, sample.paths))) > budget:
                 raise SnugpackError(f"Sample {index} has {longest:,} tokens, over packing.budget={budget}. Raise it.")
-        if self._model is not None and not self._specimens and self.parser.takes_pictures:  # as in a stream
-            self._specimens = [path for sample in step.samples for path in sample.paths if path.pictures][:1]
-            if self._specimens:
-                self._settle_layout(self._model)
+        self.expect_pictures_of(step.samples)
         weights, supervised = loss.weights(step, self.weighting)
         plan = plan_step(step, self.layout, weights, whole_samples=loss.whole_samples)
         passes = loss.arrange(plan.passes, step)
@@ -222,15 +229,3 @@ class TokenObjective:
             )
         else:
             logger.info(f"Layout: {layout.name}{f', since {layout.obstacle}' if layout.obstacle else ''}.")
-
-    def _paths_with_pictures(self, dataset: Any, longest: int) -> list[TokenPath]:
-        """A store knows its own. Of a user's rows, the longest is taken to have the largest picture."""
-        if hasattr(dataset, "picture_paths"):
-            return dataset.picture_paths() if self.processor else []
-        if (
-            self.parser.picture_token is None
-            or not isinstance(row := dataset[longest], Mapping)
-            or "pixel_values" not in row
-        ):
-            return []
-        return [path for sample in self.parser(row) for path in sample.paths if path.pictures][:1]

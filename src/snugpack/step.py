@@ -97,6 +97,7 @@ def _started(
         objective.read_inputs_of(model)
         rows = unbatch(samples, objective.parser.picture_token) if isinstance(samples, Mapping) else list(samples)
         parsed = objective.collate(rows)
+        objective.expect_pictures_of(parsed)
         objective.prepare(model)
         longest = max((len(path) for sample in parsed for path in sample.paths), default=0)
         yield objective, Step(samples=parsed, budget=packing.budget or default_budget(objective.layout.device, longest))

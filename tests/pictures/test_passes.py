@@ -76,7 +76,7 @@ def test_steps_and_calls_have_the_stock_gradient(base, name, caplog):
     expected = gradient(model, batch)
     with snugpack.packed(model, Packing(mode="tree")) as savings:
         assert distance(gradient(model, batch), expected) < 1e-4
-    assert savings.computed < savings.real
+    assert savings.computed < 0.7 * savings.padded
 
 
 @pytest.mark.parametrize("packing", [Packing(budget=64), Packing(mode="flat"), Packing(mode="off")], ids=str)
@@ -137,8 +137,11 @@ def test_the_pass_that_tries_a_budget_is_full_of_pictures(base):
 
 def test_pixels_that_do_not_match_the_placeholders_are_refused(base):
     model, row = load_model(base("llava")), as_row(stock_rows(base("llava"))[0])
-    with pytest.raises(SnugpackError, match="8 features for 4 placeholders"):
-        snugpack.backward(model, [row | {"pixel_values": row["pixel_values"].repeat(2, 1, 1, 1)}])
+    doubled = row | {"pixel_values": row["pixel_values"].repeat(2, 1, 1, 1)}
+    with pytest.raises(SnugpackError, match="refuses a row's pictures"):
+        snugpack.backward(model, [doubled])
+    with pytest.raises(SnugpackError, match="features for"):
+        snugpack.backward(model, [row, doubled])
 
 
 def logs(trainer):

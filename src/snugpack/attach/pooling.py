@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from snugpack.attach.comparison import probe_paths
-from snugpack.attach.probe import probe
 from snugpack.attach.layout import Layout, PaddedLayout
 from snugpack.attach.model import called_model, device_of, padding_id, stock_model
+from snugpack.attach.probe import probe
 from snugpack.attach.trial import inspecting
 from snugpack.devices import to_device
 from snugpack.plan.sample import Ints

@@ -32,12 +32,14 @@ def compare(recipe: Recipe) -> dict[str, Any]:
     set_seed(args.seed)
     whole = replace(recipe, data=replace(recipe.data, streaming=False))
     sets = causal_datasets(whole, args) if recipe.data.train else None
-    objective, samples = TokenObjective(CrossEntropy(), recipe.packing, processor=sets and sets.processor), []
+    objective = TokenObjective(CrossEntropy(), recipe.packing, processor=sets.processor if sets else None)
+    samples = []
     if sets is not None:
         rows = sets.train
         objective.bounds(rows, args.device.type).check(recipe.packing.budget, objective.unit)
         samples = objective.collate([rows[index] for step in first_epoch(rows, objective, args)[:1] for index in step])
-    model = models.load_trainable(recipe.model, args).eval()
+    known = {} if sets is None else {"tokenizer": sets.tokenizer, "facts": sets.facts}
+    model = models.load_trainable(recipe.model, args, **known).eval()
     stock_model(model).config.get_text_config().output_router_logits = False  # it depends on who shares a pass
     if not recipe.model.quantize:
         model.to(args.device)

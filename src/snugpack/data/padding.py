@@ -72,5 +72,5 @@ def _plain_rows(row: Any, parser: Parser, add_labels: bool) -> Iterator[dict[str
         for path in sample.paths:
             labels = path.labels if parser.token_labels and len(path.labels) else sample.extras.get("label")
             plain = {"input_ids": path.tokens, "attention_mask": np.ones(len(path), dtype=np.int64), **path.columns}
-            plain |= join_inputs([picture_tensors(picture, parser.processor) for picture in path.pictures])
-            yield others | plain | ({} if labels is None else {"labels": labels})
+            pictures = join_inputs([picture_tensors(picture, parser.processor) for picture in path.pictures])
+            yield others | plain | pictures | ({} if labels is None else {"labels": labels})

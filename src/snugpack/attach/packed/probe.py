@@ -48,7 +48,8 @@ def probe_picture_support(backbone: PreTrainedModel, support: Support, call: Pad
         return backbone.forward(**arguments)  # as the trial has replaced it, and without the backbone's hooks
 
     specimen = next(path for path in call.paths(backbone, call.columns, call.mask) if path.pictures)
-    layout = probe_pictures(backbone, support.layout, specimen, lambda picture: picture.source, forward)
+    with unpackable_on_error():
+        layout = probe_pictures(backbone, support.layout, specimen, lambda picture: picture.source, forward)
     if not layout.packs:
         raise Unpackable(layout.obstacle)
     if Vision(backbone).owner is not backbone:

@@ -72,7 +72,7 @@ class PicturePasses:
         """Supervised paths of about ``size`` in all, full of the largest picture as if it were new each time."""
         picture = max(specimen.pictures, key=lambda one: one.end - one.start)
         piece, tensors = specimen.take(slice(picture.start, picture.end)), self.load(picture)
-        stride, paths = len(piece) + 1, []
+        stride, paths = len(piece) + 1, list[TokenPath]()
         for length in self.layout.worst_lengths(size, max(1, (longest - 1) // stride) * stride + 1):
             text, starts = np.full(length, _ORDINARY), range(1, length - stride + 1, stride)
             tokens, columns = text.copy(), {name: np.zeros_like(text) for name in piece.columns}

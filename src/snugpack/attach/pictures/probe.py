@@ -18,6 +18,7 @@ from snugpack.attach.probe import probe_rows
 from snugpack.attach.trial import inspecting
 from snugpack.attention.rule import Unpackable
 from snugpack.data.pictures.inputs import PICTURE_INPUTS
+from snugpack.errors import SnugpackError
 from snugpack.plan.sample import TYPES, TokenPath
 
 
@@ -36,10 +37,10 @@ def probe_pictures(
             raise Unpackable(f"its pictures come with {others[0]}")
         if isinstance(layout, SingleLayout) or not all(layout.picture_marks.values()):
             raise Unpackable(obstacle or "its token types change what each token sees")
-        with inspecting(model, device_of(model)), unpackable_on_error():
+        with inspecting(model, device_of(model)):
             vision, trial = Vision(model), Trial(model, True, call or model)
             paths = _paths(trial, piece)
-            expected = _outputs(trial, PicturePasses(SingleLayout(), None, lambda one: one.source), paths[-1:])
+            expected = _stock_outputs(trial, paths[-1], specimen, load)
             for candidate in _candidates(trial, layout, specimen, vision.token):
                 try:
                     with unpackable_on_error():
@@ -84,7 +85,8 @@ def _sees_ahead(trial: Trial, specimen: TokenPath, end: int) -> bool:
     tokens, other = trial.paths[3].tokens, trial.paths[4].tokens
     columns = {name: np.array([0, 1, 1, 1, 0, 0, 1, 1, 1, 0]) for name in TYPES if name in specimen.columns}
     paths = (TokenPath(row[:10], columns=columns) for row in (tokens, np.r_[tokens[:end], other[::-1]]))
-    one, two = (trial.outputs(trial.stock, trial.stock.build([path], False))[:end] for path in paths)
+    with unpackable_on_error():
+        one, two = (trial.outputs(trial.stock, trial.stock.build([path], False))[:end] for path in paths)
     return not trial.distance(two, one) <= trial.tolerance / 100
 
 
@@ -98,6 +100,21 @@ def _paths(trial: Trial, piece: TokenPath) -> list[TokenPath]:
         moved = replace(picture, start=len(before), end=len(before) + len(piece))
         paths.append(TokenPath(np.r_[before, piece.tokens, after], columns=columns, pictures=(moved,)))
     return paths
+
+
+def _stock_outputs(trial: Trial, path: TokenPath, specimen: TokenPath, load: Load) -> Tensor:
+    """If the stock model refuses the trial's path, either the data is at fault or the picture needs its own text."""
+    try:
+        with unpackable_on_error():
+            return _outputs(trial, PicturePasses(SingleLayout(), None, lambda one: one.source), [path])
+    except Unpackable:
+        try:
+            _outputs(trial, PicturePasses(SingleLayout(), None, load), [specimen])
+        except (ValueError, IndexError) as error:
+            raise SnugpackError(
+                f"{type(stock_model(trial.model)).__name__} refuses a row's pictures: {error}"
+            ) from None
+        raise
 
 
 def _outputs(trial: Trial, passes: PicturePasses, paths: list[TokenPath]) -> Tensor:

@@ -42,7 +42,7 @@ class Vision:
             raise Unpackable("its tower cannot be run apart from its language model")
         self.owner: Any = owners[-1]
 
-    def encode(self, arguments: Mapping[str, Any], placeholders: Mapping[Hashable, int]) -> "Features":
+    def encode(self, arguments: Mapping[str, Any], placeholders: Mapping[Any, int]) -> "Features":
         """One call of the tower on the pictures in ``arguments``, which have this many ``placeholders`` each."""
         encode = self.owner.get_image_features
         given = {name: arguments[name] for name in arguments.keys() & _names(encode) if arguments[name] is not None}
@@ -81,7 +81,7 @@ class Vision:
 class Features:
     """The tower's output for distinct pictures. ``placeholders`` lists them in the order that it was given them."""
 
-    def __init__(self, output: Any, placeholders: Mapping[Hashable, int]) -> None:
+    def __init__(self, output: Any, placeholders: Mapping[Any, int]) -> None:
         self.output = output
         ends = np.cumsum([0, *(item.shape[:-1].numel() for item in output.pooler_output)])
         wanted = np.cumsum([0, *placeholders.values()])
