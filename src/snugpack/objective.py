@@ -20,12 +20,13 @@ from snugpack.attention.rule import Unpackable
 from snugpack.data.lengths import numbered_rows, row_lengths
 from snugpack.data.pictures.processor import PictureProcessor, picture_tensors
 from snugpack.data.samples import Parser
+from snugpack.data.store import Store
 from snugpack.errors import SnugpackError
 from snugpack.losses.base import Loss, Outcome
 from snugpack.notices import logger, say_once
 from snugpack.plan.order import grouped_steps
 from snugpack.plan.planner import Pass, Step, StepPlan, plan_step
-from snugpack.plan.prefixes import sort_keys
+from snugpack.plan.prefixes import find_prefixes, sort_keys
 from snugpack.plan.sample import Sample, TokenPath
 from snugpack.settings.packing import Packing
 
@@ -51,7 +52,6 @@ class BudgetBounds:
 
 class Objective(Protocol):
     unit: str  # "tokens" or "pixels"
-    remedies: str  # what would help when one sample does not fit in memory, as a sentence
 
     def collate(self, rows: list[Any]) -> list[Any]:
         """Turn a micro-batch of rows into samples. They are pickled between processes, so keep them light."""
@@ -90,10 +90,6 @@ class TokenObjective:
     """Joins a loss to the planner and a layout. Until ``prepare`` has seen the model, plans assume a forest."""
 
     unit = "tokens"
-    remedies = (
-        "These help: training.gradient_checkpointing=true, LoRA (model.lora.rank=16), model.quantize=4bit, "
-        "a lower data.max_length with data.too_long=truncate, or a smaller model."
-    )
 
     def __init__(
         self, loss: Loss, packing: Packing, device: str = "cpu", *, processor: PictureProcessor | None = None
@@ -152,11 +148,13 @@ class TokenObjective:
         index = int(np.argmax(lengths))
         where = dataset.where(index) if hasattr(dataset, "where") else f"row {index} of the data set"
         largest = int(lengths[index])
-        if self.processor is not None and hasattr(dataset, "picture_paths"):
+        if self.processor is not None and isinstance(dataset, Store):
             self._specimens = self._specimens or dataset.picture_paths()
         elif self.parser.picture_token is not None:  # the longest row is taken to have the largest picture
             self.expect_pictures_of(self.collate([dataset[index]]))
-        return BudgetBounds(largest=largest, where=where, ceiling=default_budget(device, largest))
+        # A chat with a path for each turn shares most if all of them fit in one pass.
+        tree = find_prefixes(dataset.paths(index)).cost() if isinstance(dataset, Store) else largest
+        return BudgetBounds(largest=largest, where=where, ceiling=max(default_budget(device, largest), tree))
 
     def expect_pictures_of(self, samples: Sequence[Sample]) -> None:
         """The first picture settles the layout. ``bounds`` finds it, or else a step does, as in a stream."""

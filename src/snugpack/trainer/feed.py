@@ -102,7 +102,10 @@ class Feed:
         return _Collated(dataset, self.row_collator()) if users else dataset
 
     def samples(self, batch: Any, prepare: Callable[[Any], Any] | None = None) -> list[Any]:
-        rows = batch[_ROWS].rows if _is_carried(batch) else unbatch(_prepared(batch, prepare) if prepare else batch)
+        if _is_carried(batch):
+            rows = batch[_ROWS].rows
+        else:
+            rows = unbatch(_prepared(batch, prepare) if prepare else batch, self._objective.parser.picture_token)
         samples = self._objective.collate(rows)
         if self._checks_length:  # a stream has not been measured
             self.check_length(max((len(path) for sample in samples for path in sample.paths), default=0))
