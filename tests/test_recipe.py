@@ -1,11 +1,13 @@
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
 from snugpack import SnugpackError
 from snugpack.recipe import read_recipe
+from tests.words import command
 
 
 def test_overrides_win_over_the_file_and_values_take_their_keys_types(tmp_path):
@@ -102,3 +104,7 @@ def test_a_files_name_or_a_glob_is_no_list(name, tmp_path, monkeypatch):
     if "*" not in name:
         Path(name).touch()
     assert read_recipe([f"data.train={name}"]).data.train == name
+
+
+def test_the_version_is_the_installed_packages():
+    assert command("--version").stdout == f"snugpack {version('snugpack')}\n"

@@ -50,6 +50,7 @@ _PATHS = {
     *(f"training.{name}" for name in ("output_dir", "resume_from_checkpoint", "deepspeed", "fsdp_config")),
     "training.accelerator_config",
     *(f"gist.{name}" for name in ("predictions", "tools", "file", "dialogue")),
+    "generate.image",
     "pack.out",
 }
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}

@@ -13,7 +13,9 @@ from tests.encoders import tiny_encoder, tiny_tokenizer
 from tests.oracle import tiny_model
 from tests.words import command, figures, logged, model_folder, refusal, small_tokenizer, write_rows
 
-pytestmark = pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings", "ignore:Setting `save_embedding")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Model has `tie_word_embeddings", "ignore:Setting `save_embedding", "ignore:Found unexpected adapter keys"
+)
 
 IDS, STOP = torch.tensor([[1, 2, 40, 41, 3, 2, 50, 3]]), 3
 ASKED = [{"role": "user", "content": "hello"}]
@@ -161,6 +163,16 @@ def test_going_on_from_an_adapter_keeps_its_tokens_and_shape_and_names_keys_that
     assert [adapter_config("second")[key] for key in ("r", "target_modules", "lora_dropout")] == [2, ["q_proj"], 0.1]
     ids = torch.tensor([[1, 321, 5]])
     torch.testing.assert_close(stock("second/merged")(ids).logits, first(ids).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_layers_that_train_whole_stay_in_float32_and_go_on_unrounded_beside_a_16_bit_base():
+    unlearnt_base(tied=True)
+    train("base", "first", LORA, "model.lora.modules_to_save=norm", "training.bf16=true")
+    assert "cannot apply" not in train("first", "second", LORA, "training.bf16=true", "training.learning_rate=0")
+    first, second = (load_file(f"{name}/adapter_model.safetensors") for name in ("first", "second"))
+    norm = first["base_model.model.model.norm.weight"]
+    assert not torch.equal(norm, norm.bfloat16().float())
+    torch.testing.assert_close(second, first, atol=0, rtol=0)
 
 
 def test_a_classifiers_adapter_keeps_its_head_and_classes():

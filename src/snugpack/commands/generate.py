@@ -38,10 +38,9 @@ def answers(recipe: Recipe) -> list[dict[str, Any]]:
     data = as_trained(data, tokenizer)
     logger.info(f"Answering with {recipe.model.name}.")
     if recipe.prompt is not None:
-        chat = bool(tokenizing.tokenizer.chat_template) if data.chat is None else data.chat
-        asked: list[Example] = [
-            Chat([{"role": "user", "content": recipe.prompt}]) if chat else Plain(recipe.prompt, "")
-        ]
+        asked = [_typed_prompt(recipe.prompt, recipe.generate.image, data, tokenizing)]
+    elif recipe.generate.image:
+        raise SnugpackError('generate.image goes with a prompt, as in prompt="What is this?".')
     else:
         asked = _file_prompts(data, recipe.generate.rows)
     prompts = [_prompt(example, tokenizing) for example in asked]
@@ -69,6 +68,16 @@ def _prompt(example: Example, tokenizing: ExampleTokenizer) -> tuple[list[int], 
     if not (isinstance(example, Chat) and example.pictures and processor):
         return ids, {}
     return ids, processor.stock_inputs(processor.mark(TokenPath.causal(np.array(ids)), example.pictures))
+
+
+def _typed_prompt(prompt: str, image: str | list[str] | None, data: Data, tokenizing: ExampleTokenizer) -> Example:
+    if not image:
+        chat = bool(tokenizing.tokenizer.chat_template) if data.chat is None else data.chat
+        return Chat([{"role": "user", "content": prompt}]) if chat else Plain(prompt, "")
+    if tokenizing.processor is None:
+        raise SnugpackError("generate.image needs a model that takes pictures, and this one takes only text.")
+    pictures = [{"type": "image", "image": path} for path in ([image] if isinstance(image, str) else image)]
+    return Chat([{"role": "user", "content": [*pictures, {"type": "text", "text": prompt}]}])
 
 
 def _file_prompts(data: Data, count: int) -> list[Example]:

@@ -41,9 +41,11 @@ def token_job(
                 models.save_merged(recipe.model, folder, staging / "merged")
         return summary | {"merged": str(folder / "merged")}
 
+    held = getattr(sets.eval, "facts", {})  # its tokens need rows too
+    facts = sets.facts | {"largest_id": max(one.get("largest_id", 0) for one in (sets.facts, held))}
     return Job(
         model=models.load_for_training(
-            recipe.model, args, tokenizer=sets.tokenizer, facts=sets.facts, adapt=adapt, **loading
+            recipe.model, args, tokenizer=sets.tokenizer, facts=facts, adapt=adapt, **loading
         ),
         objective=objective,
         train=sets.train,
