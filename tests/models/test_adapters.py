@@ -35,6 +35,7 @@ def write_chats(answer):
 
 def words(model, out, *more):
     usual = "data.train=rows.jsonl", "training.max_steps=2", "training.learning_rate=0.02", "training.use_cpu=true"
+    usual += ("generate.before_and_after=0",)
     return "train", f"model.name={model}", f"training.output_dir={out}", "packing.budget=64", *usual, *more
 
 
@@ -85,14 +86,19 @@ def test_a_lora_learns_an_end_token_that_its_base_never_saw(tied):
     assert max(len(tensor) for tensor in load_file("out/adapter_model.safetensors").values()) < 320
 
 
-def test_a_run_that_began_without_rows_resumes_without_them_and_going_on_says_what_it_cannot_learn():
+def test_a_run_that_began_without_rows_resumes_without_them(monkeypatch):
     unlearnt_base(tied=True)
-    train("base", "out", LORA, "model.lora.tokens=[]", "training.save_steps=1")
-    before = logged(Path("out"))
-    recipe = Path("out/recipe.yaml")
-    recipe.write_text(recipe.read_text().replace("    tokens: []\n", ""))  # as written before the key existed
+    with monkeypatch.context() as patch:
+        patch.setattr("snugpack.models.training.unlearnt", lambda model, tokens: [])  # as release 0.1.0 ran
+        train("base", "out", LORA, "training.save_steps=1")
     train("base", "again", LORA, "training.resume_from_checkpoint=out/checkpoint-1")
-    assert logged(Path("again")) == pytest.approx(before)
+    assert logged(Path("again")) == pytest.approx(logged(Path("out")))
+
+
+def test_rows_can_be_declined_and_going_on_then_says_what_it_cannot_learn():
+    unlearnt_base(tied=True)
+    train("base", "out", LORA, "model.lora.tokens=[]")
+    assert adapter_config("out")["trainable_token_indices"] is None
     assert "never learnt <|stop|>, and out cannot" in train("out", "next")
 
 
