@@ -57,7 +57,7 @@ class Divergence(TrainerCallback):
             f"No model was saved. The last checkpoint is {good[0]}: go on from it, or an earlier one, with "
             "training.resume_from_checkpoint."
             if good
-            else "Nothing was saved."
+            else "Nothing was saved. To begin again in the same folder, add training.resume_from_checkpoint=true."
         )
         raise SnugpackError(f"{what}. The likely cause: {'; or '.join(causes)}. {kept}")
 
