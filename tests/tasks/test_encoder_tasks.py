@@ -1,6 +1,7 @@
 import json
 import pickle
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -182,12 +183,54 @@ def test_a_long_text_keeps_its_special_tokens_however_it_is_cut(bert, action, ex
     assert "1 samples are over data.max_length=5" in caplog.text
 
 
+def test_a_huge_text_is_counted_in_pieces_and_only_its_start_is_truncated(bert, caplog):
+    write("reviews.jsonl", [{"text": "good"}, {"text": "w0 w1 w2 " * 30_000}])
+    job = job_of(mlm, bert, "data.max_length=5", "data.too_long=truncate")
+    assert job.tokenizer.decode(job.train[1]["input_ids"]) == "[CLS] w0 w1 w2 [SEP]"
+    assert "removes 89,997 of 90,005 tokens" in caplog.text
+    assert "row 2: more than" in invoke("plan", "task=mlm", bert).stderr
+
+
 def test_the_longest_sample_that_roberta_takes_trains_and_a_longer_one_is_refused(saved):
     words = ["task=mlm", saved("roberta"), "training.max_steps=1"]
     write("reviews.jsonl", [{"text": "film " * 60}])
     assert figures_of("train", *words)["steps"] == 1
     write("reviews.jsonl", [{"text": "film " * 61}])
     assert "row 1: 63 tokens, over data.max_length=62" in invoke("train", *words).stderr
+
+
+@pytest.mark.parametrize(
+    ("labels", "kept"),
+    [
+        ([0, -1, 1, 2], ["0", "1", "2"]),
+        (["no", -1, "yes"], ["no", "yes"]),
+        ([0, -1, 1], ["0", "-1", "1"]),
+        ([2, -1, -2], ["2", "-1", "-2"]),
+    ],
+)
+def test_the_label_minus_one_is_a_class_only_on_a_scale(bert, caplog, labels, kept):
+    write("reviews.jsonl", [{"text": "film", "label": label} for label in labels])
+    job = job_of(classify, bert, "data.eval=reviews.jsonl")
+    assert sorted(job.model.config.id2label.values()) == sorted(kept)
+    for rows in job.train, job.eval:
+        assert [job.model.config.id2label[label] for label in rows.extras["label"]] == kept
+    assert ("skipped 1 rows with the label -1" in caplog.text) == ("-1" not in kept)
+
+
+def test_minus_one_in_a_class_label_column_is_never_a_class(bert):
+    kinds = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["yes", "no"]))
+    datasets.Dataset.from_dict({"text": ["film"] * 3, "label": [0, -1, 1]}, kinds).to_parquet("rows.parquet")
+    assert job_of(classify, bert, "data.train=rows.parquet").model.config.id2label == {0: "0", 1: "1"}
+
+
+@pytest.mark.parametrize(("task", "unused"), [(classify, "id"), (mlm, "id, label")])
+def test_unused_columns_are_reported_and_all_bad_rows_are_listed(bert, caplog, task, unused):
+    rows = [{"id": n, "text": text, "label": n % 2} for n, text in enumerate(["film", "", "good", "bad", " "])]
+    write("reviews.jsonl", rows)
+    job = job_of(task, bert, "data.bad_rows=skip")
+    assert job.train.sources[:, 1].tolist() == [1, 3, 4]
+    assert task is mlm or job.train.extras["label"].tolist() == [0, 0, 1]
+    assert f"not used: {unused} (first in row 1)." in caplog.text and "Likewise row 5" in caplog.text
 
 
 def test_a_model_with_a_head_keeps_its_classes(saved, reviews):

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from snugpack.data.files.row import Row
 from snugpack.errors import SnugpackError, nearest
 
 MOST_CLASSES = 50_000
+NO_LABEL = "-1"  # how `datasets` marks a row that has none
 _LONGEST_LABEL = 1000  # characters
 
 _WHOLE = re.compile(r"([+-]?[0-9]{1,18})(\.0*)?")
@@ -31,6 +32,12 @@ def label_text(row: Row, name: str) -> str:
     if not 0 < len(text) <= _LONGEST_LABEL:
         row.fail(f"{name} must have 1 to {_LONGEST_LABEL:,} characters. Mend it, or remove the row.")
     return str(int(whole[1])) if (whole := _WHOLE.fullmatch(unicodedata.normalize("NFKC", text))) else text
+
+
+def is_scale(labels: Collection[str]) -> bool:
+    """Whether -1 is a class, as in -1, 0, 1 or -2 to 2. Beside names, or classes that count upwards, it is none."""
+    others = set(labels) - {NO_LABEL}
+    return bool(others) and (others <= {"0", "1"} or any(name[0] == "-" and _WHOLE.fullmatch(name) for name in others))
 
 
 def find_classes(labels: Sequence[str], where: Where) -> list[str]:

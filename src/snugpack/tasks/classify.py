@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from transformers import AutoModelForSequenceClassification, TrainingArguments
 
-from snugpack.data.classes import as_classes, as_numbers, class_ids, find_classes
+from snugpack.data.classes import NO_LABEL, as_classes, as_numbers, class_ids, find_classes, is_scale
 from snugpack.data.store import Store
 from snugpack.errors import SnugpackError
 from snugpack.losses.classification import Classification
-from snugpack.notices import logger
+from snugpack.notices import logger, say_once
 from snugpack.objective import TokenObjective
 from snugpack.settings.recipe import Recipe
 from snugpack.tasks.datasets import Datasets, encoder_stores, open_encoder, with_held_out
@@ -23,6 +24,7 @@ from snugpack.trainer import Trainer
 from snugpack.trainer.scoring import score_rows
 
 PREDICTIONS = "predictions.jsonl"
+_SPLITS = ("train", "eval")
 _START_BARE = "Start from a model without a classification head."
 
 
@@ -67,33 +69,63 @@ def _load(recipe: Recipe, args: TrainingArguments) -> tuple[Datasets, list[str]]
     if config.problem_type == "multi_label_classification":
         raise SnugpackError("task=classify gives a sample one label. For several, use snugpack.Trainer.")
     sets = encoder_stores(data, tokenizer, labelled=True)
-    classes = [] if config.problem_type == "regression" or config.num_labels == 1 else _classes(recipe, config, sets[0])
-    if not classes and _has_head(recipe, config) and config.num_labels != 1:
+    classes: list[str] = []
+    if config.problem_type != "regression" and config.num_labels != 1:
+        has_own = _has_head(recipe, config) or "num_labels" in recipe.model.config
+        own = [config.id2label[index] for index in range(config.num_labels)] if has_own else []
+        if not _minus_one_is_class(sets[0], own):
+            sets = [_labelled(rows, recipe.data.name(split)) for rows, split in zip(sets, _SPLITS, strict=False)]
+        classes = _classes(recipe, own, sets[0])
+    elif _has_head(recipe, config) and config.num_labels != 1:
         raise SnugpackError(f"The head of {recipe.model.name} is for classes. {_START_BARE}")
     for rows in sets:
-        labels = rows.facts["labels"]
+        labels = _labels(rows)
         rows.extras["label"] = as_classes(labels, classes, rows.where) if classes else as_numbers(labels, rows.where)
     return with_held_out(recipe, args, tokenizer.stock, sets), classes
 
 
-def _classes(recipe: Recipe, config: Any, rows: Store) -> list[str]:
+def _labels(rows: Store) -> list[str]:
+    return [rows.facts["labels"][number] for number in rows.extras["number"]]
+
+
+def _minus_one_is_class(rows: Store, own: list[str]) -> bool:
+    """Whether the label -1 names a class. ``own`` are the classes of the model's head, if it has one."""
+    labels = set(rows.facts["labels"])
+    if NO_LABEL in own:
+        return True
+    fits_without = len(labels) == len(own) + 1 and bool(own)
+    return NO_LABEL in labels and not rows.facts["class_label"] and not fits_without and is_scale(labels)
+
+
+def _labelled(rows: Store, name: str) -> Store:
+    missing = np.array([label == NO_LABEL for label in _labels(rows)])
+    if missing.all():
+        raise SnugpackError(f"Every label in {name} is -1, which marks a row that has none. Use labelled data.")
+    if not missing.any():
+        return rows
+    say_once(
+        f"{name}: skipped {missing.sum():,} rows with the label -1, which marks a row that has none; the first is "
+        f"{rows.where(int(missing.argmax()))}. If it is a class, give it a name."
+    )
+    return rows.select(np.flatnonzero(~missing))
+
+
+def _classes(recipe: Recipe, own: list[str], rows: Store) -> list[str]:
     """A model that already has a head keeps its classes, if the labels are their names or numbers."""
-    classes = find_classes(rows.facts["labels"], rows.where)
-    if _has_head(recipe, config) or "num_labels" in recipe.model.config:
-        own = [config.id2label[index] for index in range(config.num_labels)]
-        if set(classes) <= class_ids(own).keys():
-            classes = [
-                str(index) if name == f"LABEL_{index}" and name not in classes else name
-                for index, name in enumerate(own)
-            ]
-        elif len(classes) != len(own):
-            raise SnugpackError(
-                f"{recipe.data.train} has {len(classes):,} classes, but the head of {recipe.model.name} has "
-                f"{len(own):,}. {_START_BARE}"
-            )
+    classes = find_classes(_labels(rows), rows.where)
+    if own and set(classes) <= class_ids(own).keys():
+        classes = [
+            str(index) if name == f"LABEL_{index}" and name not in classes else name for index, name in enumerate(own)
+        ]
+    elif own and len(classes) != len(own):
+        raise SnugpackError(
+            f"{recipe.data.name()} has {len(classes):,} classes, but the head of {recipe.model.name} has "
+            f"{len(own):,}. {_START_BARE}"
+        )
     if len(classes) < 2:
-        raise SnugpackError(f"Every label in {recipe.data.train} is {classes[0]}, so there is nothing to learn.")
-    logger.info(f"{len(classes):,} classes: {', '.join(classes[:20])}{', ...' * (len(classes) > 20)}")
+        raise SnugpackError(f"Every label in {recipe.data.name()} is {classes[0]}, so there is nothing to learn.")
+    doubt = ". If -1 marks rows that have no label, remove them." * (classes == [NO_LABEL, "0", "1"])
+    logger.info(f"{len(classes):,} classes: {', '.join(classes[:20])}{', ...' * (len(classes) > 20)}{doubt}")
     return classes
 
 
