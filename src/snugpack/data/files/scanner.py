@@ -10,6 +10,7 @@ from snugpack.errors import SnugpackError
 _CHUNK = 1 << 16  # characters read at once
 _MOST_SKIPPED = 1 << 30  # characters searched for the end of a line
 _LONGEST_WORD = 16  # a fault so near the end of what has been read may be a word that goes on, such as -Infinity
+_QUICK = json.JSONDecoder()  # finds where a long value ends, without the cost of keeping spellings
 _GAP = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
 
 
@@ -49,9 +50,10 @@ class Scanner:
 
     def decode(self) -> tuple[Any, int]:
         """The value that starts here, and where it ends."""
+        decoder = DECODER if len(self.text) - self.place < MOST_CHARACTERS else _QUICK
         while True:
             try:
-                value, end = DECODER.raw_decode(self.text, self.place)
+                value, end = decoder.raw_decode(self.text, self.place)
             except json.JSONDecodeError as error:
                 if error.pos < len(self.text) - _LONGEST_WORD and not error.msg.startswith("Unterminated string"):
                     raise self.invalid(error.msg, error.pos) from None
@@ -59,6 +61,7 @@ class Scanner:
                     raise TooLong(TOO_LONG) from None
                 if not self._read():
                     raise self.invalid(error.msg, error.pos) from None
+                decoder = _QUICK
             except SnugpackError:
                 raise
             except (ValueError, RecursionError):
@@ -66,7 +69,9 @@ class Scanner:
             else:
                 if end - self.place > MOST_CHARACTERS:
                     raise TooLong(TOO_LONG)
-                return value, end
+                if decoder is DECODER:
+                    return value, end
+                decoder = DECODER
 
     def value(self) -> Any:
         self.peek()
