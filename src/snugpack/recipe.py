@@ -129,7 +129,7 @@ def _suggestion(key: str) -> str:
 
 def _training_keys() -> Iterator[str]:
     """Read from the source, since importing transformers would make a mistyped key wait for several seconds."""
-    source = distribution("transformers").locate_file("transformers/training_args.py")
+    source = Path(str(distribution("transformers").locate_file("transformers/training_args.py")))
     for node in ast.parse(source.read_bytes()).body if source.exists() else ():
         if isinstance(node, ast.ClassDef) and node.name == "TrainingArguments":
             yield from (f"training.{ast.unparse(one.target)}" for one in node.body if isinstance(one, ast.AnnAssign))

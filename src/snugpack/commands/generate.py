@@ -85,7 +85,8 @@ def _file_prompts(data: Data, count: int) -> list[Example]:
         raise SnugpackError('Give a prompt, as in prompt="Hello", or a file of them as data.eval=rows.jsonl.')
     source = source_of(data, "eval" if data.eval else "train", streaming=True)
     findings = Findings(source.name, source.files, skip=True) if data.bad_rows == "skip" else None
-    rows, questions = map(with_answer, source.rows(column_names(data), data.sample_by, findings)), []
+    rows = map(with_answer, source.rows(column_names(data), data.sample_by, findings))
+    questions: list[Example] = []
     for row, layout in with_formats(rows, data, recognise_samples):
         with row:
             questions += map(_question, layout.read(row)[:1])

@@ -20,7 +20,7 @@ from snugpack.models.adapter_files import ADAPTER_WEIGHTS, PREFIX, adapted_shape
 from snugpack.models.config import load_vocabulary
 from snugpack.models.embeddings import grow
 from snugpack.models.lora import TIED_WARNING, exclusion
-from snugpack.models.multimodal import is_multimodal, language_model, text_only_class, towers
+from snugpack.models.multimodal import in_towers, is_multimodal, language_model, text_only_class, towers
 from snugpack.models.precision import widen_trained_weights
 from snugpack.models.source import base_name, explained, given_name
 from snugpack.notices import say_once
@@ -128,9 +128,8 @@ def _load_renamed(model: Any, folder: Path, config: Any, trainable: bool) -> Any
         if isinstance(values := getattr(config, field, None), dict):
             setattr(config, field, {renamed(name): value for name, value in values.items()})
     own = config.exclude_modules or []
-    config.exclude_modules = (
-        f"{own}|{exclusion(towers(model))}" if isinstance(own, str) else exclusion(towers(model), own)
-    )
+    outside = [name for name in towers(model) if not in_towers(name, [language_model(model)])]
+    config.exclude_modules = f"{own}|{exclusion(outside)}" if isinstance(own, str) else exclusion(outside, own)
     adapted = _load(model, folder, config, trainable, key_mapping=mapping)
     places = {*get_peft_model_state_dict(adapted, save_embedding_layers=False), *adapted.state_dict()}
     if lost := [name for name in adapted_shapes(folder) if PREFIX + renamed(name) not in places]:
