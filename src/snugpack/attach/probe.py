@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from snugpack.attach.comparison import PROBE_STRIDE, Trial, clearly_below, probe_paths, unpackable_on_error  # noqa: F401
+from snugpack.attach.comparison import PROBE_STRIDE, Trial, unpackable_on_error
 from snugpack.attach.forest_probe import check_forest, check_hybrid, try_varlen
 from snugpack.attach.layout import Layout, PaddedLayout, SingleLayout
 from snugpack.attach.mixers import Mixers, find_mixers

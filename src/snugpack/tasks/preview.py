@@ -9,10 +9,11 @@ import numpy as np
 from transformers import TrainingArguments
 
 from snugpack import models
+from snugpack.attach.comparison import unpackable_on_error
 from snugpack.attach.forest import ForestLayout
 from snugpack.attach.layout import Layout
 from snugpack.attach.miniature import miniature
-from snugpack.attach.probe import probe, unpackable_on_error
+from snugpack.attach.probe import probe
 from snugpack.attention.rule import Unpackable
 from snugpack.errors import SnugpackError
 from snugpack.notices import say_once
