@@ -14,6 +14,7 @@ from transformers.utils import is_torchvision_available
 import snugpack
 from snugpack import Packing, SnugpackError
 from snugpack.losses.cross_entropy import CrossEntropy
+from snugpack.models.multimodal import in_towers, towers
 from snugpack.objective import TokenObjective
 from snugpack.step import run_passes
 from tests.oracle import distance, take_gradient
@@ -185,3 +186,16 @@ def test_trls_trainers_share_a_picture_with_their_own_collators(base, tmp_path, 
     with snugpack.packed(ours := trainer()) as savings:
         assert logs(ours) == pytest.approx(expected, rel=1e-4)
     assert savings.packed_calls == savings.calls and savings.computed < 0.8 * savings.real
+
+
+def test_layers_that_only_read_pictures_count_among_the_towers():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    text, vision = sizes | {"vocab_size": 32, "pad_token_id": 0}, sizes | {"image_size": 8, "patch_size": 4}
+    crossing = text | {"num_key_value_heads": 2, "cross_attention_layers": [1]}
+    tiled = vision | {"num_global_layers": 1, "attention_heads": 2, "vision_output_dim": 16}
+    git = transformers.GitConfig(**text, vision_config=vision)
+    for config in git, transformers.MllamaConfig(text_config=crossing, vision_config=tiled):
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+        model(input_ids=torch.arange(10, 19)[None], use_cache=False).logits.sum().backward()
+        found = towers(model)
+        assert all(in_towers(name, found) == (one.grad is None) for name, one in model.named_parameters())

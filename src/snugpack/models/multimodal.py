@@ -34,7 +34,7 @@ def language_model(model: Any) -> str:
 
 
 def towers(model: Any) -> list[str]:
-    """The names of the encoders for other inputs than text, and of the projections that follow them.
+    """The names of the encoders for other inputs than text, and of the projections and layers that read them.
 
     They are found by structure: a trial call needs weights that are whole and on their device, which comes later.
     """
@@ -43,14 +43,15 @@ def towers(model: Any) -> list[str]:
     text = model.get_submodule(language_model(model))
     if text.config is not model.config:
         heads = [part for name, part in model.named_modules() if name.rpartition(".")[2] == "lm_head"]
-        return list(_branches_without(model, [text, model.get_output_embeddings(), *heads]))
-    # The encoders are inside the language model, where only their configurations set them apart.
+        crossing = [f"{language_model(model)}.layers.{n}" for n in getattr(text, "cross_attention_layers", ())]
+        return [*_branches_without(model, [text, model.get_output_embeddings(), *heads]), *crossing]
+    # The encoders are inside the language model, where only their configurations, or as in GIT names, set them apart.
     others = [getattr(model.config, name) for name in model.config.sub_configs if name != "text_config"]
     encoders = [part for part in model.modules() if any(getattr(part, "config", None) is one for one in others if one)]
     return [
         f"{language_model(model)}.{name}"
         for name, child in text.named_children()
-        if any(part in encoders for part in child.modules())
+        if any(part in encoders for part in child.modules()) or name.startswith(("visual_", "img_"))
     ]
 
 
