@@ -197,10 +197,8 @@ class TokenObjective:
 
     def run(self, model: nn.Module, one_pass: Pass) -> Outcome:
         batch, pictures = one_pass.batch, self._pictures
-        # Gemma 3's placeholder has no embedding.
-        ids = (
-            batch.tokens if pictures is None else batch.tokens[batch.tokens != picture_token(stock_model(model).config)]
-        )
+        placeholder = picture_token(stock_model(model).config) if pictures else None  # Gemma 3's has no embedding
+        ids = batch.tokens if placeholder is None else batch.tokens[batch.tokens != placeholder]
         check_ids(ids, self._vocabulary, "input_ids")
         try:
             if pictures is None:

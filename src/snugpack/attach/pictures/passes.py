@@ -73,7 +73,9 @@ class PicturePasses:
         picture = max(specimen.pictures, key=lambda one: one.end - one.start)
         piece, tensors = specimen.take(slice(picture.start, picture.end)), self.load(picture)
         stride, paths = len(piece) + 1, list[TokenPath]()
-        for length in self.layout.worst_lengths(size, max(1, (longest - 1) // stride) * stride + 1):
+        # Paths of whole pictures hold most of them, unless that leaves the pass smaller.
+        options = max(1, (longest - 1) // stride) * stride + 1, max(2, longest)
+        for length in max((self.layout.worst_lengths(size, option) for option in options), key=sum):
             text, starts = np.full(length, _ORDINARY), range(1, length - stride + 1, stride)
             tokens, columns = text.copy(), {name: np.zeros_like(text) for name in piece.columns}
             for start in starts:
