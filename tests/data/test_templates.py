@@ -187,7 +187,7 @@ def test_keys_and_fields_that_the_template_never_reads_are_named_once():
     tokenizer.paths(chat, usage)
     assert usage.unused == ["chat_template_kwargs.style", "the message key name", "the tool field strict"]
     usage = Usage()
-    shipped("qwen2_5").paths(Chat(chat.messages[:1] + [assistant("a")], tools), usage)
+    shipped("qwen2_5").paths(Chat([chat.messages[0], assistant("a")], tools), usage)
     assert usage.unused == ["the message key name"]
 
 
