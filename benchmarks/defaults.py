@@ -129,7 +129,7 @@ def answers(model: Any, tokenizer: Any, rows: list[Row]) -> list[str]:
     return tokenizer.batch_decode(output[:, batch["input_ids"].shape[1] :], skip_special_tokens=True)
 
 
-def trial(name: str, rows: int, rank: int, rate: float, epochs: int) -> dict[str, Any]:
+def trial(name: str, rows: int, rank: int, rate: float, epochs: int, step: int) -> dict[str, Any]:
     task, started = TASKS[name], time.process_time()
     source = MODEL + "-Instruct" * task.chat
     tokenizer, pairs = transformers.AutoTokenizer.from_pretrained(source), task.pairs()
@@ -140,7 +140,9 @@ def trial(name: str, rows: int, rank: int, rate: float, epochs: int) -> dict[str
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16 if rank else torch.float32)
     if rank:
         model = get_peft_model(model, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
-    args = arguments(8, 8, learning_rate=rate, num_train_epochs=epochs, train_sampling_strategy="random", bf16=True)
+    args = arguments(
+        step, step, learning_rate=rate, num_train_epochs=epochs, train_sampling_strategy="random", bf16=True
+    )
     trainer = snugpack.Trainer(model=model, args=args, train_dataset=train, packing=snugpack.Packing(budget=2048))
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
@@ -149,7 +151,7 @@ def trial(name: str, rows: int, rank: int, rate: float, epochs: int) -> dict[str
     if task.judge:
         expected = [answer for _, answer in pairs[: task.held_out]]
         right = sum(map(task.judge, answers(model, tokenizer, held), expected)) / len(held)
-    settings = {"task": name, "rows": rows, "rank": rank, "rate": rate, "epochs": epochs}
+    settings = {"task": name, "rows": rows, "rank": rank, "rate": rate, "epochs": epochs, "step": step}
     result = {"steps": trainer.state.global_step, "loss": round(loss, 3), "right": round(right, 2)}
     return settings | result | {"cpu_seconds": round(time.process_time() - started)}
 
@@ -160,5 +162,5 @@ if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     for words in sys.argv[1:] or PUBLISHED.split():
-        name, rows, rank, rate, epochs = words.split(",")
-        print(json.dumps(trial(name, int(rows), int(rank), float(rate), int(epochs))), flush=True)
+        name, rows, rank, rate, epochs, step = words.split(",")
+        print(json.dumps(trial(name, int(rows), int(rank), float(rate), int(epochs), int(step))), flush=True)
