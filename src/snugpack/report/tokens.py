@@ -81,6 +81,8 @@ class TokenReport:
         table = {"steps an epoch" if name == "steps" else name: value for name, value in self.summary.items()}
         if memory := table.pop("memory", None):
             table["memory"] = f"about {memory['expected_gb']:.1f} GB; {memory['least_gb']:.1f} GB at the least budget"
+            if "pictures" in table:
+                table["memory"] += ". What the vision tower computes comes on top, here and below"
         computed = table.pop("computed_tokens")
         names = {"off": "padded", "flat": "flat", "tree": "as a tree"}
         if table["layout"] == "rows":

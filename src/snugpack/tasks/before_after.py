@@ -37,7 +37,9 @@ class BeforeAndAfter:
         self.held_out = job.eval is not None
         self._limit = length_limit(stock_model(job.model).config) or _LONGEST_PROMPT + _LONGEST_ANSWER
         rows = job.eval if self.held_out else job.train
-        distinct = {tuple(one.prompt): one for one in self._candidates(rows)} if isinstance(rows, Store) else {}
+        distinct: dict[tuple[int, ...], _Question] = {}
+        for question in self._candidates(rows) if isinstance(rows, Store) else ():  # a stream is read only once
+            distinct.setdefault(tuple(question.prompt), question)
         self._questions = list(distinct.values())[:count]
         self._before = self._answers()
 
@@ -60,8 +62,8 @@ class BeforeAndAfter:
 
     def _candidates(self, rows: Store) -> Iterator[_Question]:
         for index in range(min(len(rows), _ROWS_SEARCHED)):
-            prompt, expected = _split(rows.paths(index)[0])
-            if expected and len(prompt) <= min(_LONGEST_PROMPT, self._limit - 1):
+            prompt, expected = _split(path := rows.paths(index)[0])
+            if expected and not path.pictures and len(prompt) <= min(_LONGEST_PROMPT, self._limit - 1):
                 yield _Question(rows.where(index), prompt, expected)
 
     def _ends(self, question: _Question) -> list[int]:

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import safe_open
 from torch import nn
 from transformers import TrainingArguments
 
 from snugpack import models
 from snugpack.attach.logits import chunk_rows
 from snugpack.errors import SnugpackError
+from snugpack.models.adapter_files import adapted_shapes
 from snugpack.models.multimodal import in_towers, is_multimodal, towers
-from snugpack.models.source import ADAPTER_WEIGHTS, given_name
+from snugpack.models.source import given_name
 from snugpack.notices import say_once
 from snugpack.report.terminal import first_line
 from snugpack.settings.recipe import Recipe
@@ -99,8 +99,7 @@ def _measure(recipe: Recipe) -> Size:
 
 def _adapter_parameters(recipe: Recipe, model: nn.Module) -> int:
     if recipe.model.is_adapter:
-        with safe_open(Path(given_name(recipe.model), ADAPTER_WEIGHTS), "pt") as stored:
-            return sum(math.prod(stored.get_slice(name).get_shape()) for name in stored.keys())  # noqa: SIM118
+        return sum(map(math.prod, adapted_shapes(Path(given_name(recipe.model))).values()))
     adapted = models.add_lora(model, recipe.model.lora)
     return sum(weight.numel() for weight in adapted.parameters() if weight.requires_grad)
 

@@ -120,11 +120,16 @@ def _stretches(path: TokenPath, tokenizer: Any) -> list[tuple[str, bool]]:
     """The sample's text, cut where supervision begins and ends."""
     supervised = [False, *(path.labels[1:] != IGNORE).tolist()]
     tokens = path.tokens if path.shift else np.where(supervised, path.labels, path.tokens)  # what a mask stands for
+    pictures = {picture.start: picture for picture in path.pictures}
+    hidden = {at for picture in path.pictures for at in range(picture.start + 1, picture.end)}
+    shown = [at for at in range(len(path)) if at not in hidden]
     stretches: list[tuple[str, bool]] = []
     before: list[int] = []  # many tokenizers write the space before a word only after another word
-    for flag, group in groupby(zip(tokens.tolist(), supervised, strict=True), key=lambda pair: pair[1]):
-        ids = [token for token, _ in group]
-        if tokenizer is None:
+    for (flag, picture), group in groupby(shown, key=lambda at: (supervised[at], pictures.get(at))):
+        ids = tokens[list(group)].tolist()
+        if picture:
+            stretches.append((f"[picture, {picture.end - picture.start:,} tokens]", flag))
+        elif tokenizer is None:
             stretches.append((" ".join(map(str, ids)) + " ", flag))
         else:
             stretches.append((tokenizer.decode(before + ids)[len(tokenizer.decode(before)) :], flag))
