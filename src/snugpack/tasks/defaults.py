@@ -1,4 +1,4 @@
-"""The rate and the epochs of ``task=sft``, fitted to the data. ``benchmarks/defaults.py`` is their experiment."""
+"""The rate and the steps of ``task=sft``, fitted to the data. ``benchmarks/defaults.py`` is their experiment."""
 
 import math
 from pathlib import Path
@@ -12,20 +12,29 @@ from snugpack.settings.model import Model
 from snugpack.settings.recipe import Recipe
 from snugpack.trainer.order import step_size
 
-_LEAST_STEPS, _MOST_EPOCHS = 60, 10
+_LENGTH = {"num_train_epochs", "per_device_train_batch_size", "gradient_accumulation_steps"}
+_LEAST_STEPS, _LEAST_STEP_SIZE, _MOST_EPOCHS = 60, 2, 10
 _LORA_RATE, _FULL_RATE = 1e-3, 3e-4
 _SAMPLES, _WIDTH, _ALPHA = 500, 576, 32  # those rates hold up to this file, hidden size and LoRA
 
 
 def fit_defaults(recipe: Recipe, args: TrainingArguments, samples: int) -> None:
-    """Raise the rate and the epochs in ``args`` for a small file, where the user has not given them."""
+    """Give a small file a higher rate and more steps in ``args``, as far as the user has left those open."""
     if args.resume_from_checkpoint or args.max_steps > 0:  # the run's course is set, whatever the data
         return
     if "learning_rate" not in recipe.training:
         args.learning_rate = max(args.learning_rate, _rate(recipe.model, samples))
-    if "num_train_epochs" not in recipe.training:
-        epochs = math.ceil(_LEAST_STEPS / math.ceil(samples / step_size(args)))
-        args.num_train_epochs = max(args.num_train_epochs, min(_MOST_EPOCHS, epochs))
+    if recipe.training.keys() & _LENGTH:
+        return
+
+    def too_short() -> bool:
+        return args.num_train_epochs * math.ceil(samples / step_size(args)) < _LEAST_STEPS
+
+    # Smaller steps come first: more epochs cost more, and teach the rows by heart.
+    while too_short() and step_size(args) > _LEAST_STEP_SIZE and args.per_device_train_batch_size > 1:
+        args.per_device_train_batch_size //= 2
+    while too_short() and args.num_train_epochs < _MOST_EPOCHS:
+        args.num_train_epochs += 1
 
 
 def _rate(model: Model, samples: int) -> float:
