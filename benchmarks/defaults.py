@@ -1,27 +1,25 @@
-"""Which learning rate and how many epochs teach SmolLM2-135M a small task: the experiment behind task=sft's defaults.
+"""Which rate and steps teach SmolLM2-135M a small task: the experiment behind the defaults of task=sft.
 
-    python benchmarks/defaults.py                        every published trial, about an hour on one core
-    python benchmarks/defaults.py units,50,16,1e-3,9     one trial: task, rows, LoRA rank (0: all weights), rate, epochs
+    python -m benchmarks.defaults [TRIAL]...
 
-Each trial prints one line of JSON: the loss on held-out rows, and the share of them that greedy decoding gets right.
+A trial such as units,50,16,1e-3,3,2 names the task, rows, LoRA rank (0: all weights), rate, epochs and step size. Each
+prints one line of JSON: the loss on held-out rows, and the share of them that greedy decoding gets right.
 """
 
 import json
 import random
 import sys
 import time
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
-from harness import MODEL, Row, arguments, data_file
 from peft import LoraConfig, get_peft_model
 
 import snugpack
-from snugpack.demo.floor_plans import floor_plans
+from benchmarks.harness import MODEL, Row, arguments, data_file
 
 Pair = tuple[str, str]
 UNITS = [
@@ -63,35 +61,17 @@ def replies() -> list[Pair]:
     return [(row["prompt"], row["completion"]) for row in rows]
 
 
-def plans() -> list[Pair]:
-    return [(row["prompt"], json.dumps(row["completion"])) for row in floor_plans(100)]
-
-
-def has_the_rooms(answer: str, expected: str) -> bool:
-    """JSON with the rooms that were asked for, each with four corners."""
-
-    def rooms(text: str) -> Counter:
-        return Counter((room["type"], len(room["polygon"])) for room in json.loads(text)["rooms"])
-
-    try:
-        return rooms(answer) == rooms(expected)
-    except (ValueError, KeyError, TypeError):
-        return False
-
-
 @dataclass(frozen=True)
 class Task:
     pairs: Callable[[], list[Pair]]
     chat: bool  # on the Instruct model, through its template
     held_out: int
-    judge: Callable[[str, str], bool] | None = None  # without one, an answer has to be the expected one
 
 
 TASKS = {
     "units": Task(units, True, 34),
     "orders": Task(orders, False, 40),
     "replies": Task(replies, False, 60),
-    "plans": Task(plans, True, 12, has_the_rooms),
 }
 
 
@@ -121,14 +101,6 @@ def scores(model: Any, rows: list[Row]) -> tuple[float, float]:
     return torch.cat(losses).mean().item(), right / len(rows)
 
 
-def answers(model: Any, tokenizer: Any, rows: list[Row]) -> list[str]:
-    prompts = [row["input_ids"][: row["labels"].count(-100)] for row in rows]
-    batch = tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt")
-    most = max(len(row["input_ids"]) - len(prompt) for row, prompt in zip(rows, prompts, strict=True)) + 20
-    output = model.generate(**batch, max_new_tokens=most, do_sample=False, use_cache=True)
-    return tokenizer.batch_decode(output[:, batch["input_ids"].shape[1] :], skip_special_tokens=True)
-
-
 def trial(name: str, rows: int, rank: int, rate: float, epochs: int, step: int) -> dict[str, Any]:
     task, started = TASKS[name], time.process_time()
     source = MODEL + "-Instruct" * task.chat
@@ -148,9 +120,6 @@ def trial(name: str, rows: int, rank: int, rate: float, epochs: int, step: int) 
     trainer.train()
     model = (model.merge_and_unload() if rank else model).to(torch.bfloat16).eval()
     loss, right = scores(model, held)
-    if task.judge:
-        expected = [answer for _, answer in pairs[: task.held_out]]
-        right = sum(map(task.judge, answers(model, tokenizer, held), expected)) / len(held)
     settings = {"task": name, "rows": rows, "rank": rank, "rate": rate, "epochs": epochs, "step": step}
     result = {"steps": trainer.state.global_step, "loss": round(loss, 3), "right": round(right, 2)}
     return settings | result | {"cpu_seconds": round(time.process_time() - started)}

@@ -8,6 +8,3 @@ data:
   eval_share: 0.1
 training:
   output_dir: runs/chat-lora
-  per_device_train_batch_size: 8
-  num_train_epochs: 3
-  learning_rate: 5e-4

@@ -17,6 +17,7 @@ from snugpack.tasks import before_after
 from snugpack.tasks.arguments import training_arguments
 from snugpack.tasks.defaults import fit_defaults
 from snugpack.tasks.memory import measure
+from snugpack.trainer.order import step_size
 from tests.oracle import tiny_model
 from tests.words import command, figures, logged, model_folder, questions, small_tokenizer, write_rows
 
@@ -27,29 +28,31 @@ LORA = "model.lora.rank=4"
 def words(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model_folder(tmp_path / "base", attention_dropout=0.2)
-    write_rows(tmp_path / "rows.jsonl", questions(10))
+    write_rows(tmp_path / "rows.jsonl", questions(4))
     return ["model.name=base", "data.train=rows.jsonl", "training.use_cpu=true"]
 
 
 def test_defaults_follow_the_rows_and_the_width_and_leave_what_is_given(words):
     for rows, given, expected in [
-        (60, [], (3e-4, 8)),
-        (60, [LORA], (1e-3, 8)),
-        (5, [LORA], (1e-3, 10)),
-        (2000, [LORA], (5e-4, 3)),
-        (60, ["model.lora.rank=32"], (5e-4, 8)),
-        (60, ["model.lora.rank=16", "model.lora.use_rslora=true"], (2.5e-4, 8)),
-        (50_000, [], (5e-5, 3)),
-        (50_000, [LORA], (2e-4, 3)),
-        (60, [LORA, "model.config.hidden_size=4096"], (2e-4, 8)),
-        (60, [LORA, "training.per_device_train_batch_size=2"], (1e-3, 3)),
-        (60, [LORA, "training.learning_rate=1e-5"], (1e-5, 8)),
-        (60, [LORA, "training.num_train_epochs=1"], (1e-3, 1)),
-        (60, [LORA, "training.max_steps=5"], (2e-4, 3)),
+        (60, [], (3e-4, 2, 3)),
+        (100, [LORA], (1e-3, 4, 3)),
+        (20, [LORA], (1e-3, 2, 6)),
+        (1, [LORA], (1e-3, 2, 10)),
+        (2000, [LORA], (5e-4, 8, 3)),
+        (50_000, [], (5e-5, 8, 3)),
+        (50_000, [LORA], (2e-4, 8, 3)),
+        (60, ["model.lora.rank=32"], (5e-4, 2, 3)),
+        (60, ["model.lora.rank=16", "model.lora.use_rslora=true"], (2.5e-4, 2, 3)),
+        (60, [LORA, "model.config.hidden_size=4096"], (2e-4, 2, 3)),
+        (60, [LORA, "training.learning_rate=1e-5"], (1e-5, 2, 3)),
+        (60, [LORA, "training.per_device_train_batch_size=16"], (1e-3, 16, 3)),
+        (60, [LORA, "training.gradient_accumulation_steps=2"], (1e-3, 16, 3)),
+        (60, [LORA, "training.num_train_epochs=1"], (1e-3, 8, 1)),
+        (60, [LORA, "training.max_steps=5"], (2e-4, 8, 3)),
     ]:
         recipe = read_recipe([*words, *given])
         fit_defaults(recipe, args := training_arguments(recipe, {}), rows)
-        assert (args.learning_rate, args.num_train_epochs) == expected, (rows, given)
+        assert (args.learning_rate, step_size(args), args.num_train_epochs) == expected, (rows, given)
 
 
 def test_train_does_what_plan_said_and_a_resumed_run_keeps_it(words):
@@ -61,7 +64,7 @@ def test_train_does_what_plan_said_and_a_resumed_run_keeps_it(words):
     adapter = AutoModelForCausalLM.from_pretrained(out)
     trained = sum(weight.numel() for name, weight in adapter.named_parameters() if "lora_" in name)
     assert plan["trained_parameters"] == trained
-    lines = "Device: cpu", "Precision: float32", "Layout: forest", "Learning rate: 0.001", "Step size: 8"
+    lines = "Device: cpu", "Precision: float32", "Layout: forest", "Learning rate: 0.001", "Step size: 2"
     for line in *lines, "Total steps: 20", f"Trained parameters: {trained:,}":
         assert f"{line}.\n" in said.partition("step 1/20")[0]
     assert figures("plan", *words[1:3], "model.name=out")["learning_rate"] == 1e-3
@@ -74,6 +77,7 @@ def test_train_does_what_plan_said_and_a_resumed_run_keeps_it(words):
 
 def test_a_run_begun_with_other_defaults_resumes_with_those(words):
     words = ["train", *words, "training.output_dir=out", "training.save_steps=4", "generate.before_and_after=0"]
+    write_rows(Path("rows.jsonl"), questions(10))
     figures(*words, "training.learning_rate=5e-5", "training.num_train_epochs=3")
     losses = logged(Path("out"))
     shutil.rmtree("out/checkpoint-6")
