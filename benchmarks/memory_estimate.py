@@ -21,7 +21,7 @@ from snugpack.tasks import memory, sft
 from snugpack.tasks.arguments import training_arguments
 from snugpack.trainer import Trainer
 
-TOKENS = 1024
+TOKENS = 512
 LORA, HALF, CHECKPOINTING = "model.lora.rank=16", "training.bf16=true", "training.gradient_checkpointing=true"
 METHODS = {
     "all weights, float32": [],
