@@ -125,7 +125,13 @@ def trial(name: str, rows: int, rank: int, rate: float, epochs: int, step: int) 
     return settings | result | {"cpu_seconds": round(time.process_time() - started)}
 
 
-PUBLISHED = """"""
+PUBLISHED = """
+    units,50,16,2e-4,3,8 units,50,16,1e-3,3,8
+    orders,50,16,2e-4,3,8 orders,50,16,1e-3,3,8 orders,50,16,1e-3,9,8 orders,50,16,1e-3,3,2
+    orders,50,0,3e-4,3,8 orders,50,0,1.5e-4,3,2
+    replies,2,16,0,1,2 replies,50,16,2e-4,3,8 replies,50,16,1e-3,9,8 replies,50,16,1e-3,3,2
+    replies,500,16,1e-3,1,8
+"""
 
 if __name__ == "__main__":
     transformers.logging.set_verbosity_error()

@@ -34,7 +34,7 @@ def words(tmp_path, monkeypatch):
 
 def test_defaults_follow_the_rows_and_the_width_and_leave_what_is_given(words):
     for rows, given, expected in [
-        (60, [], (3e-4, 2, 3)),
+        (60, [], (1.5e-4, 2, 3)),
         (100, [LORA], (1e-3, 4, 3)),
         (20, [LORA], (1e-3, 2, 6)),
         (1, [LORA], (1e-3, 2, 10)),

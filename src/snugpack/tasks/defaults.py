@@ -14,7 +14,7 @@ from snugpack.trainer.order import step_size
 
 _LENGTH = {"num_train_epochs", "per_device_train_batch_size", "gradient_accumulation_steps"}
 _LEAST_STEPS, _LEAST_STEP_SIZE, _MOST_EPOCHS = 60, 2, 10
-_LORA_RATE, _FULL_RATE = 1e-3, 3e-4
+_LORA_RATE, _FULL_RATE = 1e-3, 1.5e-4
 _SAMPLES, _WIDTH, _ALPHA = 500, 576, 32  # those rates hold up to this file, hidden size and LoRA
 
 

@@ -13,8 +13,11 @@ from snugpack.attach.comparison import unpackable_on_error
 from snugpack.attach.forest import ForestLayout
 from snugpack.attach.layout import Layout
 from snugpack.attach.miniature import miniature
+from snugpack.attach.pictures.probe import foresee_pictures
+from snugpack.attach.pictures.vision import picture_token
 from snugpack.attach.probe import probe
 from snugpack.attention.rule import Unpackable
+from snugpack.data.store import Store
 from snugpack.errors import SnugpackError
 from snugpack.notices import say_once
 from snugpack.objective import TokenObjective
@@ -34,7 +37,8 @@ _MOST_PLANNED = 50_000  # samples; the counts of a larger epoch are scaled up fr
 
 def token_preview(recipe: Recipe, args: TrainingArguments, sets: Datasets, objective: TokenObjective) -> Preview:
     rows, packing, device, loss = sets.train, recipe.packing, args.device.type, objective.loss
-    layout = _foreseen_layout(recipe) if loss.causal and not loss.needs_views else ForestLayout(causal=loss.causal)
+    probed = loss.causal and not loss.needs_views
+    layout = _foreseen_layout(recipe, rows) if probed else ForestLayout(causal=loss.causal)
     bounds = objective.bounds(rows, device)
     bounds.check(packing.budget, objective.unit)
     budget = packing.budget or bounds.ceiling
@@ -105,12 +109,13 @@ def token_preview(recipe: Recipe, args: TrainingArguments, sets: Datasets, objec
     return Preview(summary=summary, screen=report.screen(), page=report.page)
 
 
-def _foreseen_layout(recipe: Recipe) -> Layout:
+def _foreseen_layout(recipe: Recipe, rows: Store) -> Layout:
     """What the probe finds on the model's architecture, built small with random weights."""
     config = models.load_config(recipe.model)
     try:
         with unpackable_on_error():
-            return probe(miniature(config))
+            layout, specimens = probe(model := miniature(config)), rows.picture_paths()
+            return foresee_pictures(model, layout, specimens[0], picture_token(config)) if specimens else layout
     except Unpackable:
         say_once("This architecture cannot be tried without its weights, so the plan assumes the forest layout.")
         return ForestLayout()
