@@ -36,7 +36,7 @@ class Size:
     """Counts of numbers, not of bytes."""
 
     parameters: int
-    towers: int  # parameters that text does not reach, and that stay frozen
+    towers: int  # the parameters of those that stay frozen
     linear: int  # parameters that 4-bit quantisation reaches
     adapter: int  # the parameters of the recipe's LoRA, or of a usual one
     trained: int
@@ -56,11 +56,11 @@ class Method:
     device: str = "cuda"
 
 
-def measure(recipe: Recipe) -> Size | None:
+def measure(recipe: Recipe, *, pictures: bool = False) -> Size | None:
     """``None`` if the model cannot be built without its weights."""
     try:
         with torch.device("meta"), torch.random.fork_rng([]):
-            return _measure(recipe)
+            return _measure(recipe, pictures)
     except SnugpackError:
         raise
     except (ValueError, TypeError, RuntimeError, AttributeError, ImportError) as error:
@@ -68,11 +68,13 @@ def measure(recipe: Recipe) -> Size | None:
         return None
 
 
-def _measure(recipe: Recipe) -> Size:
+def _measure(recipe: Recipe, pictures: bool) -> Size:
     settings, config = recipe.model, models.load_config(recipe.model)
     causal = transformers.AutoModelForMultimodalLM if is_multimodal(config) else transformers.AutoModelForCausalLM
     model = _ENCODERS.get(recipe.task, causal).from_config(config, trust_remote_code=settings.trust_remote_code)
-    text, frozen = config.get_text_config(), towers(model)
+    text, others = config.get_text_config(), towers(model)
+    learns = pictures and (not settings.uses_lora if settings.train_towers is None else settings.train_towers)
+    frozen = [name for name in others if "audio" in name] if learns else others
     parameters = model.num_parameters()
     unreached = sum(weight.numel() for name, weight in model.named_parameters() if in_towers(name, frozen))
     matrices = {
@@ -80,10 +82,10 @@ def _measure(recipe: Recipe) -> Size:
         for name, layer in model.named_modules()
         if isinstance(layer, nn.Linear | transformers.Conv1D) and layer is not model.get_output_embeddings()
     }
-    ends = sum(sum(weight.shape) for name, weight in matrices.items() if not in_towers(name, frozen))
+    ends = sum(sum(weight.shape) for name, weight in matrices.items() if not in_towers(name, others))
     experts = [weight for name, weight in model.named_parameters() if weight.ndim == 3 and "expert" in name]
     routed = getattr(text, "num_experts_per_tok", 1) * sum(sum(weight.shape[1:]) for weight in experts)
-    adapter = _adapter_parameters(recipe, model) if settings.uses_lora else _USUAL_RANK * ends
+    adapter = _adapter_parameters(recipe, model, frozen) if settings.uses_lora else _USUAL_RANK * ends
     return Size(
         parameters=parameters,
         towers=unreached,
@@ -97,10 +99,10 @@ def _measure(recipe: Recipe) -> Size:
     )
 
 
-def _adapter_parameters(recipe: Recipe, model: nn.Module) -> int:
+def _adapter_parameters(recipe: Recipe, model: nn.Module, frozen: list[str]) -> int:
     if recipe.model.is_adapter:
         return sum(map(math.prod, adapted_shapes(Path(given_name(recipe.model))).values()))
-    adapted = models.add_lora(model, recipe.model.lora)
+    adapted = models.add_lora(model, recipe.model.lora, frozen=frozen)
     return sum(weight.numel() for weight in adapted.parameters() if weight.requires_grad)
 
 

@@ -85,7 +85,7 @@ def token_preview(recipe: Recipe, args: TrainingArguments, sets: Datasets, objec
         summary["eval_samples"] = sets.eval.totals()["samples"]
     if sets.facts["too_long"]["samples_touched"]:
         summary["too_long"] = sets.facts["too_long"]
-    size = measure(recipe)
+    size = measure(recipe, pictures=bool(sets.facts.get("pictures")))
     summary |= overview(recipe, args, total_steps(args, len(steps)), size.trained if size else None)
     if size:
         least = bounds.largest * (2 if loss.whole_samples else 1)  # a pair is never cut in two
