@@ -36,9 +36,7 @@ def read_json(stream: IO[str], name: str, wanted: Collection[str], findings: Fin
             if alone and isinstance(error, TooLong) and _enter_table(scanner, wanted, findings, name):
                 yield from _large_table(scanner, name, findings)
             else:
-                last = _skip_row(scanner, name, indent if opening == "{" else None)
-                seen = f", and that is on line {min(error.line, last)}" if isinstance(error, Invalid) else ""
-                yield line, SnugpackError(f"{error} The row runs to line {last}{seen}.") if last > line else error
+                yield line, _explained(error, line, _skip_row(scanner, name, indent if opening == "{" else None))
         else:
             scanner.move(tail.end())
             if alone and not scanner.peek() and (rows := _table(value, wanted, findings, name)):
@@ -46,6 +44,15 @@ def read_json(stream: IO[str], name: str, wanted: Collection[str], findings: Fin
             else:
                 yield line, value
         alone = False
+
+
+def _explained(error: SnugpackError, first: int, last: int) -> SnugpackError:
+    """For a broken row that runs from line ``first`` to line ``last``."""
+    if isinstance(error, Invalid) and error.line > last:
+        error = SnugpackError("not valid JSON (it ends before its object is closed).")
+    elif isinstance(error, Invalid) and last > first:
+        error = SnugpackError(f"{error} That is on line {error.line}.")
+    return SnugpackError(f"{error} The row runs to line {last}.") if last > first else error
 
 
 def _skip_row(scanner: Scanner, name: str, indent: int | None) -> int:
