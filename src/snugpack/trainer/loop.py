@@ -11,9 +11,7 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers.trainer_utils import has_length
 
-from snugpack.attach.trial import without_repacking
 from snugpack.notices import logger, say_once
 from snugpack.objective import BudgetBounds, Objective, TokenObjective
 from snugpack.plan.deal import compile_dealing
@@ -23,17 +21,17 @@ from snugpack.trainer import compatibility
 from snugpack.trainer.budget import choose_budget
 from snugpack.trainer.checkpoint import read_note
 from snugpack.trainer.engine import Engine
+from snugpack.trainer.evaluation import Evaluating
 from snugpack.trainer.feed import carry_rows
 from snugpack.trainer.order import order_seed, scheduled_loader, step_size
 from snugpack.trainer.resuming import Resuming
-from snugpack.trainer.routing import Routing
 from snugpack.trainer.tally import Tally
 
 _STEP = "snugpack_step"
 _COUNTS = ("real", "computed", "padded")
 
 
-class Trainer(Routing, Resuming):
+class Trainer(Evaluating, Resuming):
     """``transformers.Trainer`` with the same steps, losses and gradients, computed in fewer tokens.
 
     It takes the stock arguments and ``packing``. Rows hold ``input_ids`` and, optionally, ``labels``; they need no
@@ -53,10 +51,8 @@ class Trainer(Routing, Resuming):
         self.accelerator.dataloader_config.dispatch_batches = False  # each process reads a stream for itself
         self._bounds: BudgetBounds | None = None
         self._step_loss: Tensor | float = 0.0
-        self._eval_budget = 0
-        self._eval_rows: Any = []
         self._clock = 0.0  # when the work in the tally began
-        self._step_metrics, self._work, self._eval_metrics = Tally(), Tally(), Tally()
+        self._step_metrics, self._work = Tally(), Tally()
         self._check_options()
         if self.args.n_gpu > 1:
             say_once(f"Training on one of {self.args.n_gpu} GPUs, with steps of the same size. Use torchrun for all.")
@@ -149,7 +145,7 @@ class Trainer(Routing, Resuming):
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and "learning_rate" in logs and (work := self._work.take()):
-            logs.update(_means(self._step_metrics.take()))
+            logs.update(self._step_metrics.take_means())
             now = time.perf_counter()
             logs[f"real_{self._objective.unit}_per_second"] = work["real"] / (now - self._clock)
             if work["padded"]:
@@ -157,47 +153,8 @@ class Trainer(Routing, Resuming):
             self._clock = now
         super().log(logs, *args, **kwargs)
 
-    def evaluation_loop(
-        self, dataloader: DataLoader, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any
-    ) -> Any:
-        with self._running(), without_repacking(self.model):
-            self._eval_budget, self._eval_rows = self.budget or 0, dataloader.dataset if has_length(dataloader) else []
-            output = super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
-        metrics = _means(self._eval_metrics.take())
-        output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in metrics.items()})
-        return output
-
-    def prediction_step(
-        self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, *args: Any, **kwargs: Any
-    ) -> tuple:
-        # Metrics and predictions want every logit, so the stock path serves them.
-        with self._running():
-            if not prediction_loss_only or (engine := self._engine_for(model)) is None:
-                return super().prediction_step(model, self._feed.padded(inputs), prediction_loss_only, *args, **kwargs)
-            self._eval_budget = self._eval_budget or self._measure(self._eval_rows).ceiling
-            step = Step(samples=self._samples(inputs), budget=self._eval_budget, training=False)
-            outcome, plan, self._eval_budget = engine.run_step(step)
-        loss = outcome.loss.to(self.args.device)
-        if plan.supervised is not None:
-            # As in the stock trainer, a batch's mean is over the tokens of all processes, and NaN if there are none.
-            own = torch.tensor(float(plan.supervised), device=loss.device)
-            loss = loss * own / self.accelerator.reduce(own, "mean")
-        rows = len(step.samples)
-        self._eval_metrics.add(steps=rows, **{name: value * rows for name, value in outcome.metrics.items()})
-        return loss, None, None
-
     def _epoch(self) -> int:
         return int(self.state.epoch or 0)
-
-    def _samples(self, batch: Any) -> list[Any]:
-        return self._feed.samples(batch, self._prepare_inputs if self._changes_batches() else None)
-
-    def _measure(self, dataset: Any) -> BudgetBounds:
-        with torch.random.fork_rng([]):  # a collator may draw random numbers
-            bounds = self._objective.bounds(self._feed.collated(dataset), self.args.device.type)
-        bounds.check(self.packing.budget, self._objective.unit)
-        self._feed.check_length(bounds.largest, bounds.where)
-        return bounds
 
     def _set_signature_columns_if_needed(self) -> None:
         super()._set_signature_columns_if_needed()
@@ -207,8 +164,3 @@ class Trainer(Routing, Resuming):
 def _counted(tokens: int) -> dict[str, Tensor]:
     """What the stock loop reads to count tokens and operations."""
     return {"input_ids": torch.empty(tokens, device="meta"), "attention_mask": torch.tensor(tokens)}
-
-
-def _means(sums: dict[str, float]) -> dict[str, float]:
-    count = sums.pop("steps", 0)
-    return {name: value / count for name, value in sums.items()}

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar
 
+import torch
 import transformers
 from torch import nn
 
@@ -13,7 +14,7 @@ from snugpack.losses.base import Loss
 from snugpack.losses.choose import choose_loss
 from snugpack.losses.cross_entropy import CrossEntropy
 from snugpack.notices import notice_scope, say_once
-from snugpack.objective import Objective, TokenObjective
+from snugpack.objective import BudgetBounds, Objective, TokenObjective
 from snugpack.settings.packing import Packing
 from snugpack.step import say_differences
 from snugpack.trainer import compatibility
@@ -119,3 +120,13 @@ class Routing(transformers.Trainer):
 
     def _changes_batches(self) -> bool:
         return compatibility.changes_batches(self, self._reproduced)
+
+    def _samples(self, batch: Any) -> list[Any]:
+        return self._feed.samples(batch, self._prepare_inputs if self._changes_batches() else None)
+
+    def _measure(self, dataset: Any) -> BudgetBounds:
+        with torch.random.fork_rng([]):  # a collator may draw random numbers
+            bounds = self._objective.bounds(self._feed.collated(dataset), self.args.device.type)
+        bounds.check(self.packing.budget, self._objective.unit)
+        self._feed.check_length(bounds.largest, bounds.where)
+        return bounds

@@ -23,3 +23,9 @@ class Tally:
                 totals[name] += value
         self._sums.clear()
         return dict(totals)
+
+    def take_means(self) -> dict[str, float]:
+        """As ``take``, divided by the figure ``steps``."""
+        sums = self.take()
+        count = sums.pop("steps", 0)
+        return {name: value / count for name, value in sums.items()}
