@@ -1,6 +1,6 @@
 """The length of every row of a user's own data set, without collating it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,10 @@ from snugpack.data.samples import PACKS, Parser
 from snugpack.errors import SnugpackError
 
 
-def numbered_rows(dataset: Any) -> Iterator[tuple[int, Any]]:
-    for start in range(0, len(dataset), 512):
-        indices = list(range(start, min(start + 512, len(dataset))))
+def numbered_rows(dataset: Any, numbers: Sequence[int] | None = None) -> Iterator[tuple[int, Any]]:
+    numbers = range(len(dataset)) if numbers is None else numbers
+    for start in range(0, len(numbers), 128):
+        indices = list(numbers[start : start + 128])
         rows = dataset.__getitems__(indices) if hasattr(dataset, "__getitems__") else [dataset[i] for i in indices]
         yield from zip(indices, rows, strict=True)
 

@@ -1,7 +1,7 @@
 """Cases as tokens, and the loss that trains on them."""
 
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from snugpack.gist.data.case import Case
 from snugpack.gist.formatter import Formatter, Prefix
 from snugpack.losses.cross_entropy import CrossEntropy
 from snugpack.notices import logger
+from snugpack.plan.prefixes import Prefixes, sort_keys
 from snugpack.plan.sample import Ints, Sample
 from snugpack.settings.data import Data, TooLong
 
@@ -147,10 +148,11 @@ class GistLoss(CrossEntropy):
     def samples(self, rows: Sequence[TokenizedCase], *, epoch: int, training: bool) -> Sequence[Sample]:
         return [self._sample(row, epoch, training) for row in rows]
 
-    def grouping_keys(self, rows: Iterable[TokenizedCase]) -> list[np.ndarray]:
+    def sorted_rows(self, count: int, read: Callable[[Sequence[int]], Iterable[Any]], depth: int | None) -> Prefixes:
         """Group by whole documentation, not by its first words: a step then mixes functions, alike in every mode."""
         numbers: dict[Prefix, int] = {}
-        return [np.append(numbers.setdefault(row.prefix, len(numbers)), row.dialogue[:16]) for row in rows]
+        rows = read(range(count))
+        return sort_keys([np.append(numbers.setdefault(row.prefix, len(numbers)), row.dialogue[:16]) for row in rows])
 
     def _sample(self, row: TokenizedCase, epoch: int, training: bool) -> Sample:
         paths = [self.formatter.path(row.prefix, row.dialogue, row.answer)]

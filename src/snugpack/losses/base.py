@@ -1,7 +1,7 @@
 """What a loss on tokens has to say. Planning, layouts and the running of passes are not its concern."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -15,11 +15,11 @@ from snugpack.attach.layout import Layout
 from snugpack.attach.model import output_hooks, stock_model
 from snugpack.attach.probe import probe
 from snugpack.data.samples import Parser
+from snugpack.plan.order import sort_rows
 from snugpack.plan.planner import Pass, Step
+from snugpack.plan.prefixes import Prefixes, sort_keys
 from snugpack.plan.sample import Sample
 from snugpack.settings.packing import Weighting
-
-_GROUPING_DEPTH = 1024  # tokens of each sample that order=grouped compares
 
 
 @dataclass(frozen=True)
@@ -53,13 +53,19 @@ class Loss(ABC):
         """The step's samples, with whatever is drawn anew each epoch."""
         return rows
 
-    def grouping_keys(self, rows: Iterable[Any]) -> list[np.ndarray]:
-        """What ``order=grouped`` sorts the rows by: their pictures, and then their tokens."""
-        keys = []
-        for path in (row.paths[0] for row in rows):
-            pictures = np.array([int(picture.digest[:7], 16) for picture in path.pictures], dtype=np.int32)
-            keys.append(np.concatenate([pictures, path.tokens[:_GROUPING_DEPTH]], dtype=np.int32))
-        return keys
+    def sorted_rows(self, count: int, read: Callable[[Sequence[int]], Iterable[Any]], depth: int | None) -> Prefixes:
+        """The tree that ``order=grouped`` walks: by pictures, and then by tokens. ``read`` gives rows by their numbers.
+
+        With a ``depth``, only that many tokens of each row's first path count.
+        """
+
+        def keys(numbers: Sequence[int]) -> Iterator[np.ndarray]:
+            for row in read(numbers):
+                path = row.paths[0] if depth else max(row.paths, key=len)
+                pictures = np.array([int(picture.digest[:7], 16) for picture in path.pictures], dtype=np.int32)
+                yield np.concatenate([pictures, path.tokens[:depth]], dtype=np.int32)
+
+        return sort_keys(list(keys(range(count)))) if depth else sort_rows(count, keys)
 
     def weights(self, step: Step, weighting: Weighting) -> tuple[np.ndarray, int | None]:
         """For each sample, the weight of its supervised tokens; and their count, if the loss is a mean over them."""

@@ -27,7 +27,7 @@ from snugpack.notices import logger, say_once
 from snugpack.objective.base import BudgetBounds, Schedule, default_budget
 from snugpack.plan.order import grouped_steps
 from snugpack.plan.planner import Pass, Step, StepPlan, plan_step
-from snugpack.plan.prefixes import find_prefixes, sort_keys
+from snugpack.plan.prefixes import find_prefixes
 from snugpack.plan.sample import Sample, TokenPath
 from snugpack.settings.packing import Packing
 
@@ -36,6 +36,7 @@ class TokenObjective:
     """Joins a loss to the planner and a layout. Until ``prepare`` has seen the model, plans assume a forest."""
 
     unit = "tokens"
+    grouping_depth: int | None = None  # the tokens that order=grouped compares; all, unless a checkpoint says otherwise
 
     def __init__(
         self, loss: Loss, packing: Packing, device: str = "cpu", *, processor: PictureProcessor | None = None
@@ -66,8 +67,11 @@ class TokenObjective:
             return None
         if not hasattr(dataset, "__len__"):
             raise SnugpackError("packing.order=grouped has to sort all samples, so it cannot be used with a stream.")
-        keys = self.loss.grouping_keys(self.collate([row])[0] for _, row in numbered_rows(dataset))
-        steps = partial(grouped_steps, sort_keys(keys), size, seed=seed)
+
+        def read(numbers: Sequence[int]) -> Iterator[Any]:
+            return (self.collate([row])[0] for _, row in numbered_rows(dataset, numbers))
+
+        steps = partial(grouped_steps, self.loss.sorted_rows(len(dataset), read, self.grouping_depth), size, seed=seed)
         return lambda epoch: steps(epoch=epoch)
 
     def prepare(self, model: nn.Module) -> None:

@@ -87,6 +87,7 @@ class DpoTrainer(Trainer):
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         if isinstance(resume_from_checkpoint, str):
+            self._take_up_order(resume_from_checkpoint)
             self._load_reference(Path(resume_from_checkpoint).parent / REFERENCE)
             # The checkpoint is about to replace the weights, and a longer run needs more pairs.
             if not self.is_fsdp_enabled and not self.is_deepspeed_enabled:

@@ -62,6 +62,7 @@ class Trainer(Evaluating, Resuming):
         if resume_from_checkpoint := self._whole_checkpoint(resume_from_checkpoint):
             stored = read_note(Path(resume_from_checkpoint)).get("budget")  # the same passes draw the same dropout
             self.budget = self.budget or stored
+        self._take_up_order(resume_from_checkpoint)
         with self._running():
             if self.train_dataset is not None and self._savings is None:
                 self._bounds = self._measure(self.train_dataset)

@@ -14,6 +14,7 @@ from snugpack.errors import SnugpackError
 from snugpack.files import read_json
 from snugpack.models.resuming import load_converted
 from snugpack.notices import logger, say_once
+from snugpack.objective import Objective, TokenObjective
 from snugpack.trainer.checkpoint import (
     STATE,
     checkpoints,
@@ -26,11 +27,14 @@ from snugpack.trainer.checkpoint import (
     write_note,
 )
 
+_FIRST_DEPTH = 1024  # the tokens that order=grouped compared, where a checkpoint's note does not say
+
 
 class Resuming(transformers.Trainer):
     """The part of ``snugpack.Trainer`` that writes and reads checkpoints."""
 
     budget: int | None
+    _objective: Objective
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -52,6 +56,12 @@ class Resuming(transformers.Trainer):
                     say_once(f"{found} holds weights only (save_only_model), so the optimiser starts afresh.")
         return gather_object([str(found)])[0]
 
+    def _take_up_order(self, checkpoint: str | None) -> None:
+        """A run keeps the order of steps that it began with."""
+        if isinstance(self._objective, TokenObjective):
+            depth = read_note(Path(checkpoint)).get("grouping_depth", _FIRST_DEPTH) if checkpoint else None
+            self._objective.grouping_depth = depth
+
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         args, state = self.args, self.state
         run, name = Path(super()._get_output_dir(trial)), f"checkpoint-{state.global_step}"
@@ -62,7 +72,10 @@ class Resuming(transformers.Trainer):
             if args.should_save:
                 state.save_to_json(str(staging / name / STATE))
                 sizes = tensor_sizes(staging / name)
-                write_note(staging / name, budget=self.budget, sizes=sizes, unlogged=unlogged, run=self._identity)
+                order = {"grouping_depth": getattr(self._objective, "grouping_depth", None)}
+                write_note(
+                    staging / name, budget=self.budget, sizes=sizes, unlogged=unlogged, run=self._identity, **order
+                )
 
         with staged(run, name, collective=self._is_sharded(), seal=seal) as staging:
             # An upload has to wait for the rename. The stock search for the best would wait for a process that failed.
