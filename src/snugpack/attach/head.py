@@ -95,6 +95,11 @@ class Head:
         return output["logits"].view(-1 if weights is None else ()), output
 
 
+def head_inputs(model: nn.Module, inputs: dict[str, Any]) -> Tensor:
+    """The hidden states from which the model would make its logits. Its head must have a ``transform``."""
+    return _with_head(model, lambda hidden: hidden, inputs)["logits"]
+
+
 def _with_head(model: nn.Module, forward: Callable[[Tensor], Tensor], inputs: dict[str, Any]) -> Any:
     """Call the model with another head, whose result becomes the logits whatever the model does to it afterwards.
 

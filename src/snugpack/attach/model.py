@@ -96,7 +96,7 @@ def output_hooks(module: nn.Module) -> int:
 
 
 @contextmanager
-def replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+def replaced(module: object, name: str, value: Any) -> Iterator[None]:
     """Swap a plain attribute. If that is ``forward``, hooks still run, so sharding engines gather weights as usual."""
     own = vars(module)
     had, before = name in own, own.get(name)
