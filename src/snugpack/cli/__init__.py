@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from snugpack.cli import demo, evaluate, generate, gist, merge, pack, plan, train, verify
+from snugpack.cli import bench, demo, evaluate, generate, gist, merge, pack, plan, train, verify
 from snugpack.cli.common import DASHED_OVERRIDES
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app.command()(demo.demo)
 app.command(context_settings=DASHED_OVERRIDES)(plan.plan)
 app.command(context_settings=DASHED_OVERRIDES)(train.train)
 app.command(context_settings=DASHED_OVERRIDES)(verify.verify)
+app.command(context_settings=DASHED_OVERRIDES)(bench.bench)
 app.command(context_settings=DASHED_OVERRIDES)(generate.generate)
 app.command("eval", context_settings=DASHED_OVERRIDES)(evaluate.evaluate)
 app.command(context_settings=DASHED_OVERRIDES)(merge.merge)

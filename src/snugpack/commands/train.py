@@ -15,39 +15,28 @@ from snugpack.notices import logger, notice_scope
 from snugpack.report.progress import TrainingProgress
 from snugpack.report.trackers import WholeRecipe, wandb_environment
 from snugpack.settings.recipe import Recipe
-from snugpack.tasks.arguments import training_arguments
 from snugpack.tasks.folder import RESULTS, as_fields, clear, write_recipe
 from snugpack.tasks.identity import check_data, check_settings, identity
 from snugpack.tasks.job import Job, find_task
+from snugpack.tasks.preparing import build_trainer, check_evaluation, run_arguments, weights_must_fit
 from snugpack.tasks.review import Review
 from snugpack.tasks.start import Start, starting
 from snugpack.trainer import Trainer
 from snugpack.trainer.checkpoint import GO_ON, STATE, failing_together, staged, write_note
 from snugpack.trainer.divergence import Divergence
-from snugpack.trainer.early_stopping import EarlyStop, early_stopping_defaults
-from snugpack.trainer.engine import is_out_of_memory
-from snugpack.trainer.remedies import remedies_for_weights
+from snugpack.trainer.early_stopping import EarlyStop
 from snugpack.trainer.resuming import NewRate
 from snugpack.trainer.signals import Interrupt, Interrupted
 
 
 def run(recipe: Recipe) -> dict[str, Any]:
     """Train, save, and return the run's summary."""
-    try:
-        with notice_scope(), wandb_environment(recipe.wandb):
-            return _run(recipe)
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-    raise SnugpackError(
-        "Out of memory outside any pass: the weights and optimiser state alone do not fit. "
-        + remedies_for_weights(recipe)
-    )
+    with weights_must_fit(recipe), notice_scope(), wandb_environment(recipe.wandb):
+        return _run(recipe)
 
 
 def _run(recipe: Recipe) -> dict[str, Any]:
-    early = early_stopping_defaults(recipe.training) if recipe.early_stopping.patience else {}
-    args = training_arguments(recipe, find_task(recipe).defaults(recipe) | early)
+    args = run_arguments(recipe)
     with ExitStack() as stack:
         with failing_together():
             own = stack.enter_context(starting(recipe)) if args.process_index == 0 else None
@@ -115,25 +104,9 @@ def _load(recipe: Recipe, args: TrainingArguments, start: Start) -> tuple[Traine
     own = identity(recipe, args, job)
     if start.first:
         check_data(start.first, own, saved)
-    if job.eval is None and args.eval_strategy != "no":
-        key = "early_stopping.patience" if recipe.early_stopping.patience else "training.eval_strategy"
-        raise SnugpackError(f"{key} needs samples to evaluate. Set data.eval or data.eval_share.")
+    check_evaluation(recipe, args, job)
     args.eval_on_start = job.eval is not None and not start.checkpoint and recipe.training.get("eval_on_start", True)
-    try:
-        trainer = job.trainer(
-            model=job.model,
-            args=args,
-            train_dataset=job.train,
-            eval_dataset=job.eval,
-            processing_class=job.tokenizer,
-            callbacks=list(job.callbacks),
-            packing=recipe.packing,
-            _objective=job.objective,
-        )
-    except (ValueError, ImportError, RuntimeError) as error:  # the stock checks of options, such as report_to
-        if isinstance(error, RuntimeError) and "install" not in str(error):
-            raise
-        raise SnugpackError(" ".join(str(error).split())) from None
+    trainer = build_trainer(recipe, args, job)
     trainer._identity = own
     trainer.remove_callback(PrinterCallback)
     trainer.remove_callback(ProgressCallback)

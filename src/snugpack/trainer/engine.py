@@ -25,7 +25,7 @@ _BUCKET = 1 << 24  # gradient elements in one all-reduce
 
 def is_out_of_memory(error: RuntimeError) -> bool:
     """Only CUDA's allocator raises the dedicated type; MPS, cuBLAS and the CPU say it in words."""
-    signs = ("out of memory", "can't allocate memory", "_ALLOC_FAILED")
+    signs = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "_ALLOC_FAILED")
     return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 
 

@@ -1,0 +1,1 @@
+"""``snugpack bench``, and the measuring that it shares with ``benchmarks/``."""
