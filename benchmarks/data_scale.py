@@ -20,6 +20,7 @@ from snugpack.settings.data import Data
 
 def load(path: Path) -> tuple[float, float, int]:
     """Seconds to tokenise, seconds to open again from the cache, and the whole process's peak memory."""
+    harness.peak_resident()  # where the system keeps no peak, this starts the watch
     tokenizer, seconds = harness.smol_tokenizer(), []
     for _ in range(2):
         started = time.perf_counter()

@@ -2,27 +2,26 @@
 
 import multiprocessing
 import os
-import resource
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-import psutil
 import torch
 import transformers
 
+from snugpack.commands.bench import process, timing
+from snugpack.commands.bench.resident import peak_resident as peak_resident
+from snugpack.commands.bench.timing import Result as Result
+from snugpack.commands.bench.timing import timed as timed
 from snugpack.data.causal_reading import CausalReading
 from snugpack.data.store import Store
 from snugpack.data.tokens import ExampleTokenizer
 from snugpack.plan.order import grouped_steps
-from snugpack.plan.prefixes import find_prefixes, sort_keys
+from snugpack.plan.prefixes import sort_keys
 from snugpack.plan.sample import TokenPath
 from snugpack.settings.data import Data
 
@@ -59,9 +58,7 @@ def draw_steps(rows: Store, size: int, count: int, *, grouped: bool = False) -> 
 
 
 def token_ratio(steps: Sequence[Sequence[Row]]) -> float:
-    """Real tokens for each token of the steps' prefix trees: the most that sharing can gain."""
-    trees = [find_prefixes([TokenPath.causal(row["input_ids"]) for row in step]) for step in steps]
-    return sum(tree.lengths.sum() for tree in trees) / sum(tree.cost() for tree in trees)
+    return timing.token_ratio([[TokenPath.causal(row["input_ids"]) for row in step] for step in steps])
 
 
 def vocabulary(layers: int) -> int:
@@ -111,52 +108,9 @@ def arguments(step: int, micro_batch: int, kind: Any = transformers.TrainingArgu
     return kind(output_dir=str(Path(tempfile.gettempdir(), "snugpack-benchmark")), **{**settings, **changes})
 
 
-@dataclass(frozen=True)
-class Result:
-    seconds: float  # of all steps but the first, which warms up
-    losses: list[float]
-    peak: int  # bytes
-
-
-class _Clock(transformers.TrainerCallback):
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def on_step_end(self, args: Any, *_: Any, **__: Any) -> None:
-        if args.device.type == "cuda":
-            torch.cuda.synchronize()
-        self.times.append(time.perf_counter())
-
-
-def timed(make: Callable[[], transformers.Trainer], under: Callable[[Any], Any] = nullcontext) -> Result:
-    """Peak memory is the GPU's, or else how far the process grew, model and optimiser included."""
-    before = psutil.Process().memory_info().rss
-    trainer, clock = make(), _Clock()
-    trainer.remove_callback(transformers.PrinterCallback)
-    trainer.add_callback(clock)
-    if on_gpu := trainer.args.device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-    with under(trainer):
-        trainer.train()
-    peak = torch.cuda.max_memory_allocated() if on_gpu else peak_resident() - before
-    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    return Result(clock.times[-1] - clock.times[0], losses, peak)
-
-
-def peak_resident() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
 def isolated(work: Callable[[], T]) -> T:
-    """Run in a forked process, so that no arm inherits another's memory."""
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=lambda: sender.send(work()))
-    process.start()
-    sender.close()
-    result = receiver.recv()
-    process.join()
-    return result
+    """A fork, where the system has one, saves loading the libraries again. Elsewhere ``work`` has to pickle."""
+    return process.isolated(work, "fork" if "fork" in multiprocessing.get_all_start_methods() else "spawn")
 
 
 def check_same_losses(results: dict[str, Result], tolerance: float = 1e-4, zero: float = 0) -> None:

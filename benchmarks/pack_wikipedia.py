@@ -8,7 +8,6 @@ Targets: under a minute and 2 GB; with `best`, at most 8,144,000 packs of up to 
 
 import json
 import os
-import resource
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -17,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import snugpack
+from snugpack.commands.bench.resident import peak_resident
 
 CASES = [
     *(("spfhp", depth) for depth in (2, 3, 8, None)),
@@ -30,13 +30,14 @@ MOST_PACKS = {("best", 3): 8_144_000, ("best", None): 8_135_900}
 
 
 def measure(file, algorithm, depth):
+    peak_resident()  # where the system keeps no peak, this starts the watch
     counts = json.loads(file.read_text())["counts_by_length"]
     lengths = np.repeat([int(length) for length in counts], list(counts.values()))
     np.random.default_rng(0).shuffle(lengths)
     start = time.perf_counter()
     packs = snugpack.pack(lengths, 512, algorithm=algorithm, max_per_pack=depth)
     seconds = time.perf_counter() - start
-    gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    gigabytes = peak_resident() / 1e9
     assert (np.bincount(packs.indices, minlength=len(lengths)) == 1).all()
     assert np.add.reduceat(lengths[packs.indices], packs.offsets[:-1]).max() <= 512
     assert np.diff(packs.offsets).max() <= (depth or 512)
