@@ -61,7 +61,7 @@ def test_a_trained_model_answers_as_it_was_taught(words, tmp_path, chat):
 def test_lora_learns_under_checkpointing_and_merges(words, tmp_path, extra):
     model_folder(tmp_path / "base", hidden_size=64, intermediate_size=64)
     lora = ["model.lora.rank=4", "model.lora.merge=true", "training.gradient_checkpointing=true", "data.eval_share=0.2"]
-    result = figures("train", *words, *lora, *extra, "training.max_steps=4")
+    result = figures("train", *words, *lora, *extra, "training.max_steps=4", "packing.budget=2048")
     assert result["packed"] and result["eval_loss"] < result["eval_loss_before"] - 0.2
     adapter, merged = (AutoModelForCausalLM.from_pretrained(result[name]) for name in ("output_dir", "merged"))
     ids = AutoTokenizer.from_pretrained(result["merged"])("what is", return_tensors="pt").input_ids

@@ -127,7 +127,7 @@ def test_textual_inversion_leaves_one_file_of_weights(train, tmp_path):
 def test_gradient_checkpointing_changes_nothing_and_bf16_little(train, tmp_path):
     words = *PLAIN, "diffusion.token=<pet>", "model.lora.rank=2", "training.max_steps=2", "data.max_pixels=64"
     train("sdxl", "plain", *words)
-    train("sdxl", "recomputed", *words, "training.gradient_checkpointing=true")
+    train("sdxl", "recomputed", *words, "training.gradient_checkpointing=true", "packing.budget=2048")
     train("sdxl", "half", *words, "training.bf16=true", "diffusion.pictures.count=1", "diffusion.pictures.steps=1")
     torch.testing.assert_close(
         load_file(tmp_path / "recomputed" / LORA), load_file(tmp_path / "plain" / LORA), atol=1e-8, rtol=1e-5

@@ -89,7 +89,7 @@ def test_other_ways_to_set_up_a_run_change_nothing(tmp_path, form):
         "padded rows": ({}, {"train_dataset": [{name: batch[name][i] for name in batch} for i in range(22)]}),
         "flattening collator": ({}, {"data_collator": transformers.DataCollatorWithFlattening()}),
         "workers": ({"dataloader_num_workers": 1}, {}),
-        "checkpointing": ({"gradient_checkpointing": True}, {}),
+        "checkpointing": ({"gradient_checkpointing": True}, {"packing": Packing(budget=99)}),
         "compiled": ({"torch_compile": True, "torch_compile_backend": "aot_eager"}, {}),
     }[form]
     torch._dynamo.utils.counters.clear()

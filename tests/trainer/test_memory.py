@@ -73,7 +73,6 @@ def chosen_budget(tmp_path, monkeypatch, free, **settings):
 def test_on_a_cpu_the_budget_follows_free_memory(tmp_path, monkeypatch):
     small, large, ample = (chosen_budget(tmp_path, monkeypatch, free) for free in (1 << 21, 1 << 23, 1 << 34))
     assert 26 < small < large / 3 < large < ample == 2048
-    assert chosen_budget(tmp_path, monkeypatch, 1 << 21, gradient_checkpointing=True) > 2 * small
     with pytest.raises(SnugpackError, match=r"row \d+ of the data set: 26 tokens do not fit.*LoRA"):
         chosen_budget(tmp_path, monkeypatch, 1 << 18)
 

@@ -114,7 +114,9 @@ def _load(recipe: Recipe, args: TrainingArguments, start: Start) -> tuple[Traine
 
 
 def _position(trainer: Trainer) -> dict[str, Any]:
-    return {"output_dir": trainer.args.output_dir, "steps": trainer.state.global_step, "budget": trainer.budget}
+    own, chosen = trainer.args.gradient_checkpointing, trainer._checkpointing
+    passes = {"budget": trainer.budget, "gradient_checkpointing": bool(own if chosen is None else chosen)}
+    return {"output_dir": trainer.args.output_dir, "steps": trainer.state.global_step, **passes}
 
 
 def _finish(trainer: Trainer, job: Job, folder: Path) -> dict[str, Any]:

@@ -3,40 +3,31 @@
 import math
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor, nn
 
 from snugpack.attach.trial import untraced
-from snugpack.errors import SnugpackError
 from snugpack.objective import BudgetBounds
 from snugpack.step import run_passes
 from snugpack.trainer.engine import Engine, is_out_of_memory
-from snugpack.trainer.remedies import remedies
+from snugpack.trainer.host_memory import available_bytes
 
 _HEADROOM = 0.9  # of the free memory; the rest is for fragmentation and for other programs
 _TEMPORARIES = 1.5  # peak memory of a pass, for each byte that its forward keeps
 
 
-def choose_budget(engine: Engine, bounds: BudgetBounds, optimiser: Any) -> int:
-    """All processes call this together, and get the same answer. The model's state is as before afterwards."""
+def fitting_budget(engine: Engine, bounds: BudgetBounds, optimiser: Any) -> int:
+    """0 if not even the largest sample fits. All processes call this together, and the model is left as it was."""
     device = engine.accelerator.device
     with untraced(engine.model, device):
         budget = _largest_fit(engine, bounds, optimiser)
     engine.model.zero_grad()
     if device.type != "cpu":
         engine.release()
-    budget = -engine.max_over_processes(-budget)
-    if not budget:
-        raise SnugpackError(
-            f"{bounds.where}: {bounds.largest:,} {engine.objective.unit} do not fit in memory, even alone in a pass. "
-            + remedies(engine.model, engine.objective.unit, engine.accelerator.mixed_precision, bounds.largest)
-        )
-    return budget
+    return -engine.max_over_processes(-budget)
 
 
 def _largest_fit(engine: Engine, bounds: BudgetBounds, optimiser: Any) -> int:
-    """0 if not even the largest sample fits."""
     device, floor = engine.accelerator.device, bounds.largest
     ceiling = max(bounds.ceiling, floor)
     if engine.sharded and not has_peak_counter(device):
@@ -97,7 +88,7 @@ def free_bytes(device: torch.device) -> int:
         )
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-    return psutil.virtual_memory().available
+    return available_bytes()
 
 
 def _peak_bytes(engine: Engine, one_pass: Any) -> float:

@@ -12,6 +12,7 @@ from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from snugpack.attach.checkpointing import checkpointing, is_checkpointing
 from snugpack.errors import SnugpackError
 from snugpack.losses.base import Outcome
 from snugpack.notices import logger
@@ -36,6 +37,7 @@ class Engine:
         self.model = model.module if isinstance(model, DistributedDataParallel | DataParallel) else model
         self.objective, self.accelerator = objective, accelerator
         self.sharded = accelerator.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED)
+        self.checkpointing: bool | None = None  # the run's choice; None leaves the model as the user set it
         with accelerator.autocast():
             try:
                 return objective.prepare(self.model)
@@ -48,7 +50,8 @@ class Engine:
         """This process's share of the outcome; its plan; and the budget that turned out to fit."""
         while True:
             plan = self.objective.plan(step)
-            outcome = self._attempt(plan, step.training)
+            with checkpointing(self.model, self._checkpointing_for(step)):
+                outcome = self._attempt(plan, step.training)
             # An evaluation batch is one process's own affair. A sharded process that fails has raised by now.
             together = step.training and not self.sharded
             if not (self.max_over_processes(outcome is None) if together else outcome is None):
@@ -59,8 +62,13 @@ class Engine:
             if step.training:
                 self.model.zero_grad()
             self.release()
+            if step.training and self._checkpointing_for(step) is False and step.budget <= max(1, _largest(step)):
+                self.checkpointing = True  # smaller passes would not help the longest sample
+                logger.warning("Out of memory. Doing the step again with gradient checkpointing.")
+                continue
             if step.budget == 1:
-                helps = remedies(self.model, self.objective.unit, self.accelerator.mixed_precision, _largest(step))
+                with checkpointing(self.model, self.checkpointing):
+                    helps = remedies(self.model, self.objective.unit, self.accelerator.mixed_precision, _largest(step))
                 raise SnugpackError(f"Out of memory even with one sample in a pass. {helps}")
             step = replace(step, budget=step.budget // 2)
             logger.warning(f"Out of memory. Doing the step again with packing.budget={step.budget}.")
@@ -80,6 +88,11 @@ class Engine:
     def release(self) -> None:
         gc.collect()
         clear_device_cache()
+
+    def _checkpointing_for(self, step: Step) -> bool | None:
+        """A sample over the budget, as a stream may bring, has not been shown to fit without the user's setting."""
+        untried = self.checkpointing is False and _largest(step) > step.budget and is_checkpointing(self.model)
+        return None if untried else self.checkpointing
 
     def _attempt(self, plan: StepPlan, training: bool) -> Outcome | None:
         passes = list(plan.passes)

@@ -12,18 +12,18 @@ from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from snugpack.notices import logger, say_once
+from snugpack.notices import say_once
 from snugpack.objective import BudgetBounds, Objective, TokenObjective
 from snugpack.plan.deal import compile_dealing
 from snugpack.plan.planner import Step, StepPlan
 from snugpack.settings.packing import Packing
 from snugpack.trainer import compatibility
-from snugpack.trainer.budget import choose_budget
 from snugpack.trainer.checkpoint import read_note
 from snugpack.trainer.engine import Engine
 from snugpack.trainer.evaluation import Evaluating
 from snugpack.trainer.feed import carry_rows
 from snugpack.trainer.order import order_seed, scheduled_loader, step_size
+from snugpack.trainer.recomputation import choose_budget
 from snugpack.trainer.resuming import Resuming
 from snugpack.trainer.tally import Tally
 
@@ -58,10 +58,11 @@ class Trainer(Evaluating, Resuming):
             say_once(f"Training on one of {self.args.n_gpu} GPUs, with steps of the same size. Use torchrun for all.")
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        self.budget, self._clock = self.packing.budget, 0.0
+        self.budget, self._checkpointing, self._clock = self.packing.budget, None, 0.0
         if resume_from_checkpoint := self._whole_checkpoint(resume_from_checkpoint):
-            stored = read_note(Path(resume_from_checkpoint)).get("budget")  # the same passes draw the same dropout
-            self.budget = self.budget or stored
+            note = read_note(Path(resume_from_checkpoint))
+            if self.budget is None:  # the same passes draw the same dropout
+                self.budget, self._checkpointing = note.get("budget"), note.get("checkpointing")
         self._take_up_order(resume_from_checkpoint)
         with self._running():
             if self.train_dataset is not None and self._savings is None:
@@ -119,22 +120,23 @@ class Trainer(Evaluating, Resuming):
         model.train()
         if callable(getattr(self.optimizer, "train", None)):
             self.optimizer.train()
-        if self.budget is None:
-            assert self._bounds is not None
-            self.budget = choose_budget(engine, self._bounds, self.optimizer)
-            logger.info(f"Chose packing.budget={self.budget}.")
-            self._clock = time.perf_counter()
         if (every := self.args.torch_empty_cache_steps) and self.state.global_step % every == 0:
             engine.release()
         step = Step(
             samples=inputs.pop(_STEP),
-            budget=self.budget,
+            budget=self.budget or 0,
             epoch=self._epoch(),
             process=self.args.process_index,
             processes=self.args.world_size,
             micro_batch=self.args.train_batch_size,
         )
+        if self.budget is None:
+            assert self._bounds is not None
+            budget, self._checkpointing = choose_budget(engine, self._bounds, self.optimizer, step)
+            step, self._clock = replace(step, budget=budget), time.perf_counter()
+        engine.checkpointing = self._checkpointing
         outcome, plan, self.budget = engine.run_step(step)
+        self._checkpointing = engine.checkpointing
         self._step_metrics.add(steps=1 / step.processes, **outcome.metrics)
         self._step_loss = outcome.loss
         self._count(step, plan)

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from snugpack.attach.checkpointing import is_checkpointing
 from snugpack.settings.recipe import Recipe
 
 _LORA, _QUANTISE = "LoRA (model.lora.rank=16)", "model.quantize=4bit"
@@ -13,7 +14,7 @@ _KEPT = 17  # values that a layer keeps for backward, for each token and unit of
 
 def remedies(model: nn.Module, unit: str, precision: str, largest: int) -> str:
     """For a sample of ``largest`` tokens or pixels that does not fit even alone. ``precision`` is Accelerate's."""
-    recomputes = any(getattr(module, "gradient_checkpointing", False) is True for module in model.modules())
+    recomputes = is_checkpointing(model)
     if unit == "pixels":
         whole = sum(weight.numel() * (1 if weight.requires_grad else -1) for weight in model.parameters()) > 0
         useful = {

@@ -39,6 +39,7 @@ class Resuming(transformers.Trainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._identity: dict[str, Any] | None = None  # what ``snugpack train`` knows its run by
+        self._checkpointing: bool | None = None  # chosen with the budget; None keeps the user's setting
         self._staging: Path | None = None
         self._unlogged: dict[str, Any] | None = None  # the resumed checkpoint's steps since its last log entry
 
@@ -73,9 +74,8 @@ class Resuming(transformers.Trainer):
                 state.save_to_json(str(staging / name / STATE))
                 sizes = tensor_sizes(staging / name)
                 order = {"grouping_depth": getattr(self._objective, "grouping_depth", None)}
-                write_note(
-                    staging / name, budget=self.budget, sizes=sizes, unlogged=unlogged, run=self._identity, **order
-                )
+                chosen = {"budget": self.budget, "checkpointing": self._checkpointing, **order}
+                write_note(staging / name, **chosen, sizes=sizes, unlogged=unlogged, run=self._identity)
 
         with staged(run, name, collective=self._is_sharded(), seal=seal) as staging:
             # An upload has to wait for the rename. The stock search for the best would wait for a process that failed.
