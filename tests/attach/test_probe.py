@@ -2,8 +2,11 @@ import pytest
 import torch
 
 import snugpack
+from snugpack.attach.findings import found
 from snugpack.attach.probe import probe
+from snugpack.attention.kernels import card_kernels
 from snugpack.attention.rule import Unpackable, read_rule
+from tests.cuda.cards import on_cards
 from tests.oracle import PACKED, ROWS, awkward_rows, distance, stock_step, take_gradient, tiny_model
 
 
@@ -54,11 +57,48 @@ def test_a_model_whose_own_loss_differs_is_named(name, caplog):
     assert ("own loss is not next-token" in caplog.text) == (name == "bart")
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("name", [*PACKED, "bloom"])
-def test_cuda_gradients_equal_those_of_one_sample_at_a_time(name):
-    model = tiny_model(name).cuda().eval()
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_tolerance_follows_the_models_own_rounding(dtype):
+    """Logits far from zero, as GPT-2's are, have coarse steps. A model with fine ones may not be 5% off."""
+    coarse, fine = tiny_model("gpt2").to(dtype), tiny_model(spread=0.02).to(dtype)
+    coarse.lm_head.bias = torch.nn.Parameter(torch.full([97], 1 / torch.finfo(dtype).eps, dtype=dtype))
+    for model, error in (coarse, 0.1), (fine, 0.05):
+
+        def disturb(module, args, out, error=error):
+            packed = out.shape[0] == 1 and out.shape[1] > 20
+            return out + packed * error * 2**0.5 * torch.arange(out.shape[-1]).sin().to(out.dtype)
+
+        norm = model.transformer.ln_f if model is coarse else model.model.norm
+        norm.register_forward_hook(disturb)
+    assert probe(coarse).name == "forest"
+    assert "differ" in probe(fine).obstacle
+
+
+@pytest.mark.cuda(brief=3)
+@pytest.mark.parametrize(
+    ("card", "name"), on_cards(dict.fromkeys(["lfm2", "bloom", "mistral", *PACKED])), indirect=["card"]
+)
+def test_cuda_gradients_equal_those_of_one_sample_at_a_time(card, name):
+    model = tiny_model(name, experts_implementation="eager").cuda().eval()
     loss, gradient = stock_step(model, awkward_rows())
     assert snugpack.backward(model, awkward_rows()).item() == pytest.approx(loss, rel=1e-5)
     assert distance(take_gradient(model), gradient) < 1e-4
-    assert getattr(probe(model), "varlen", False) == (name in PACKED)
+    layout = found(model, probe, causal=True)
+    assert bool(getattr(layout, "varlen", ())) == (name not in ("bloom", "gemma2", "gpt_oss"))
+
+
+@pytest.mark.cuda(brief=2)
+@pytest.mark.parametrize("fault", ["wrong", "raises"])
+def test_a_kernel_with_a_bad_backward_leaves_its_layers_to_the_next(fault, monkeypatch, caplog):
+    best, *others = card_kernels(torch.device("cuda", 0))
+    backward = type(best).backward
+
+    def bad(*args, **options):
+        if fault == "raises":
+            raise RuntimeError("too much shared memory")
+        q, k, v = backward(*args, **options)
+        return q, k * 1.01, v
+
+    monkeypatch.setattr(type(best), "backward", bad)
+    assert probe(tiny_model(attention="sdpa").half().cuda()).varlen == tuple(others)
+    assert f"Not using this card's {best.name}" in caplog.text

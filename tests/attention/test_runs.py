@@ -1,16 +1,20 @@
 """Every kernel against one dense mask over the whole pass, in float64."""
 
-from itertools import pairwise
+from contextlib import nullcontext, suppress
+from itertools import pairwise, product
 
 import numpy as np
 import pytest
 import torch
 
 from snugpack.attention import dense, varlen
+from snugpack.attention.kernels import Efficient, Flash, card_kernels
 from snugpack.attention.rule import Rule, Scoring
 from snugpack.attention.runs import Runs
 from snugpack.plan.batches import build_forest
 from snugpack.plan.sample import TokenPath, View
+from tests.cuda.cards import on_cards
+from tests.cuda.stand_ins import OPERATORS
 from tests.oracle import awkward_rows, distance
 
 RULES = {
@@ -46,14 +50,14 @@ def whole_mask(forest, rule):
     return torch.tensor(allowed & (query // (rule.chunk or 1000) == key // (rule.chunk or 1000)))
 
 
-def errors(rule, shape, *, use_varlen=False, device="cpu", dtype=torch.float32, sinks=False, softcap=None):
+def errors(rule, shape, *, kernels=(), device="cpu", dtype=torch.float32, sinks=False, softcap=None):
     forest = forest_for(rule, shape)
     torch.manual_seed(0)
     exact = [torch.randn(len(forest.tokens), heads, 16).to(dtype).double().requires_grad_() for heads in (4, 2, 2)]
     exact += [torch.randn(4).double().requires_grad_()] * sinks
     ours = [x.detach().to(device, dtype).requires_grad_() for x in exact]
     expected = naive(*exact[:3], whole_mask(forest, rule), 0.3, exact[3] if sinks else None, softcap)
-    runs = Runs(forest, causal=rule.causal, varlen=use_varlen)
+    runs = Runs(forest, causal=rule.causal, varlen=kernels)
     actual = runs.attend(*ours[:3], ours[3] if sinks else None, Scoring(rule, 0.3, softcap=softcap))
     grad = torch.randn_like(expected)
     expected.backward(grad)
@@ -72,69 +76,91 @@ def test_batched_runs_equal_the_dense_mask(rule, shape, options, block, monkeypa
     assert errors(RULES[rule], shape, **options) < 1e-5
 
 
+KERNELS = {"flash": Flash(), "efficient": Efficient(bfloat16=False)}
+
+
 @pytest.fixture
-def simulated_card(monkeypatch):
-    """CUDA's two kernels as their documentation describes them. Each call is also put to the real operator's schema."""
-    calls = []
+def calls(monkeypatch):
+    """The stand-ins for CUDA's kernels, on the CPU. Each call is also put to the real operator's schema and shapes."""
+    made = []
 
-    def kernel(q, k, v, query_offsets, key_offsets, most_queries, most_keys, scale, causal, left=None, right=None):
-        assert query_offsets.dtype == key_offsets.dtype == torch.int32
-        assert (most_queries, most_keys) == (query_offsets.diff().max(), key_offsets.diff().max())
-        allowed = torch.zeros(len(q), len(k), dtype=torch.bool)
-        for (q0, q1), (k0, k1) in zip(pairwise(query_offsets), pairwise(key_offsets), strict=True):
-            back = (torch.arange(q1 - q0) + (k1 - k0) - (q1 - q0))[:, None] - torch.arange(k1 - k0)
-            allowed[q0:q1, k0:k1] = (back >= (0 if causal else -(right or 1000))) & (back <= (left or 1000))
-        return naive(q.double(), k.double(), v.double(), allowed, scale).to(q.dtype)
-
-    def checked(name, simulate):
+    def plug_in(name, stand_in):
         real = getattr(torch.ops.aten, name)
 
         def call(*args, **options):
-            real(*(x.to("meta") if isinstance(x, torch.Tensor) else x for x in args), **options)
-            calls.append(name)
-            return (simulate(*args, **options),)
+            results = stand_in(*args, **options)
+            # This one's shape function lacks an argument. Its schema is checked first, and would raise RuntimeError.
+            with suppress(TypeError) if name == "_efficient_attention_backward" else nullcontext():
+                shapes = real(*(x.to("meta") if isinstance(x, torch.Tensor) else x for x in args), **options)
+                assert [x.shape for x in results[:3]] == [x.shape for x in shapes[:3]]
+            made.append(name)
+            return results
 
         monkeypatch.setattr(torch.ops.aten, name, call)
 
-    def flash(q, k, v, *rest, scale, window_size_left=None, window_size_right=None):
-        return kernel(q, k, v, *rest[:4], scale, rest[5], window_size_left, window_size_right)
-
-    def efficient(q, k, v, bias, *rest, scale):
-        assert q.shape[2] == k.shape[2]
-        return kernel(q[0], k[0], v[0], *rest[:4], scale, {0: False, 2: True}[rest[5]])[None]
-
-    checked("_flash_attention_forward", flash)
-    checked("_efficient_attention_forward", efficient)
-    monkeypatch.setattr(varlen, "_KEYS_PER_TOKEN", 1)
-    return calls
+    for name, stand_in in OPERATORS.items():
+        plug_in(name, stand_in)
+    return made
 
 
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("shape", ["flat", "tree", "gaps"])
-@pytest.mark.parametrize("capability", [(7, 5), (9, 0)])
-def test_variable_length_calls_equal_the_dense_mask(simulated_card, monkeypatch, rule, shape, capability):
-    monkeypatch.setattr(varlen, "_capability", lambda device: capability)
-    assert errors(RULES[rule], shape, use_varlen=True, dtype=torch.float16) < 2e-3
-    flash = capability >= (8, 0)
-    by_batches = rule == "chunk" or ("window" in rule and not flash) or (rule, shape) == ("window", "gaps")
-    assert set(simulated_card) == (set() if by_batches else {f"_{'flash' if flash else 'efficient'}_attention_forward"})
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("least_rows", [0, 2048])
+def test_variable_length_calls_equal_the_dense_mask(calls, monkeypatch, rule, shape, kernel, least_rows):
+    """Backward runs no forward again."""
+    monkeypatch.setattr(varlen, "TILE", 8)
+    monkeypatch.setattr(varlen, "ROWS_PER_TOKEN", 0.5)
+    monkeypatch.setattr(varlen, "_LEAST_ROWS", least_rows)
+    assert errors(RULES[rule], shape, kernels=(KERNELS[kernel],), dtype=torch.float16) < 2e-3
+    by_batches = rule == "chunk" or ("window" in rule and kernel != "flash") or (rule, shape) == ("window", "gaps")
+    count = 0 if by_batches else 1 if least_rows else max(2, len(calls) // 2)
+    assert calls == [f"_{kernel}_attention_{half}" for half in ("forward", "backward") for _ in range(count)]
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize("shape", ["flat", "tree", "gaps"])
-@pytest.mark.parametrize("use_varlen", [False, True])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3), (torch.bfloat16, 2e-2)])
-def test_cuda_kernels_equal_the_dense_mask(rule, shape, use_varlen, dtype, tolerance):
-    assert errors(RULES[rule], shape, use_varlen=use_varlen, device="cuda", dtype=dtype) < tolerance
+@pytest.mark.parametrize("share", [False, True])
+def test_short_runs_beside_a_long_one_keep_no_log_sum_exp_of_its_length(calls, share):
+    lengths = [3] * 64 + [512] + [3] * 64
+    forest = build_forest([TokenPath.causal([0] + [n + 1] * size) for n, size in enumerate(lengths)], share=share)
+    q, k, v = (torch.randn(len(forest.tokens), 1, 8, requires_grad=True) for _ in range(3))
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
+        Runs(forest, causal=True, varlen=(KERNELS["efficient"],)).attend(q, k, v, None, Scoring(Rule(), 0.3))
+    assert sum(kept) - 4 * q.numel() < 2 * len(forest.tokens) + 32 * len(lengths) and len(calls) < 8
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_dropout_draws_the_same_in_forward_and_backward(device):
+@pytest.mark.parametrize("seed", range(20))
+def test_calls_are_bounded_and_their_padding_is_less_than_their_runs(seed):
+    rng = np.random.default_rng(seed)
+    rows = (128 * 2 ** rng.uniform(0, 6, rng.integers(1, 200))).astype(int).tolist()
+    keys, limit = rng.integers(1, 9000, len(rows)).tolist(), int(rng.integers(9000, 70000))
+    groups = varlen._groups(rows, keys, limit)
+    assert sorted(run for group in groups for run in group) == list(range(len(rows)))
+    padded = [len(group) * max(rows[run] for run in group) for group in groups]
+    assert max(*padded, *(sum(keys[run] for run in group) for group in groups)) <= limit
+    assert sum(padded) <= max(limit, 2 * sum(rows))
+
+
+@pytest.mark.cuda(brief=45)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("card", "case"), on_cards(product(["flat", "tree", "gaps"], RULES)), indirect=["card"])
+def test_cuda_kernels_equal_the_dense_mask(card, case, dtype):
+    tolerance = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}[dtype]
+    kernels = card_kernels(torch.device("cuda", 0))
+    for first in range(len(kernels) + 1):
+        assert errors(RULES[case[1]], case[0], kernels=kernels[first:], device="cuda", dtype=dtype) < tolerance
+
+
+@pytest.mark.parametrize("where", ["cpu", "stand-in", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_dropout_draws_the_same_in_forward_and_backward(where, request):
     """The output is linear in the values, so with one set of draws its sum is the values times their gradient."""
-    forest = forest_for(Rule(), "tree")
+    forest, device, kernels = forest_for(Rule(), "tree"), "cuda" if where == "cuda" else "cpu", ()
+    if where == "stand-in":
+        kernels, _ = (Flash(),), request.getfixturevalue("calls")
+    elif where == "cuda":
+        kernels = card_kernels(torch.device("cuda", 0))
     q, k, v = (torch.randn(len(forest.tokens), 2, 8, device=device).half().requires_grad_() for _ in range(3))
-    runs, scoring = Runs(forest, causal=True, varlen=device == "cuda"), Scoring(Rule(), 0.3, dropout=0.5)
+    runs, scoring = Runs(forest, causal=True, varlen=kernels), Scoring(Rule(), 0.3, dropout=0.5)
     out = runs.attend(q, k, v, None, scoring)
     out.backward(out.detach())
     assert (v.grad.float() * v.float()).sum().item() == pytest.approx(out.float().square().sum().item(), rel=5e-3)
@@ -146,5 +172,5 @@ def test_gathered_keys_are_not_kept_for_backward():
     q, k, v = (torch.randn(len(forest.tokens), 2, 16, requires_grad=True) for _ in range(3))
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
-        Runs(forest, causal=True, varlen=False).attend(q, k, v, None, Scoring(Rule(), 0.3))
+        Runs(forest, causal=True).attend(q, k, v, None, Scoring(Rule(), 0.3))
     assert sum(kept) < 4.2 * q.numel()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from snugpack.attach.model import setting
-from snugpack.attention.rule import Rule, Scoring, Unpackable, read_rule
+from snugpack.attention.rule import CausalAttention, Rule, Scoring, Unpackable, read_rule
 from snugpack.attention.runs import Runs
 
 NAME = "snugpack"
@@ -77,7 +77,7 @@ def _attention(
         raise Unpackable("it builds its own attention mask")
     runs, rule = attention_mask.runs, attention_mask.rule
     if rule.causal != runs.causal:
-        raise Unpackable(f"its attention is {'' if rule.causal else 'not '}causal")
+        raise CausalAttention("its attention is causal") if rule.causal else Unpackable("its attention is not causal")
     if sliding_window and sliding_window < runs.longest and rule.window is None and rule.chunk is None:
         raise Unpackable("a layer has a sliding window that its mask lacks")
     for name, given in others.items():

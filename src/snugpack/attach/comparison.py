@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,14 @@ from torch import Tensor, nn
 from snugpack.attach.attention import RunsAttachment
 from snugpack.attach.layout import Layout, PaddedLayout, attached
 from snugpack.attach.model import device_of, embedding_rows, padding_id, stock_model
+from snugpack.attach.rounding import allowance, precision_of, rounded_otherwise
+from snugpack.attention.kernels import Heads
 from snugpack.attention.rule import Unpackable
 from snugpack.plan.batches import Batch
 from snugpack.plan.sample import TokenPath
 
 PROBE_STRIDE = 2  # so that scans hand their states on within such short paths
+_QUANTISED_TOLERANCE = 0.08  # 8-bit layers also round their inputs, on a scale that the whole batch sets
 
 
 @contextmanager
@@ -51,13 +55,22 @@ class Trial:
         self.paths = probe_paths(model)
         self.stock = PaddedLayout(causal=causal, pad_id=padding_id(model))
         self.layers: set[nn.Module] = set()  # those that have attended to runs
-        self.rough = False  # whether anything computes in less than float32
+        self.heads: set[Heads] = set()  # of those that a card's kernel could serve
+        self.step: float | None = None  # between numbers, if anything computes in less than float32
+        self._quantised = getattr(stock_model(model), "is_quantized", False)
+        stock_outputs = partial(self.outputs, self.stock, self.stock.build(self.paths, False))
         with stock_model(model).get_input_embeddings().register_forward_hook(self._note_precision):
-            self.expected = self.outputs(self.stock, self.stock.build(self.paths, False))
+            self.expected = stock_outputs()
+        self.tolerance = self.tolerance_for(stock_outputs, self.expected)
+        self.leak = 8e-4 if self.step else 1e-5  # the tolerance between two calls of one shape, which round alike
 
-    @property
-    def tolerance(self) -> float:
-        return 0.08 if self.rough else 1e-3
+    def tolerance_for(self, compute: Callable[[], Tensor], expected: Tensor) -> float:
+        """How far rounding may move what ``compute`` has given."""
+        if self.step is None:
+            return 1e-3
+        with rounded_otherwise(self.model, self.step):
+            measured = allowance(self.distance(compute(), expected), self.step)
+        return max(measured, _QUANTISED_TOLERANCE) if self._quantised else measured
 
     def outputs(self, layout: Layout, batch: Batch) -> Tensor:
         """``[tokens, width]``, path after path."""
@@ -66,6 +79,7 @@ class Trial:
             result = self.call(**layout.inputs(batch, self.device))
         if isinstance(attachment, RunsAttachment):
             self.layers |= attachment.runs.layers
+            self.heads |= attachment.runs.heads
         values = result["logits"] if "logits" in result else result["last_hidden_state"]
         return values.flatten(0, 1)[np.concatenate(batch.places)].float()
 
@@ -80,13 +94,11 @@ class Trial:
         spread = (expected - expected.mean(-1, keepdim=True)).norm(dim=-1)
         errors = ((actual - expected).norm(dim=-1) / spread).nan_to_num(torch.inf)
         # In half precision a router may send single tokens elsewhere, which is no fault of packing.
-        return float(errors.quantile(0.75) if self.rough else errors.max())
+        return float(errors.quantile(0.75) if self.step else errors.max())
 
     def _note_precision(self, module: nn.Module, args: Any, embeddings: Tensor) -> None:
-        kind = embeddings.device.type
-        tf32 = kind == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        quantised = getattr(stock_model(self.model), "is_quantized", False)
-        self.rough = embeddings.element_size() < 4 or torch.is_autocast_enabled(kind) or tf32 or quantised
+        step = precision_of(embeddings.dtype, embeddings.device)
+        self.step = step or (torch.finfo(torch.bfloat16).eps if self._quantised else None)
 
 
 def clearly_below(error: float, other: float) -> bool:

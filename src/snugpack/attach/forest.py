@@ -8,12 +8,15 @@ import numpy as np
 
 from snugpack.attach.attention import RunsAttachment
 from snugpack.attach.layout import Layout
+from snugpack.attention.kernels import Kernel
 from snugpack.attention.runs import Runs
+from snugpack.attention.varlen import ROWS_PER_TOKEN, TILE
 from snugpack.plan.batches import Forest, build_forest
 from snugpack.plan.bins import fewest_bins
 from snugpack.plan.cuts import Cut, cut_flat, cut_tree
 from snugpack.plan.prefixes import find_prefixes
 from snugpack.plan.sample import TokenPath
+from snugpack.plan.worst import branch, twin, unrelated_paths
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +26,7 @@ class ForestLayout(Layout):
     name: ClassVar[str] = "forest"
 
     counts_after: int | None = None  # RoBERTa numbers positions from after its pad token, and skips that token
-    varlen: bool = False  # whether the card's variable-length kernel has passed the probe
+    varlen: tuple[Kernel, ...] = ()  # the card's kernels that have passed the probe
 
     def cost(self, paths: Sequence[TokenPath]) -> int:
         return find_prefixes(paths).cost() if self.shares else sum(map(len, paths))
@@ -49,7 +52,20 @@ class ForestLayout(Layout):
         return build_forest(paths, share=share)
 
     def worst_lengths(self, size: int, longest: int) -> list[int]:
-        return super().worst_lengths(size, longest) + [size % longest] * (size > longest and size % longest > 1)
+        return [longest] * max(1, size // longest) + [size % longest] * (size > longest and size % longest > 0)
+
+    def worst_paths(self, size: int, longest: int, vocabulary: int) -> list[TokenPath]:
+        """The longest paths, and enough short runs to fill an attention kernel's call with keys and with workspace.
+
+        In a tree, each token of the long paths also has two predictions.
+        """
+        short = max(0, min(2 * ROWS_PER_TOKEN * size // TILE, size - longest))
+        lengths = self.worst_lengths(size - short, longest)
+        if not self.shares:
+            return unrelated_paths(lengths + [1] * short, vocabulary, self.causal)
+        paths = unrelated_paths(lengths, vocabulary, self.causal)
+        branches = [branch(paths[0], min(TILE, longest) - 1, number) for number in range(short)]
+        return [*paths, *map(twin, paths), *branches]
 
     def _arrays(self, batch: Forest) -> dict[str, np.ndarray]:
         # Runs keep samples apart. Given a mask, transformers does not try to, and shows each layer's bare rule.

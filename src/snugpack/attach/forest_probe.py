@@ -15,7 +15,6 @@ from snugpack.attach.hybrid import HybridLayout
 from snugpack.attach.model import replaced, stock_model
 from snugpack.attach.rows import RowsLayout
 from snugpack.attention.rule import Unpackable
-from snugpack.notices import say_once
 from snugpack.plan.batches import build_forest
 
 
@@ -46,22 +45,6 @@ def check_hybrid(trial: Trial, rows: RowsLayout) -> HybridLayout:
     _check_positions(trial, layout)
     trial.check(layout)
     return HybridLayout(rows=rows)
-
-
-def try_varlen(trial: Trial, layout: ForestLayout) -> ForestLayout:
-    if trial.device.type != "cuda":
-        return layout
-    fast = replace(layout, varlen=True)
-    try:
-        error = max(trial.error(fast, trial.causal), trial.error(fast, False))
-        problem = None if error <= trial.tolerance else f"it is off by {error:.1e}"
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as failure:
-        problem = str(failure)
-    if problem:
-        say_once(f"Not using this card's variable-length attention kernel ({problem}). Results are the same.")
-    return layout if problem else fast
 
 
 def _check_isolation(trial: Trial, layout: ForestLayout) -> None:

@@ -17,6 +17,7 @@ from snugpack.devices import to_device
 from snugpack.plan.batches import Batch, Padded, build_padded
 from snugpack.plan.cuts import Cut, cut_padded
 from snugpack.plan.sample import KEY, POSITION, TokenPath
+from snugpack.plan.worst import unrelated_paths
 from snugpack.settings.packing import Mode
 
 Attachment = Callable[[nn.Module], AbstractContextManager[object]]
@@ -35,6 +36,7 @@ class Layout(ABC):
 
     causal: bool = True
     obstacle: str | None = None  # why the model cannot have a better layout
+    obstacle_kind: type[Unpackable] = Unpackable
     # A multimodal model's token types mark pictures. For each kind: whether zeros are the same as leaving it out.
     picture_marks: Mapping[str, bool] = field(default_factory=dict)
     mode: Mode = "auto"
@@ -61,8 +63,12 @@ class Layout(ABC):
     def build(self, paths: Sequence[TokenPath], share: bool) -> Batch: ...
 
     def worst_lengths(self, size: int, longest: int) -> list[int]:
-        """The paths of the pass of about ``size`` that takes most memory, if they share next to nothing."""
-        return [longest] * max(1, size // longest)
+        """Of the paths in the pass of about ``size`` that takes most memory. Shorter ones may fill it much better."""
+        rows = max(1, size // longest)
+        return [longest] * rows if rows * longest >= 0.9 * size else [size // (rows + 1)] * (rows + 1)
+
+    def worst_paths(self, size: int, longest: int, vocabulary: int) -> list[TokenPath]:
+        return unrelated_paths(self.worst_lengths(size, longest), vocabulary, self.causal)
 
     def inputs(self, batch: Any, device: torch.device) -> dict[str, Any]:
         """The model's keyword arguments for a batch. The call needs ``attached`` around it."""

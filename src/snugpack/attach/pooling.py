@@ -16,6 +16,7 @@ from snugpack.attach.comparison import probe_paths
 from snugpack.attach.layout import Layout, PaddedLayout
 from snugpack.attach.model import called_model, device_of, padding_id, stock_model
 from snugpack.attach.probe import probe
+from snugpack.attach.rounding import allowance, precision_of, rounded_otherwise
 from snugpack.attach.trial import inspecting
 from snugpack.devices import to_device
 from snugpack.plan.sample import Ints
@@ -79,11 +80,15 @@ def _pools_as_we_do(model: nn.Module) -> bool:
     layout, device = PaddedLayout(causal=False), device_of(model)
     inputs = layout.inputs(layout.build(paths, False), device)
     with inspecting(model, device):
-        expected = model(**inputs)["logits"].float()
+        expected, tolerance = model(**inputs)["logits"].float(), 0.02
+        if step := precision_of(stock_model(model).dtype, device):
+            with rounded_otherwise(model, step):
+                moved = (model(**inputs)["logits"].float() - expected).norm() / expected.norm()
+            tolerance = max(tolerance, allowance(float(moved), step))
         try:
             logits = call_pooled(model, inputs, np.arange(3) * len(paths[0]))["logits"].float()
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, IndexError, TypeError, ValueError):  # its head needs the tokens' true shape
             return False
-    return logits.shape == expected.shape and bool((logits - expected).norm() <= 0.02 * expected.norm())
+    return logits.shape == expected.shape and bool((logits - expected).norm() <= tolerance * expected.norm())

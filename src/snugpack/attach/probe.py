@@ -1,6 +1,6 @@
 """Find out whether a model can be packed, by trying it. There is no list of names.
 
-Every check is a forward call on a few dozen tokens, so it also works on sharded and quantised models.
+The model is only called forward, on a few dozen tokens, so this also works on sharded and quantised models.
 """
 
 import inspect
@@ -14,7 +14,8 @@ import numpy as np
 from torch import nn
 
 from snugpack.attach.comparison import PROBE_STRIDE, Trial, unpackable_on_error
-from snugpack.attach.forest_probe import check_forest, check_hybrid, try_varlen
+from snugpack.attach.forest_probe import check_forest, check_hybrid
+from snugpack.attach.kernel_probe import try_kernels
 from snugpack.attach.layout import Layout, PaddedLayout, SingleLayout
 from snugpack.attach.mixers import Mixers, find_mixers
 from snugpack.attach.model import device_of, find_backbone, stock_model
@@ -45,9 +46,9 @@ def _best_layout(trial: Trial) -> Layout:
     try:
         with unpackable_on_error():
             forest = check_forest(trial)
-        return try_varlen(trial, forest)
+        return try_kernels(trial, forest)
     except Unpackable as error:
-        stock = replace(trial.stock, obstacle=str(error))
+        stock = replace(trial.stock, obstacle=str(error), obstacle_kind=type(error))
     if not trial.causal:
         return stock
     if not _is_causal(trial):
@@ -56,7 +57,7 @@ def _best_layout(trial: Trial) -> Layout:
     with suppress(Unpackable), unpackable_on_error():
         best = rows = _check_rows(trial, stock)
         if rows.mixers.modules:
-            best = try_varlen(trial, check_hybrid(trial, rows))
+            best = try_kernels(trial, check_hybrid(trial, rows))
     return best
 
 
@@ -77,7 +78,7 @@ def _is_causal(trial: Trial) -> bool:
     one, two = (trial.outputs(trial.stock, trial.stock.build([path], False)) for path in (first, changed))
     alone = trial.outputs(trial.stock, trial.stock.build(trial.paths[:1], False))
     return (
-        trial.distance(two[:4], one[:4]) <= trial.tolerance / 100
+        trial.distance(two[:4], one[:4]) <= trial.leak
         and trial.distance(trial.expected[: len(alone)], alone) <= trial.tolerance
     )
 

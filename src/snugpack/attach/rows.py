@@ -46,6 +46,11 @@ class RowsLayout(PaddedLayout):
     def build(self, paths: Sequence[TokenPath], share: bool) -> SharedRows:
         return build_shared_rows(paths, self.pad_id, share=share)
 
+    def worst_paths(self, size: int, longest: int, vocabulary: int) -> list[TokenPath]:
+        """With any padding, each token-wise module keeps a copy of its input."""
+        paths = super().worst_paths(size, longest, vocabulary)
+        return [*paths[:-1], paths[-1].take(slice(-1))] if len(paths) > 1 and len(paths[-1]) > 1 else paths
+
     def attachment(self, batch: SharedRows) -> Attachment:
         return self.selecting(Selection(batch.tokens.shape, batch.distinct, batch.copies), batch.forest)
 

@@ -46,6 +46,22 @@ class DenseBatch:
         weights = functional.dropout(scores.softmax(-1)[..., : k.shape[2]], scoring.dropout)
         return flattened(weights.to(v.dtype) @ v)
 
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, ...]:
+        """``attend`` through the kernel behind SDPA on a CPU, which also returns the log-sum-exp."""
+        mask, causal = self.mask(scoring, q.dtype)
+        out, log_sum = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            *self.shaped(q, k, v), 0.0, causal, attn_mask=mask, scale=scoring.scale
+        )
+        return flattened(out), log_sum
+
+    def backward(self, grad: Tensor, *tensors: Tensor, scoring: Scoring) -> tuple[Tensor, ...]:
+        """``tensors`` are forward's inputs and results."""
+        mask, causal = self.mask(scoring, grad.dtype)
+        grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *self.shaped(grad, *tensors[:-1]), tensors[-1], 0.0, causal, attn_mask=mask, scale=scoring.scale
+        )
+        return tuple(map(flattened, grads))
+
     def shaped(self, *tensors: Tensor) -> list[Tensor]:
         """``[rows * n, heads, dim]`` as ``[rows, heads, n, dim]``."""
         return [x.unflatten(0, (len(self.query_positions), -1)).transpose(1, 2) for x in tensors]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugpack.attention.dense import DenseBatch, flattened
+from snugpack.attention.dense import DenseBatch
 from snugpack.attention.rule import Scoring
 from snugpack.attention.varlen import VarlenBatch
 
@@ -23,8 +23,8 @@ def gathered_attention(
 ) -> Tensor:
     """``[tokens, heads, dim]`` in, and out."""
     simple = sinks is None and scoring.softcap is None and not scoring.dropout and q.shape[-1] == v.shape[-1]
-    if simple and q.device.type == "cpu" and isinstance(batches[0], DenseBatch):
-        return _CpuFlash.apply(q, k, v, batches, scoring)
+    if isinstance(batches[0], VarlenBatch) or (simple and q.device.type == "cpu"):
+        return _KeptSums.apply(q, k, v, batches, scoring)
     return _Recomputed.apply(q, k, v, sinks, batches, scoring)
 
 
@@ -38,7 +38,7 @@ class _Recomputed(torch.autograd.Function):
         k: Tensor,
         v: Tensor,
         sinks: Tensor | None,
-        batches: Sequence[KernelBatch],
+        batches: Sequence[DenseBatch],
         scoring: Scoring,
     ) -> Tensor:
         ctx.save_for_backward(q, k, v, sinks)
@@ -70,34 +70,28 @@ class _Recomputed(torch.autograd.Function):
         return *totals.result(), grad_sinks, None, None
 
 
-class _CpuFlash(torch.autograd.Function):
-    """The kernel behind SDPA on a CPU. It returns the log-sum-exp, with which backward needs no second forward."""
+class _KeptSums(torch.autograd.Function):
+    """Kernels that return the log-sum-exp, with which backward needs no second forward."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, batches: Sequence[DenseBatch], scoring: Scoring) -> Tensor:
-        out, sums = q.new_empty(q.shape), []
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, batches: Sequence[KernelBatch], scoring: Scoring) -> Tensor:
+        out, kept = q.new_empty(q.shape), []
         for batch in batches:
-            mask, causal = batch.mask(scoring, q.dtype)
-            part, log_sum = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                *batch.shaped(*_gather(batch, q, k, v)), 0.0, causal, attn_mask=mask, scale=scoring.scale
-            )
-            _put(out, batch, flattened(part))
-            sums.append(log_sum)
-        ctx.save_for_backward(q, k, v, out, *sums)
+            part, *own = batch.forward(*_gather(batch, q, k, v), scoring)
+            _put(out, batch, part)
+            kept += own
+        ctx.save_for_backward(q, k, v, out, *kept)
         ctx.batches, ctx.scoring = batches, scoring
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, *sums = ctx.saved_tensors
-        totals = _Totals(q, k, v)
-        for batch, log_sum in zip(ctx.batches, sums, strict=True):
-            mask, causal = batch.mask(ctx.scoring, q.dtype)
-            tensors = batch.shaped(_take(grad, batch), *_gather(batch, q, k, v), out.index_select(0, batch.queries))
-            grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *tensors, log_sum, 0.0, causal, attn_mask=mask, scale=ctx.scoring.scale
-            )
-            totals.add(batch, *map(flattened, grads))
+        q, k, v, out, *kept = ctx.saved_tensors
+        totals, each = _Totals(q, k, v), len(kept) // len(ctx.batches)
+        with torch.autocast(q.device.type, enabled=False):
+            for n, batch in enumerate(ctx.batches):
+                tensors = *_gather(batch, q, k, v), out.index_select(0, batch.queries), *kept[n * each : (n + 1) * each]
+                totals.add(batch, *batch.backward(_take(grad, batch), *tensors, scoring=ctx.scoring))
         return *totals.result(), None, None
 
 

@@ -11,6 +11,10 @@ class Unpackable(Exception):
     """The model asks for something that attention over runs would get wrong. The message says what."""
 
 
+class CausalAttention(Unpackable):
+    """The model was tried as an encoder, and its attention is causal."""
+
+
 @dataclass(frozen=True)
 class Rule:
     """A layer's mask as a function of positions."""

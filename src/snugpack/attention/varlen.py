@@ -1,94 +1,97 @@
-"""Attention on CUDA through PyTorch's built-in variable-length kernels."""
+"""A pass's runs in calls of a variable-length kernel, each of bounded size."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from snugpack.attention.kernels import Grads, Kernel, Sizes
 from snugpack.attention.rule import Scoring
 from snugpack.devices import to_device
 from snugpack.plan.batches import Forest
 
-_KEYS_PER_TOKEN = 4  # gathered keys in one call, for each token of the pass
+# Backward's workspace has rows for each run: one tile of them under flash, and else the tiles of the longest run.
+TILE = 128
+ROWS_PER_TOKEN = 4  # gathered keys in one call, and such rows, for each token of the pass
+_LEAST_ROWS = 2048
 
 
 @dataclass(frozen=True)
 class VarlenBatch:
-    """Consecutive runs, and the keys of each laid end to end."""
+    """Runs, with the queries and the keys of each laid end to end."""
 
+    kernel: Kernel
     queries: Tensor
     keys: Tensor
-    query_offsets: Tensor  # int32 [runs + 1]
-    key_offsets: Tensor
-    most_queries: int
-    most_keys: int
+    sizes: Sizes
     real: None = None  # no query is padding
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, scoring: Scoring) -> Tensor:
-        """Gathered ``[tokens, heads, dim]`` in, and out. Both kernels align the causal rule to the last key."""
-        rule = scoring.rule
-        sizes = (self.query_offsets, self.key_offsets, self.most_queries, self.most_keys)
-        if has_flash(q):
-            window = {}
-            if rule.window is not None:
-                reach = rule.window - 1
-                window = {"window_size_left": reach, "window_size_right": 0 if rule.causal else reach}
-            flash = torch.ops.aten._flash_attention_forward
-            return flash(q, k, v, *sizes, scoring.dropout, rule.causal, False, scale=scoring.scale, **window)[0]
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-        efficient = torch.ops.aten._efficient_attention_forward
-        mask_type = 2 if rule.causal else 0
-        return efficient(q[None], k[None], v[None], None, *sizes, 0.0, mask_type, True, scale=scoring.scale)[0][0]
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, ...]:
+        """Gathered ``[tokens, heads, dim]`` in, and out, followed by what backward needs."""
+        return self.kernel.forward(q, k, v, self.sizes, scoring)
+
+    def backward(self, grad: Tensor, *tensors: Tensor, scoring: Scoring) -> Grads:
+        """``tensors`` are forward's inputs and results."""
+        return self.kernel.backward(grad, *tensors, sizes=self.sizes, scoring=scoring)
 
 
-def has_flash(q: Tensor) -> bool:
-    return q.dtype != torch.float32 and q.shape[-1] <= 256 and _capability(q.device) >= (8, 0)
+class InPlace(torch.autograd.Function):
+    """One batch that holds a whole flat pass, whose keys need no gathering."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, batch: VarlenBatch, scoring: Scoring) -> Tensor:
+        out, *kept = batch.forward(q, k, v, scoring)
+        ctx.save_for_backward(q, k, v, out, *kept)
+        ctx.batch, ctx.scoring = batch, scoring
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        with torch.autocast(grad.device.type, enabled=False):
+            return *ctx.batch.backward(grad.contiguous(), *ctx.saved_tensors, scoring=ctx.scoring), None, None
 
 
-def can_use_varlen(q: Tensor, v: Tensor, sinks: Tensor | None, scoring: Scoring, gaps: bool) -> bool:
-    """``gaps``: some run does not see all earlier positions, so a window cannot be counted in keys."""
-    rule = scoring.rule
-    if sinks is not None or scoring.softcap is not None or rule.chunk is not None:
-        return False
-    if q.dtype == torch.float64 or q.shape[-1] % 8 or q.shape[-1] != v.shape[-1]:
-        return False
-    if has_flash(q):
-        # Above 192 wide, flash has no backward with dropout on most cards.
-        return not (gaps and rule.window is not None) and not (scoring.dropout and q.shape[-1] > 192)
-    return (
-        rule.window is None and not scoring.dropout and (q.dtype != torch.bfloat16 or _capability(q.device) >= (8, 0))
-    )
-
-
-def varlen_batches(forest: Forest, device: torch.device) -> list[VarlenBatch]:
+def varlen_batches(forest: Forest, kernel: Kernel, device: torch.device) -> list[VarlenBatch]:
+    """A lone batch has the runs in the pass's order."""
     offsets = forest.offsets.tolist()
-    keys = [np.concatenate([sees, np.arange(offsets[r], offsets[r + 1])]) for r, sees in enumerate(forest.sees)]
-    firsts, held = [0], 0
-    for run, own in enumerate(keys):
-        held += len(own)
-        if held > _KEYS_PER_TOKEN * len(forest.tokens):
-            firsts.append(run)
-            held = len(own)
-
-    batches = []
-    for first, last in zip(firsts, [*firsts[1:], len(keys)], strict=True):
-        query_offsets = forest.offsets[first : last + 1] - offsets[first]
-        key_offsets = np.cumsum([0, *map(len, keys[first:last])])
-        batches.append(
-            VarlenBatch(
-                queries=torch.arange(offsets[first], offsets[last], device=device),
-                keys=to_device(np.concatenate(keys[first:last]), device),
-                query_offsets=to_device(query_offsets.astype(np.int32), device),
-                key_offsets=to_device(key_offsets.astype(np.int32), device),
-                most_queries=int(np.diff(query_offsets).max()),
-                most_keys=int(np.diff(key_offsets).max()),
-            )
-        )
-    return batches
+    queries = list(map(np.arange, offsets, offsets[1:]))
+    keys = [np.concatenate(parts) for parts in zip(forest.sees, queries, strict=True)]
+    tiles = -(-np.diff(offsets) // TILE) if kernel.pads_to_longest else np.ones(len(keys), dtype=np.int64)
+    limit = max(_LEAST_ROWS, ROWS_PER_TOKEN * len(forest.tokens))
+    return [
+        _batch(kernel, [queries[run] for run in group], [keys[run] for run in group], device)
+        for group in _groups((tiles * TILE).tolist(), list(map(len, keys)), limit)
+    ]
 
 
-@cache
-def _capability(device: torch.device) -> tuple[int, int]:
-    return torch.cuda.get_device_capability(device)
+def _groups(rows: list[int], keys: list[int], limit: int) -> list[list[int]]:
+    """Runs of similar length go together, so that all groups' padding is less than their runs."""
+    if len(rows) * max(rows) <= limit and sum(keys) <= limit:
+        return [list(range(len(rows)))]
+    groups: list[list[int]] = []
+    longest = held = 0
+    for run in sorted(range(len(rows)), key=lambda run: -rows[run]):
+        held += keys[run]
+        if not groups or held > limit or (len(groups[-1]) + 1) * longest > limit or 2 * rows[run] < longest:
+            groups.append([])
+            longest, held = rows[run], keys[run]
+        groups[-1].append(run)
+    return [sorted(group) for group in groups]
+
+
+def _batch(
+    kernel: Kernel, queries: Sequence[np.ndarray], keys: Sequence[np.ndarray], device: torch.device
+) -> VarlenBatch:
+    query_counts, key_counts = ([len(run) for run in side] for side in (queries, keys))
+    query_offsets, key_offsets = (
+        to_device(np.cumsum([0, *counts], dtype=np.int32), device) for counts in (query_counts, key_counts)
+    )
+    return VarlenBatch(
+        kernel=kernel,
+        queries=to_device(np.concatenate(queries), device),
+        keys=to_device(np.concatenate(keys), device),
+        sizes=Sizes(query_offsets, key_offsets, max(query_counts), max(key_counts)),
+    )

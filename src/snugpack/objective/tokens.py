@@ -126,11 +126,7 @@ class TokenObjective:
         return replace(plan, passes=passes, computed=sum(one.batch.computed for one in passes), supervised=supervised)
 
     def filler(self, size: int, largest: int) -> Pass:
-        """Samples of the greatest length, supervised throughout, that share only their first token."""
-        rng, paths = np.random.default_rng(0), []
-        for length in self.layout.worst_lengths(size, max(1 + self.loss.causal, min(size, largest))):
-            tokens = np.r_[0, rng.integers(self._vocabulary // 2 + 1, size=length - 1)]
-            paths.append(TokenPath(tokens, tokens, shift=int(self.loss.causal)))
+        paths = self.layout.worst_paths(size, max(1 + self.loss.causal, min(size, largest)), self._vocabulary)
         if self._pictures is not None and size > 1:
             paths = self._pictures.worst_paths(self._specimens[-1], size, min(size, largest))
         return Pass(batch=self.layout.build(paths, self.layout.shares), paths=paths, weights=np.zeros(len(paths)))

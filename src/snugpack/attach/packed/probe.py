@@ -19,7 +19,7 @@ from snugpack.attach.pictures.vision import Vision
 from snugpack.attach.probe import probe
 from snugpack.attach.rows import RowsLayout
 from snugpack.attach.trial import inspecting
-from snugpack.attention.rule import Unpackable
+from snugpack.attention.rule import CausalAttention, Unpackable
 
 
 def probe_support(backbone: PreTrainedModel, forward: Forward) -> Support:
@@ -30,7 +30,7 @@ def probe_support(backbone: PreTrainedModel, forward: Forward) -> Support:
         layout = probe(backbone, call=forward)
         if isinstance(layout, SingleLayout):
             encoder = probe(backbone, causal=False, call=forward)
-            layout = layout if encoder.obstacle == "its attention is causal" else encoder
+            layout = layout if encoder.obstacle_kind is CausalAttention else encoder
         if not isinstance(layout, ForestLayout | RowsLayout):
             raise Unpackable(layout.obstacle)
         with inspecting(backbone, device_of(backbone)):

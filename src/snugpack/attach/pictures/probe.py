@@ -41,11 +41,12 @@ def probe_pictures(
             vision, trial = Vision(model), Trial(model, True, call or model)
             paths = _paths(trial, piece)
             expected = _stock_outputs(trial, paths[-1], specimen, load)
+            tolerance = trial.tolerance_for(lambda: _stock_outputs(trial, paths[-1], specimen, load), expected)
             for candidate in _candidates(trial, layout, specimen, vision.token):
                 try:
                     with unpackable_on_error():
                         actual = _outputs(trial, PicturePasses(candidate, vision, lambda one: one.source), paths)
-                    if not (off := trial.distance(actual, expected)) <= trial.tolerance:
+                    if not (off := trial.distance(actual, expected)) <= tolerance:
                         raise Unpackable(f"with a picture, its packed outputs differ from the stock ones by {off:.1e}")
                     return replace(candidate, obstacle=candidate.obstacle or obstacle)
                 except Unpackable as reason:
@@ -87,7 +88,7 @@ def _sees_ahead(trial: Trial, specimen: TokenPath, end: int) -> bool:
     paths = (TokenPath(row[:10], columns=columns) for row in (tokens, np.r_[tokens[:end], other[::-1]]))
     with unpackable_on_error():
         one, two = (trial.outputs(trial.stock, trial.stock.build([path], False))[:end] for path in paths)
-    return not trial.distance(two, one) <= trial.tolerance / 100
+    return not trial.distance(two, one) <= trial.leak
 
 
 def _paths(trial: Trial, piece: TokenPath) -> list[TokenPath]:
