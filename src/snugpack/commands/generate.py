@@ -27,6 +27,7 @@ from snugpack.plan.sample import TokenPath
 from snugpack.settings.data import Data
 from snugpack.settings.recipe import Recipe
 from snugpack.tasks.answering import answer, prompt_of
+from snugpack.tasks.arguments import wants_cpu
 from snugpack.tasks.datasets import open_model
 
 
@@ -48,7 +49,7 @@ def answers(recipe: Recipe) -> list[dict[str, Any]]:
     if room < 1:
         raise SnugpackError(f"A prompt leaves no room for an answer within data.max_length={data.max_length}.")
     set_seed(recipe.training.get("seed", 42))
-    model = models.load_for_inference(recipe.model, PartialState(cpu=recipe.training.get("use_cpu", False)).device)
+    model = models.load_for_inference(recipe.model, "cpu" if wants_cpu(recipe) else PartialState().device)
     most, results = min(room, recipe.generate.max_new_tokens), []
     for example, (ids, inputs) in zip(asked, prompts, strict=True):
         check_ids(np.array(ids), embedding_rows(model), "of the prompt's tokens")

@@ -9,6 +9,7 @@ from typing import Any
 from accelerate.utils import broadcast_object_list
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainerState, TrainingArguments, set_seed
 
+from snugpack.attach.hub_kernels import optional_hub_kernels
 from snugpack.errors import SnugpackError
 from snugpack.files import needing_room, replacing
 from snugpack.notices import logger, notice_scope
@@ -37,7 +38,7 @@ def run(recipe: Recipe) -> dict[str, Any]:
 
 def _run(recipe: Recipe) -> dict[str, Any]:
     args = run_arguments(recipe)
-    with ExitStack() as stack:
+    with optional_hub_kernels(), ExitStack() as stack:
         with failing_together():
             own = stack.enter_context(starting(recipe)) if args.process_index == 0 else None
         start: Start = broadcast_object_list([own])[0]

@@ -1,6 +1,5 @@
 """The number formats that a model is held and computed in."""
 
-import os
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,17 +10,22 @@ from transformers import BitsAndBytesConfig, TrainingArguments
 from snugpack.errors import SnugpackError
 from snugpack.settings.model import Model
 
-
-def best_precision() -> dict[str, bool]:
-    """The ``TrainingArguments`` for mixed precision on this machine's card, if it has one."""
-    if not torch.cuda.is_available():
-        return {}
-    return {"bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16": True}
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def compute_dtype(args: TrainingArguments | None) -> torch.dtype:
-    flags = best_precision() if args is None else {"bf16": args.bf16, "fp16": args.fp16}
-    return torch.bfloat16 if flags.get("bf16") else torch.float16 if flags.get("fp16") else torch.float32
+def best_precision(device: torch.device) -> str:
+    """``bf16``, ``fp16`` or ``no``, as Accelerate names mixed precision."""
+    if device.type != "cuda":
+        return "no"
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+def compute_dtype(args: TrainingArguments) -> torch.dtype:
+    return _DTYPES.get(args.mixed_precision, torch.float32)
+
+
+def inference_dtype(device: torch.device) -> torch.dtype:
+    return _DTYPES.get(best_precision(device), torch.float32)
 
 
 def widen_trained_weights(model: nn.Module) -> bool:
@@ -32,7 +36,7 @@ def widen_trained_weights(model: nn.Module) -> bool:
     return bool(narrow)
 
 
-def quantisation(settings: Model, dtype: torch.dtype) -> dict[str, Any]:
+def quantisation(settings: Model, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
     if not settings.quantize:
         return {}
     if find_spec("bitsandbytes") is None:
@@ -40,5 +44,4 @@ def quantisation(settings: Model, dtype: torch.dtype) -> dict[str, Any]:
     config = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )
-    device = int(os.environ.get("LOCAL_RANK", 0)) if torch.cuda.is_available() else "cpu"
-    return {"quantization_config": config, "device_map": {"": device}}
+    return {"quantization_config": config, "device_map": {"": (device.index or 0) if device.type == "cuda" else "cpu"}}

@@ -5,7 +5,6 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import TrainingArguments
 
 from snugpack.diffusion.denoiser import load_denoiser
@@ -19,6 +18,7 @@ from snugpack.diffusion.prompts import Prompts
 from snugpack.diffusion.snapshots import ImageTrainer, Snapshots
 from snugpack.errors import SnugpackError
 from snugpack.files import cache_folder
+from snugpack.models import compute_dtype
 from snugpack.notices import say_once
 from snugpack.report.images import survey
 from snugpack.report.progress import progress_bar
@@ -71,8 +71,7 @@ def job(recipe: Recipe, args: TrainingArguments) -> Job:
         with progress_bar() as bar:
             latents.fill(bar.track(photos[start:] + photos[:start], description="Encoding"), args.device)
 
-    frozen = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
-    model = load_denoiser(source, settings, prompts, frozen)
+    model = load_denoiser(source, settings, prompts, compute_dtype(args))
     objective = DiffusionObjective(
         train,
         latents,

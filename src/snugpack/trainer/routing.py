@@ -8,11 +8,13 @@ import torch
 import transformers
 from torch import nn
 
+from snugpack.attach.hub_kernels import load_training_kernels, optional_hub_kernels
 from snugpack.attach.packed import Savings, packed
 from snugpack.errors import SnugpackError
 from snugpack.losses.base import Loss
 from snugpack.losses.choose import choose_loss
 from snugpack.losses.cross_entropy import CrossEntropy
+from snugpack.models.liger import fitted_liger
 from snugpack.notices import notice_scope, say_once
 from snugpack.objective import BudgetBounds, Objective, TokenObjective
 from snugpack.settings.packing import Packing
@@ -82,6 +84,8 @@ class Routing(transformers.Trainer):
             return
         with notice_scope(self._said), ExitStack() as self._run:
             try:
+                self._run.enter_context(optional_hub_kernels(self.model))
+                self._run.enter_context(fitted_liger(self.model, self.args))
                 self._run.enter_context(compiled_layers(self.model, self.accelerator))
                 self._check_options()
                 if reasons := self._padding_reasons():
@@ -103,6 +107,8 @@ class Routing(transformers.Trainer):
     def _engine_for(self, model: nn.Module) -> Engine | None:
         """``None`` if the run keeps its micro-batches. What the model itself adds shows only once it can be called."""
         if self._engine is None and self._savings is None:
+            if self.is_in_train:
+                load_training_kernels(self.model)
             engine = Engine(model, self._objective, self.accelerator)
             differences = loss.differences(engine.model) if (loss := self._stock_loss()) else []
             differences += compatibility.skipped_methods(self, self._reproduced)

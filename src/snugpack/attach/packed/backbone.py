@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from snugpack.attach.comparison import unpackable_on_error
 from snugpack.attach.findings import found
 from snugpack.attach.head_probe import probe_head
+from snugpack.attach.hub_kernels import kernels_mode
 from snugpack.attach.model import OWN_CALL, device_of, find_backbone, hook_owners
 from snugpack.attach.packed.cache import with_lazy_cache
 from snugpack.attach.packed.call import PaddedCall, uses_cache
@@ -167,7 +168,7 @@ class PackedBackbone:
             device, weight = device_of(self.module), next(self.module.get_input_embeddings().parameters())
         except (NotImplementedError, AttributeError, StopIteration, ValueError):
             raise Unpackable("it does not read tokens") from None
-        key = (probe, device, weight.dtype, torch.is_autocast_enabled(device.type))
+        key = (probe, device, weight.dtype, torch.is_autocast_enabled(device.type), kernels_mode(self.model))
         if key not in self._supports:
             try:
                 self._supports[key] = probe(self.module, *arguments)

@@ -9,6 +9,7 @@ import transformers
 from torch import nn
 from transformers import PreTrainedModel
 
+from snugpack.attach.hub_kernels import optional_hub_kernels
 from snugpack.attach.packed.backbone import PackedBackbone, Savings
 from snugpack.errors import SnugpackError
 from snugpack.notices import logger, notice_scope, say_once
@@ -38,6 +39,7 @@ def packed(model_or_trainer: Any, packing: Packing | None = None) -> Iterator[Sa
         raise SnugpackError(f"{type(model_or_trainer).__name__} is not a transformers model, and holds none.")
     savings, backbones = Savings(), dict[nn.Module, PackedBackbone]()
     with notice_scope() as said, ExitStack() as stack:
+        stack.enter_context(optional_hub_kernels(*_models(model_or_trainer)))
 
         def wrap() -> None:
             for model in (model for model in _models(model_or_trainer) if model not in backbones):

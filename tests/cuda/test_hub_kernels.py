@@ -1,0 +1,42 @@
+"""The kernels that transformers fetches once a model trains on a card. No test reaches the hub."""
+
+import pytest
+import torch
+from torch import nn
+
+from snugpack import Packing
+from snugpack.attach.model import OWN_CALL
+from tests.oracle import random_rows, tiny_model
+from tests.trainer.runs import arguments, packed_trainer
+
+pytestmark = pytest.mark.cuda(brief=2)
+
+kernels = pytest.importorskip("kernels")
+
+
+@pytest.mark.parametrize("fetched", [[], ["Silu"]])
+def test_training_goes_without_those_that_cannot_be_loaded(fetched, tmp_path, monkeypatch, caplog):
+    asked, calls = [], []
+
+    class Silu(nn.Module):
+        def forward(self, input):
+            calls.append("training" if torch.is_grad_enabled() else "probe" if OWN_CALL.get() else "other")
+            return nn.functional.silu(input)
+
+    def load(repository):
+        asked.append(repository.layer_name)
+        if repository.layer_name not in fetched:
+            raise ConnectionError
+        return Silu
+
+    monkeypatch.setattr(kernels.LayerRepository, "load", load)
+    monkeypatch.setattr("kernels._internals.layer.layer._CACHED_LAYER", {})
+    tiny_model().save_pretrained(tmp_path / "model")
+    model = type(tiny_model()).from_pretrained(tmp_path / "model")
+    args = arguments(tmp_path, use_cpu=False, max_steps=1, gradient_accumulation_steps=1)
+    packed_trainer(args, model=model, train_dataset=random_rows(3), packing=Packing(budget=256)).train()
+    assert caplog.text.count("cannot load some kernels from the hub (ConnectionError)") == 1
+    assert len(asked) == len(set(asked)) > 1 and kernels.LayerRepository.load is load
+    assert {"probe", "training"} <= set(calls) if fetched else not calls
+    if not fetched:
+        assert not model.eval().use_kernels
