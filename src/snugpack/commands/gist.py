@@ -20,6 +20,7 @@ from snugpack.gist.inference.store import Gists
 from snugpack.gist.training import TokenizedCases, find_limit
 from snugpack.report.progress import progress_bar
 from snugpack.settings.recipe import Recipe
+from snugpack.tasks.arguments import wants_cpu
 from snugpack.tasks.folder import trained_weights
 from snugpack.tasks.gist import defaults
 
@@ -101,8 +102,9 @@ def call(recipe: Recipe) -> Call:
 
 
 def _model(recipe: Recipe) -> GistModel:
-    return GistModel(*load_checkpoint(recipe.model, recipe.gist, _device(recipe)), str(recipe.model.name))
+    loaded = load_checkpoint(recipe.model, recipe.gist, _device(recipe))
+    return GistModel(*loaded, str(recipe.model.name), _settings=recipe.model)
 
 
 def _device(recipe: Recipe) -> str:
-    return "cuda" if torch.cuda.is_available() and not recipe.training.get("use_cpu") else "cpu"
+    return "cuda" if torch.cuda.is_available() and not wants_cpu(recipe) else "cpu"

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -16,8 +15,9 @@ from snugpack.gist.data.signature import NO_PREFERENCE, Malformed, Signature
 from snugpack.gist.data.tools import definitions, read_tool
 from snugpack.gist.formatter import Formatter
 from snugpack.gist.inference.decoding import Decoder
+from snugpack.gist.inference.fingerprint import Fingerprints
 from snugpack.gist.inference.prefill import Request
-from snugpack.gist.inference.store import Function, Gists, fingerprint
+from snugpack.gist.inference.store import Function, Gists
 from snugpack.gist.scheme import read_scheme
 from snugpack.gist.training import GistLoss, find_limit
 from snugpack.models import load_for_inference, load_tokenizer
@@ -44,15 +44,17 @@ class Call:
 class GistModel:
     """A checkpoint of ``snugpack train task=gist``. Get one from ``GistModel.load``."""
 
-    def __init__(self, model: Any, formatter: Formatter, name: str) -> None:
+    def __init__(self, model: Any, formatter: Formatter, name: str, *, _settings: Model | None = None) -> None:
         self.name = name
         self._limit = find_limit(model.config)
         self._decoder = Decoder(model.eval(), formatter, self._limit.tokens)
+        self._fingerprints = Fingerprints(model, formatter.scheme, _settings)
 
     @classmethod
     def load(cls, name: str | PathLike[str], *, device: str | torch.device | None = None) -> Self:
         """``name`` is a folder or a hub name. The device is the GPU, if there is one."""
-        return cls(*load_checkpoint(Model(name=str(name)), Gist(), device), str(name))
+        settings = Model(name=str(name))
+        return cls(*load_checkpoint(settings, Gist(), device), str(name), _settings=settings)
 
     def compress(self, tools: Any) -> Gists:
         """``tools`` is a list of OpenAI-style definitions, one definition, or the path of a JSON file with those."""
@@ -75,7 +77,7 @@ class GistModel:
             tool.signature.name: Function(tool.signature, compressed, prefix.text_tokens)
             for tool, prefix, compressed in zip(read, prefixes, self._decoder.compress(prefixes), strict=True)
         }
-        return Gists(functions, self.name, self._fingerprint)
+        return Gists(functions, self.name, self._fingerprints.own)
 
     def call(self, gists: Gists, dialogue: Dialogue, *, function: str | None = None, max_new_tokens: int = 256) -> Call:
         """The arguments of ``function``, which need not be named if the gists hold no other."""
@@ -91,7 +93,7 @@ class GistModel:
         batch_size: int = 32,
     ) -> list[Call]:
         """``call`` for each dialogue, decoded in batches. ``function`` is one name, or one for each dialogue."""
-        if gists.fingerprint != self._fingerprint:
+        if not self._fingerprints.accepts(gists.fingerprint):
             raise SnugpackError(
                 f"These gists were made by another model ({gists.model}, with the weights it had then) and mean "
                 f"nothing to {self.name}. Compress the tools again."
@@ -125,10 +127,6 @@ class GistModel:
         return [
             _call(one.signature, formatter.spelling.text(answer)) for one, answer in zip(chosen, answers, strict=True)
         ]
-
-    @cached_property
-    def _fingerprint(self) -> str:
-        return fingerprint(self._decoder.model, self._decoder.formatter.scheme)
 
 
 def load_checkpoint(settings: Model, gist: Gist, device: str | torch.device | None = None) -> tuple[Any, Formatter]:

@@ -1,13 +1,11 @@
 """The gist file: compressed tools in safetensors, tied to the model that made them. It holds no descriptions."""
 
-import hashlib
 import json
 from dataclasses import asdict, dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
@@ -15,12 +13,9 @@ from snugpack.errors import SnugpackError, nearest
 from snugpack.files import check_version, replacing
 from snugpack.gist.data.signature import TYPES, Argument, Signature
 from snugpack.gist.inference.cache import Compressed
-from snugpack.gist.scheme import Scheme
 
 FORMAT = "snugpack-gists"
 VERSION = 1
-
-_SAMPLED = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,18 +83,3 @@ def _function(file: Any, n: int, entry: dict[str, Any]) -> Function:
         raise ValueError("an unknown type")
     compressed = Compressed(states, tuple(entry["owners"]), tuple(arguments), int(entry["position"]))
     return Function(Signature(entry["name"], arguments), compressed, entry["tokens"])
-
-
-def fingerprint(model: torch.nn.Module, scheme: Scheme) -> str:
-    """A hash of the scheme and of weights spread over every tensor, so a 7B model needs no more time than a small one.
-
-    Weights are rounded to bfloat16, so that a file made on a GPU serves the same checkpoint on a CPU.
-    """
-    digest = hashlib.sha256(json.dumps([scheme.mode, scheme.k, scheme.tokens]).encode())
-    for parameter in model.parameters():
-        # Under an adapter, the base model's rows for the gist tokens are unused, and random.
-        flat = torch.atleast_1d(parameter.detach())[: scheme.slot_gist].flatten()
-        # An odd stride does not stay in one column of a matrix.
-        sampled = flat[:: len(flat) // _SAMPLED | 1].to(torch.bfloat16).cpu().contiguous()
-        digest.update(sampled.view(torch.int16).numpy().tobytes())
-    return digest.hexdigest()
