@@ -10,13 +10,15 @@ from importlib.util import find_spec
 from pathlib import Path
 
 
+def cuda_test_files() -> list[str]:
+    """Only these are collected, since others import optional packages."""
+    tests = [path for path in sorted(Path("tests").rglob("test_*.py")) if "mark.cuda" in path.read_text("utf-8")]
+    return [str(path) for path in tests if find_spec("diffusers") or "diffusion" not in path.parts]
+
+
 def main() -> None:
     environment = {**os.environ, "HF_HUB_OFFLINE": "1"}
-    # Only these files are collected, since others import optional packages.
-    tests = [str(path) for path in sorted(Path("tests").rglob("test_*.py")) if "mark.cuda" in path.read_text("utf-8")]
-    if find_spec("diffusers") is None:
-        tests = [path for path in tests if "diffusion" not in Path(path).parts]
-    commands = ["pytest", "-q", "-m", "cuda", *tests], ["benchmarks.gpu_speed"]
+    commands = ["pytest", "-q", "-m", "cuda", *cuda_test_files()], ["benchmarks.gpu_speed"]
     codes = [
         subprocess.run([sys.executable, "-m", *words], env=environment, check=False).returncode for words in commands
     ]

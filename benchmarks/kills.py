@@ -12,7 +12,6 @@ import json
 import multiprocessing
 import os
 import random
-import resource
 import signal
 import socket
 import sys
@@ -36,7 +35,7 @@ from tests.tasks.every_task import RUNS, prepare, words
 ENDS = ("SIGKILL", "SIGTERM", "SIGHUP", "full disk")
 _OPERATIONS = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir")
 _STATUSES: Counter[tuple[str, int]] = Counter()
-_FORK = multiprocessing.get_context("fork")
+_FORK: Any = multiprocessing.get_context("fork") if hasattr(os, "fork") else None
 
 
 @dataclass(frozen=True)
@@ -48,6 +47,8 @@ class Strike:
 
     def __call__(self) -> None:
         if self.end == "full disk":
+            import resource  # Windows lacks it
+
             resource.setrlimit(resource.RLIMIT_FSIZE, (self.room, self.room))
         else:
             os.kill(os.getpid(), signal.Signals[self.end])
@@ -126,6 +127,8 @@ def fault(run: list[str], out: str, processes: int, strike: Strike, whole: Path)
 
 
 def main() -> None:
+    if _FORK is None:
+        sys.exit("This benchmark needs fork, which this system lacks.")
     parser = argparse.ArgumentParser()
     parser.add_argument("runs", nargs="*", default=list(RUNS))
     parser.add_argument("--trials", type=int, default=2, help="for each run and each way to end it")

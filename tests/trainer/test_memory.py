@@ -9,6 +9,7 @@ from snugpack.trainer import budget
 from snugpack.trainer.budget import missing_state_bytes
 from snugpack.trainer.engine import Engine
 from snugpack.trainer.remedies import remedies
+from tests.cuda.cards import SIMULATOR
 from tests.oracle import random_rows, tiny_model
 from tests.trainer.runs import arguments, assert_same_history, packed_trainer, stock_trainer, trained
 
@@ -108,6 +109,7 @@ def test_optimiser_state_is_foreseen(make):
 
 
 @pytest.mark.cuda
+@pytest.mark.skipif(SIMULATOR is not None, reason="a pretend card does not count memory")
 def test_a_small_card_gets_a_budget_that_fits(tmp_path, monkeypatch):
     monkeypatch.setattr(budget, "free_bytes", lambda device: 32 << 20)
     trainer = packed_trainer(arguments(tmp_path, use_cpu=False), train_dataset=random_rows(40))
