@@ -77,6 +77,9 @@ def test_bytes_come_before_a_path_and_the_datas_folder_before_the_working_one(tm
         ({"image": "a.png", "conversations": [{"from": "human", "value": "<image>x"}]}, "ax"),
         ({"messages": [user("x", images=["b.png"])]}, "bx"),
         ({"image": "a.png", "question": "x", "answer": "y"}, "ax"),
+        ({"photo": "a.png", "question": "x", "answer": "y"}, "ax"),
+        (asking("x", file_name="a.png"), "ax"),
+        (asking("x", image_2="b.png", image_1="a.png", image_3=None), "abx"),
         ({"images": ["a.png"], "instruction": "x<image>", "input": "", "output": "y"}, "xa"),
     ],
 )
@@ -93,6 +96,18 @@ def test_a_row_without_pictures_stays_text(tmp_path):
 def test_a_column_called_image_that_holds_no_picture_is_only_reported(tmp_path, caplog):
     assert example(tmp_path, {"prompt": "a", "completion": "b", "image": "python:3.11"}) == Plain("a", "b")
     assert "not used: image" in caplog.text
+    assert not example(tmp_path, asking("x", file_name="https://example.com/a.pdf", video_title="b")).pictures
+
+
+def test_a_picture_needs_no_ending_to_its_name(tmp_path):
+    (tmp_path / "0001").write_bytes(PNG)
+    assert example(tmp_path, {"prompt": "a", "completion": "b", "image": "0001"}).pictures == [str(tmp_path / "0001")]
+
+
+def test_a_model_of_text_says_that_it_takes_no_picture(tmp_path, image):
+    row = {"question": "x", "answer": "y", "image": "a.png"}
+    with pytest.raises(SnugpackError, match="row 1: the chat has a picture, and the model takes none"):
+        reading(tmp_path, [row], template="{% for m in messages %}{{ '-' + m.content }}{% endfor %}").store()
 
 
 def test_the_cache_watches_for_the_picture_of_a_skipped_row(tmp_path):
@@ -117,6 +132,10 @@ def test_each_side_of_a_pair_gets_its_pictures(tmp_path, image):
         (asking("x", image="data:image/png;base64,@@"), "not valid base64"),
         (asking("<image>x", image=7), "must be a path"),
         ({"text": "A heron.", "image": "a.png"}, "the column image holds pictures"),
+        ({"prompt": "<image>x", "completion": "y", "images": []}, "1 image placeholders, but .* 0 pictures"),
+        (asking("x", image_path="gone.png"), "there is no image 'gone.png'"),
+        (asking("x", audio_path="a.wav"), "audio_path holds audio or video"),
+        (asking("x", speech={"array": [0.5]}), "speech holds audio or video"),
         (asking("<audio>x", audios=["a.wav"]), "holds audio"),
         (asking("<video>x", video="a.mp4"), "holds video"),
         (asking([{"type": "input_audio", "input_audio": {"data": "AA=="}}]), "holds audio"),

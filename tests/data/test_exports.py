@@ -88,6 +88,12 @@ def pairs(rng):
     return {"prompt": turns(rng, 1), "chosen": turns(rng, 2)[1:], "rejected": [{"role": "assistant", "content": "no"}]}
 
 
+def blocks(rng):
+    use = {"type": "tool_use", "id": "1", "name": "tide", "input": {"port": text(rng)}}
+    said = [[{"type": "text", "text": text(rng)}], [{"type": "text", "text": text(rng)}, use]]
+    return {"messages": [message | {"content": own} for message, own in zip(turns(rng, 2), said, strict=True)]}
+
+
 def ids(rng):
     tokens = [rng.randrange(4, 300) for _ in range(rng.randint(3, 40))]
     return {"input_ids": tokens, "labels": [-100, *tokens[1:]]}
@@ -127,7 +133,7 @@ def trained(path, pairs=False):
     return [(tokenizer.decode(path.tokens), path.labels.tolist()) for sample in samples for path in sample.paths]
 
 
-@pytest.mark.parametrize("draw", [plain, alpaca, chat, parts, calls, pairs, ids])
+@pytest.mark.parametrize("draw", [plain, alpaca, chat, parts, calls, blocks, pairs, ids])
 def test_an_exported_file_gives_the_tokens_of_its_source(tmp_path, draw):
     rng = random.Random(draw.__name__)
     rows = [draw(rng) for _ in range(8)]
@@ -166,6 +172,26 @@ def test_an_answer_that_python_printed_stays_text_with_a_notice(tmp_path, caplog
     pd.DataFrame([{"prompt": "a", "completion": {"x": True}}]).to_csv(tmp_path / "a.csv")
     assert trained(tmp_path / "a.csv")[0][0] == "<s>a{'x': True}</s>"
     assert "completion holds objects as Python prints them" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": [{"type": "text", "text": "a"}], "completion": "b", "chat_template_kwargs": {"tools_on": None}},
+        {"contents": [{"role": role, "parts": [{"text": "a"}]} for role in ("user", "model")]},
+        {"input": {"messages": [{"role": "user", "content": "a"}]}, "output": "b"},
+    ],
+)
+def test_structures_that_python_printed_are_read_without_a_notice(tmp_path, caplog, row):
+    pd.DataFrame([row]).to_csv(tmp_path / "a.csv")
+    assert trained(tmp_path / "a.csv") == trained(write_rows(tmp_path / "a.jsonl", [row])) and not caplog.text
+
+
+@pytest.mark.parametrize("heading", ["body", "What was said?"])
+def test_a_cell_beside_the_index_of_pandas_does_not_displace_the_header(tmp_path, heading):
+    pd.DataFrame({heading: ["text", "a"]}).to_csv(tmp_path / "a.csv")
+    with pytest.raises(SnugpackError, match=f"no known layout has the columns {heading.lower()[:4]}"):
+        trained(tmp_path / "a.csv")
 
 
 def test_a_list_that_numpy_has_shortened_is_refused(tmp_path):

@@ -43,6 +43,9 @@ def read(split="train", **settings):
         ("train_test_split/train-00000-of-00001.jsonl", "train_test_split/test-00000-of-00001.jsonl"),
         ("wiki.train.txt", "wiki.valid.txt"),
         ("wiki.txt", "wiki_test.txt"),
+        ("mytrain.jsonl", "mytest.jsonl"),
+        ("data.jsonl", "held-out.jsonl"),
+        ("notice.jsonl", "validate.jsonl"),
         ("latest_contest.jsonl", "eval.jsonl"),
     ],
 )
@@ -122,3 +125,11 @@ def test_the_file_to_evaluate_on_is_left_out_of_a_folder_or_a_glob(name, caplog)
     make("a.jsonl", "b.jsonl")
     assert read(train=name, eval="d/b.jsonl") == ["a.jsonl"]
     assert "are in data.eval" in caplog.text
+
+
+@pytest.mark.parametrize(("train", "held"), [("d", "d"), ("d/a.jsonl", "d"), ("d", "d/*.jsonl")])
+def test_a_folder_or_a_glob_to_evaluate_on_may_not_hold_what_is_trained(train, held):
+    make("a.jsonl")
+    with pytest.raises(SnugpackError, match=r"includes d.a\.jsonl, which data\.train trains on"):
+        read("eval", train=train, eval=held)
+    assert read("eval", train="d/a.jsonl", eval="d/a.jsonl") == ["a.jsonl"]

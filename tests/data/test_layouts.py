@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from snugpack import SnugpackError
@@ -9,6 +11,8 @@ from tests.words import CHATML, small_tokenizer
 
 PAIR = {"prompt": "a", "completion": "b"}
 CHAT = [user("a"), assistant("b")]
+CALL = {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
+CALLED = [CHAT[0], assistant("", tool_calls=[CALL])]
 SYSTEM = {"role": "system", "content": "s"}
 
 
@@ -29,6 +33,16 @@ SYSTEM = {"role": "system", "content": "s"}
         ({"prompt": [text("a")], "completion": [text("b")]}, {}, CHAT),
         ({"messages": CHAT[:1], "response": "b"}, {}, CHAT),
         ({"text": CHAT}, {}, CHAT),
+        ({"prompt": json.dumps(CHAT[:1]), "completion": json.dumps(CHAT[1:])}, {}, CHAT),
+        ({"prompt": CHAT[:1], "completion": json.dumps(CHAT)}, {}, [CHAT[0], assistant(json.dumps(CHAT))]),
+        ({"prompt": CHAT[:1], "completion": {"content": "b"}}, {}, CHAT),
+        ({"prompt": CHAT[:1], "completion": {"title": "b"}}, {}, [CHAT[0], assistant('{"title": "b"}')]),
+        ({"messages": CHAT[:1], "response": {"choices": [{"message": CHAT[1]}]}}, {}, CHAT),
+        ({"prompt": CHAT[:1], "completion": [CALL]}, {}, CALLED),
+        ({"prompt": "a", "completion": "", "tool_calls": [CALL]}, {"chat": True}, CALLED),
+        ({"messages": [CHAT[0], assistant("", tool_calls=[{"function": "f", "params": {"x": 1}}])]}, {}, CALLED),
+        ({"messages": [user("a", tool_calls="null"), assistant("b", tool_calls="[]")], "tools": "null"}, {}, CHAT),
+        ({"messages": [{"type": "human", "content": "a"}, {"type": "ai", "content": "b"}]}, {}, CHAT),
         ({"input": {"messages": CHAT[:1]}, "output": "b"}, {}, CHAT),
         ({"prompt": "a", "instructions": "b"}, {"chat": True, "columns": Columns(completion="instructions")}, CHAT),
         ({**PAIR, "reasoning_content": "r"}, {"chat": True}, [CHAT[0], assistant("b", reasoning_content="r")]),
@@ -56,7 +70,8 @@ def test_columns_that_lose_to_another_are_reported(tmp_path, caplog):
 
 
 @pytest.mark.parametrize(
-    ("column", "good", "bad"), [("label", True, False), ("label", "True", "False"), ("kto_tag", 1, 0)]
+    ("column", "good", "bad"),
+    [("label", True, False), ("label", "True", "False"), ("label", "desirable", "undesirable"), ("kto_tag", 1, 0)],
 )
 def test_answers_that_a_kto_file_calls_bad_are_skipped_and_listed(tmp_path, caplog, column, good, bad):
     rows = [{"messages": [user("a"), assistant(said)], column: mark} for said, mark in (("42", good), ("WRONG", bad))]
@@ -68,6 +83,23 @@ def test_answers_that_a_kto_file_calls_bad_are_skipped_and_listed(tmp_path, capl
 def test_a_label_that_may_be_a_class_drops_no_row(tmp_path, caplog):
     assert len(examples(tmp_path, [PAIR | {"label": 0}]) + examples(tmp_path, [{"text": "t", "label": False}])) == 2
     assert ["not used: label" in line for line in caplog.messages] == [True, True]
+
+
+def test_json_text_of_messages_is_a_chat_in_pairs_too_unless_that_is_turned_off(tmp_path):
+    sides = {"chosen": CHAT, "rejected": CALLED}
+    as_text = {name: json.dumps(chat) for name, chat in sides.items()}
+    assert examples(tmp_path, [as_text], pairs=True) == examples(tmp_path, [sides], pairs=True)
+    assert example(tmp_path, PAIR | {"prompt": as_text["chosen"]}, chat=False) == Plain(as_text["chosen"], "b")
+
+
+def test_parts_are_never_trained_as_their_source_without_a_word(tmp_path, caplog):
+    assert example(tmp_path, {"text": [text("a"), text("b")]}) == Plain(None, "ab")
+    for result in [{"json": {"n": 1}}], {"type": "json", "value": {"n": 1}}:
+        returned = user([{"toolResult": {"content": result}}])
+        assert example(tmp_path, {"messages": [*CALLED, returned]}).messages[2]["content"] == '{"n": 1}'
+    assert not caplog.text
+    example(tmp_path, {"messages": [user(json.dumps([text("a")]))] * 2})
+    assert "spells a list of parts, which is trained as that text (1): row 1." in caplog.text
 
 
 def test_position_ids_cut_a_row_into_samples(tmp_path):
@@ -84,6 +116,9 @@ def test_position_ids_cut_a_row_into_samples(tmp_path):
         (PAIR | {"sample_weight": 0.5}, "rows cannot be weighted"),
         ({"input_ids": [5, 6], "loss_mask": [0, 1]}, "loss_mask cannot be used"),
         ({"input_ids": [5, 6], "attention_mask": [1, 2]}, "numbers the samples of a pack"),
+        ({"messages": CHAT, "loss_mask": [0, 0]}, "loss_mask cannot be used"),
+        ({"messages": [CHAT[0], assistant("b", compute_loss=False)]}, "compute_loss seems to say"),
+        ({"messages": [CHAT[0], assistant("", tool_calls=[{"name": "f", "kw": {"x": 1}}])]}, "kw and no arguments"),
         ({"messages": []}, "has no messages"),
         ({"messages": [CHAT[0], assistant("", tool_calls=[{"name": "f"}] * 2000)]}, "more than 2,000 messages"),
         ({"messages": CHAT, "chat_template_kwargs": [1]}, "must be an object"),

@@ -79,10 +79,10 @@ def test_plain_text_is_cut_as_asked(tmp_path, sample_by, texts):
 
 
 def test_a_folder_gives_its_data_files_in_order_and_keeps_splits_apart(tmp_path, caplog):
-    for name in "b.txt", "a.txt", "README.md", "._a.txt", "photo.png":
+    for name in "b.txt", "a.txt", "README.md", "._a.txt", "photo.png", "paper.pdf":
         (tmp_path / name).write_text(name)
     assert read(tmp_path) == [{"text": "a.txt"}, {"text": "b.txt"}]
-    assert "photo.png" in caplog.text
+    assert "paper.pdf" in caplog.text and "photo.png" not in caplog.text  # which a row may name
     for name in "train-01.txt", "test.txt":
         (tmp_path / name).write_text(name)
     assert read(tmp_path) == [{"text": "train-01.txt"}]

@@ -278,3 +278,21 @@ def test_a_huge_text_is_refused_from_its_start_and_otherwise_read_in_pieces(monk
         wrapped(small_tokenizer(), max_length=50).paths(example)
     (pieced,) = wrapped(small_tokenizer(), max_length=50, too_long="drop").paths(example)
     assert pieced.tokens.tolist() == whole.tokens.tolist()
+
+
+def test_a_dropped_system_message_is_noticed_though_it_repeats_the_first():
+    system = {"role": "system", "content": "Be brief."}
+    with pytest.raises(SnugpackError, match="leaves out a system message"):
+        targets(shipped("qwen3_vl"), system, user("q"), assistant("a"), system, user("r"), assistant("b"))
+
+
+def test_reasoning_that_never_closes_is_remarked():
+    targets(shipped("qwen3"), user("q"), assistant("<think>Six sev"), usage=(usage := Usage()))
+    assert usage.remarks == {"answers that open <think> and never close it"}
+
+
+def test_a_chat_with_very_many_keys_is_not_rendered_for_each(monkeypatch):
+    calls, render = [], Renderer.__call__
+    monkeypatch.setattr(Renderer, "__call__", lambda self, m, **ask: calls.append(1) or render(self, m, **ask))
+    targets(wrapped(small_tokenizer()), user("q") | {f"k{n}": 1 for n in range(500)}, assistant("a"))
+    assert len(calls) < 150

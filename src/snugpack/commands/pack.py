@@ -11,7 +11,7 @@ from snugpack.data.causal_reading import CausalReading
 from snugpack.data.files.packs import Member, write_packs
 from snugpack.data.store import Store
 from snugpack.errors import SnugpackError
-from snugpack.notices import logger
+from snugpack.notices import logger, say_once
 from snugpack.plan.packs import advice, pack
 from snugpack.settings.recipe import Recipe
 from snugpack.tasks.arguments import training_arguments
@@ -28,6 +28,8 @@ def export(recipe: Recipe) -> dict[str, Any]:
     if (capacity := data.max_length) is None:
         raise SnugpackError("The model states no length limit. Give the length of a pack, as in data.max_length=2048.")
     rows = CausalReading(replace(data, streaming=False), tokenizer).store()
+    if rows.facts["amendments"] or (rows.facts["chat"] and (data.chat_template or data.template_args)):
+        say_once("Packs hold only tokens: a model that is trained on them does not get the template that wrote these.")
     paths = _paths(rows)
     settings = recipe.pack
     packs = pack(

@@ -3,28 +3,38 @@
 from dataclasses import replace
 from typing import Any
 
-from snugpack.data.chat.attachments import PICTURE_COLUMNS, holds_pictures, with_pictures
-from snugpack.data.chat.calls import read_tools, with_results_named
+from snugpack.data.chat.attachments import MARKER, PICTURE_COLUMNS, picture_columns, with_pictures
+from snugpack.data.chat.calls import read_calls, read_tools, with_results_named
 from snugpack.data.chat.messages import is_messages, read_messages
 from snugpack.data.chat.parts import is_parts
 from snugpack.data.examples import Chat, Example, Message, Plain
 from snugpack.data.fields import EMPTY, Fields
+from snugpack.data.files.exported import from_cell
 from snugpack.data.files.row import Row, column_name
 from snugpack.settings.data import Data
 
 ALPACA = "instruction"  # the prompt's column in Alpaca's layout
 _SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction", "instructions")
 _PASSAGES = ("input", "context")
-CHAT_COLUMNS = {*_SYSTEM, *_PASSAGES, "history", "tools", "functions", "reasoning_content", "chat_template_kwargs"}
+CHAT_COLUMNS = {*_SYSTEM, *_PASSAGES, "history", "tools", "functions", "chat_template_kwargs"}
+CHAT_COLUMNS |= {"reasoning_content", "tool_calls"}
 """Columns that have a place only in a chat."""
 
 
-def needs_chat(fields: Fields, *values: Any) -> bool:
+def needs_chat(fields: Fields, prompt: Any, *answers: Any) -> bool:
     """Whether a prompt and its answers are more than text."""
-    for value in values:
+    for value in prompt, *answers:
         if not isinstance(value, str) and (is_messages(value) or is_parts(value)):
             return True
-    return not fields.values.keys().isdisjoint(PICTURE_COLUMNS) and holds_pictures(fields.peek(*PICTURE_COLUMNS))
+    return bool(picture_columns(fields)) or (isinstance(prompt, str) and prompt.startswith(MARKER))
+
+
+def unquoted(value: Any, data: Data) -> Any:
+    """Messages or parts that were stored as JSON text, as a table's cell holds them. ``data.chat=false`` keeps text."""
+    if type(value) is not str or not value.startswith(("[", "{")) or data.chat is False:
+        return value
+    given = from_cell("prompt", value, lambda column, loss: None)
+    return given if is_messages(given) or is_parts(given) or _is_request(given) else value
 
 
 def wants_chat(prompt: str | None, data: Data) -> bool:
@@ -33,21 +43,41 @@ def wants_chat(prompt: str | None, data: Data) -> bool:
 
 def read_answered(fields: Fields, prompt: str, completion: str, data: Data) -> Example:
     """``prompt`` and ``completion`` name columns."""
-    prompt = prompt_column(fields, prompt)
+    prompt = prompt_column(fields, prompt, data)
     asked, answer = fields.need(prompt), fields.need(completion)
+    if not isinstance(asked, str):
+        answer = as_reply(answer, data)
     if not wants_chat(prompt, data) and not needs_chat(fields, asked, answer):
         return Plain(plain_prompt(fields, prompt), fields.row.as_text(answer))
     reply = read_turns(fields.row, answer, "assistant", completion)
     if len(reply) == 1 and "reasoning_content" not in reply[0] and (thought := fields.take("reasoning_content")):
         reply[0]["reasoning_content"] = fields.row.as_text(thought)
+    if len(reply) == 1 and "tool_calls" not in reply[0] and (calls := fields.take("tool_calls")):
+        reply[0]["tool_calls"] = read_calls(fields.row, calls)
     chat = with_prompt(fields, prompt, read_prompt(fields, prompt), reply, data)
     return chat if is_messages(asked) else replace(chat, context=0)  # the answers in a history are learnt too
 
 
-def prompt_column(fields: Fields, column: str) -> str:
+def as_reply(answer: Any, data: Data) -> Any:
+    """The answer to a prompt of messages, where it is a message in all but name. Any other JSON is the text itself."""
+    match given := unquoted(answer, data):
+        case {"choices": [{"message": reply}]} | {"messages": reply} if is_messages(reply):
+            if "choices" in given or len(given) == 1:
+                return reply
+        case {"content": _} | {"tool_calls": [*_]} if given.keys() <= {"content", "tool_calls", "reasoning_content"}:
+            return {"role": "assistant", **given}
+        case [{"type": "function", "function": {"name": _, "arguments": _}}, *_]:
+            return {"role": "assistant", "tool_calls": given}
+        case [{"role": "user" | "system"}, *_]:  # a string may be a dialogue that the model was asked to write
+            return answer
+    return given
+
+
+def prompt_column(fields: Fields, column: str, data: Data) -> str:
     """A prompt may be a whole request, as in OpenAI's preferences. Its ``messages`` and the rest become columns."""
-    request = fields.values.get(column)
-    if not isinstance(request, dict) or not is_messages(request.get("messages")):
+    if (request := unquoted(given := fields.values.get(column), data)) is not given:
+        fields.values = fields.values | {column: request}
+    if not _is_request(request):
         return column
     fields.need(column)
     fields.values, fields.left = fields.values | request, fields.left | request
@@ -113,10 +143,16 @@ def as_chat(fields: Fields, messages: list[Message], data: Data, side: str = "")
     arguments = row.parsed(fields.take("chat_template_kwargs") or {}, "chat_template_kwargs")
     if not isinstance(arguments, dict):
         row.fail('chat_template_kwargs must be an object, such as {"enable_thinking": false}.')
+    arguments = {name: value for name, value in arguments.items() if value is not None}  # as Arrow fills them in
     row.as_text(arguments)  # checks the nesting
     tools = read_tools(row, fields.take(*own(column_name(data.columns.tools or "tools"), "functions")))
-    messages = with_pictures(fields, with_results_named(messages), own(*PICTURE_COLUMNS))
+    sided = [side + name for name in PICTURE_COLUMNS if side and fields.values.get(side + name) not in EMPTY]
+    messages = with_pictures(fields, with_results_named(messages), sided)
     return Chat(messages, tools, template_args=arguments)
+
+
+def _is_request(value: Any) -> bool:
+    return isinstance(value, dict) and is_messages(value.get("messages"))
 
 
 def _passages(fields: Fields, column: str) -> list[str]:

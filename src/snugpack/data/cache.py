@@ -12,7 +12,7 @@ from snugpack.errors import SnugpackError
 from snugpack.files import cache_folder, replacing
 from snugpack.notices import say_once
 
-FORMAT = 4
+FORMAT = 5
 """Part of every cache key, so raise it whenever the files or the tokenisation change."""
 
 _SUMS, _REMEDY = "checksums.json", " Set SNUGPACK_CACHE."
@@ -33,6 +33,8 @@ def cached(key: object, write: Callable[[Path], None]) -> Path:
             if not _is_whole(folder):
                 if folder.exists():
                     say_once(f"The cached tokens in {folder} are damaged, and are made again.")
+                if folder.is_file():
+                    folder.unlink()
                 with replacing(folder, locked=True, remedy=_REMEDY) as draft:
                     draft.mkdir()
                     write(draft)

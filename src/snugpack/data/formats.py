@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 
-from snugpack.data.answers import ALPACA, CHAT_COLUMNS, as_chat, needs_chat, read_answered, read_turns
-from snugpack.data.chat.attachments import PICTURE_COLUMNS, holds_pictures
+from snugpack.data.answers import ALPACA, CHAT_COLUMNS, as_chat, as_reply, needs_chat, read_answered, read_turns
+from snugpack.data.chat.attachments import PICTURE_COLUMNS, holds_pictures, holds_recording, is_recording_column
 from snugpack.data.chat.messages import is_messages, read_messages
+from snugpack.data.chat.parts import is_parts
 from snugpack.data.examples import Chat, Example, Plain, Tokens
 from snugpack.data.fields import EMPTY, Fields, as_number
 from snugpack.data.files.row import Row, column_name
@@ -26,6 +27,7 @@ _NAMES = {
 _GEMINI = "contents"  # read like any other column of messages, when no usual layout fits
 _MEDIA = {"audio": "audio", "audios": "audio", "video": "video", "videos": "video"}
 _VERDICTS = ("label", "kto_tag")
+_GOOD = {"true": True, "false": False, "desirable": True, "undesirable": False}
 _WEIGHTS = ("sample_weight", "loss_weight", "loss_scale")
 
 
@@ -120,7 +122,7 @@ def recognise_pairs(first: Row, data: Data) -> Format:
         data.columns.prompt and not data.columns.messages
     ):
         column.pop("messages", None)
-    listed = "chosen" not in column and isinstance(first.fields.get("output"), list)  # Alpaca's older layout
+    listed = "chosen" not in column and str(first.fields.get("output")).startswith("[")  # Alpaca's older layout
     if not listed and not {"chosen", "rejected"} <= column.keys():
         first.fail(
             f"preferences need the columns prompt, chosen and rejected, not {', '.join(first.fields)}. "
@@ -128,7 +130,10 @@ def recognise_pairs(first: Row, data: Data) -> Format:
         )
 
     def take(fields: Fields) -> tuple[Example, ...]:
-        answers = fields.need("output") if listed else [fields.need(column[role]) for role in ("chosen", "rejected")]
+        if listed:
+            answers = fields.row.parsed(fields.need("output"), "output")
+        else:
+            answers = [fields.need(column[role]) for role in ("chosen", "rejected")]
         if not isinstance(answers, list) or len(answers) != 2:
             fields.row.fail("output must list the chosen answer and the rejected one.")
         return read_pair(fields, column, answers, data)
@@ -162,13 +167,15 @@ def _text(fields: Fields, column: str, data: Data) -> Example:
         for name in fields.rest().keys() & {*PICTURE_COLUMNS, *_MEDIA}:
             fields.take(name)
             row.leave_unused(name)
+    if is_parts(value) and not isinstance(value := read_turns(row, value, "user", column)[0]["content"], str):
+        row.fail(f"the column {column} holds pictures, which need a prompt and a completion, or messages.")
     return Plain(None, row.as_text(value))
 
 
 def _conversation(fields: Fields, column: str, data: Data) -> Chat:
     messages = read_messages(fields.row, fields.need(column), column)
     if messages and messages[-1]["role"] != "assistant" and (answer := fields.take(*_NAMES["completion"])) not in EMPTY:
-        messages += read_turns(fields.row, answer, "assistant", "the answer")
+        messages += read_turns(fields.row, as_reply(answer, data), "assistant", "the answer")
     return as_chat(fields, messages, data)
 
 
@@ -180,6 +187,10 @@ def _account_for_rest(fields: Fields, examples: tuple[Example, ...], reported: s
     for name, value in fields.rest().items():
         if name in _MEDIA and not isinstance(value, int | float):
             row.fail(f"the column {name} holds {_MEDIA[name]}, and only text and images can be trained.")
+        elif (prompted or isinstance(first, Chat)) and is_recording_column(name) and holds_recording(value):
+            row.fail(f"the column {name} holds audio or video, and only text and images can be trained.")
+        elif name == "loss_mask" and answered:
+            row.fail('loss_mask cannot be used beside text. Give the turns that are not to be learnt "weight": 0.')
         elif name in PICTURE_COLUMNS and not isinstance(first, Chat) and holds_pictures(value):
             row.fail(
                 f"the column {name} holds pictures, which need a prompt and a completion, or messages. "
@@ -187,14 +198,14 @@ def _account_for_rest(fields: Fields, examples: tuple[Example, ...], reported: s
             )
         elif name in _WEIGHTS and as_number(value) != 1:
             row.fail(f"{name} is {value!r:.40}, but rows cannot be weighted. Remove the column, or repeat rows.")
-        elif name in _VERDICTS and answered and (name == "kto_tag" or str(value).lower() in ("true", "false")):
-            good = good and bool(as_number(value))
+        elif name in _VERDICTS and answered and (name == "kto_tag" or str(value).lower() in _GOOD):
+            good = good and _GOOD.get(str(value).lower(), bool(as_number(value)))
         elif name == "label" and answered and as_number(value) in (0, 1):
             row.leave_unused("label, which leaves out bad answers only if it is true or false")
         elif name in CHAT_COLUMNS and prompted:
             row.leave_unused(f"{name}, which needs data.chat=true")
         else:
             row.leave_unused(name)
-            if name not in (*_WEIGHTS, *_VERDICTS, *_MEDIA, *PICTURE_COLUMNS):
+            if name not in (*_WEIGHTS, *_VERDICTS, *PICTURE_COLUMNS) and not is_recording_column(name):
                 reported.add(name)
     return good

@@ -7,11 +7,13 @@ from itertools import takewhile
 from typing import Any
 
 from snugpack.data.answers import (
+    as_reply,
     needs_chat,
     plain_prompt,
     prompt_column,
     read_prompt,
     read_turns,
+    unquoted,
     wants_chat,
     with_prompt,
 )
@@ -28,9 +30,14 @@ _NO_PROMPT = "there is no prompt, and the two sides have no start in common. Nam
 
 def read_pair(fields: Fields, column: dict[str, str], answers: list[Any], data: Data) -> tuple[Example, ...]:
     row, name = fields.row, column.get("messages", column.get("prompt"))
-    name = name and prompt_column(fields, name)
+    name = name and prompt_column(fields, name, data)
     listed = name is not None and name in ("messages", column.get("messages"))
-    textual = not listed and not needs_chat(fields, *answers, fields.values.get(name or "", ""))
+    asked, answers = fields.values.get(name or "", ""), [unquoted(answer, data) for answer in answers]
+    if listed or not isinstance(asked, str):
+        answers = [as_reply(answer, data) for answer in answers]
+    if any(isinstance(answer, list) and answer and isinstance(answer[0], str) for answer in answers):
+        remark(row, "pairs with a list of strings as an answer, which is trained as its JSON text")
+    textual = not listed and not needs_chat(fields, asked, *answers)
     if textual and name and _repeat(asked := fields.need(name), answers):
         remark(row, "pairs whose answers both begin with the prompt, which is read only once")
         answers = [answer.removeprefix(asked) for answer in answers]

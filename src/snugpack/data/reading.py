@@ -98,7 +98,8 @@ class Reading(ABC):
         settings = replace(self.data, train=None, eval=None, eval_share=0.0, streaming=False, template_args=arguments)
         content = self._content, self.source.kinds()
         key: object = (content, self.tokenizer.fingerprint(), settings, type(self).__name__, self.key())
-        names, origin = [self.source.name, *self.files], [os.path.abspath(file) for file in self.files]
+        names = [self.source.name, *self.files]
+        origin = [os.path.abspath(place) for place in (*self.files, "")]  # where a picture's path may start
 
         def write(folder: Path) -> None:
             def facts() -> dict[str, Any]:

@@ -54,8 +54,10 @@ class ExampleTokenizer:
     def chats(self) -> ChatTokenizer:
         added = self.tokenizer.added_tokens_decoder
         stops = [self.tokenizer.eos_token, *(added[stop].content for stop in self._stops if stop in added)]
-        # Unlike any other, the default template that was first released leaves the start token to the tokenizer.
-        start = self._start if self.tokenizer.chat_template == DEFAULT_TEMPLATE else []
+        # A processor adds the start token where the template writes none, as LLaVA's does not. A tokenizer adds none,
+        # but the default template that was first released relied on it.
+        processed = self.processor is not None and self.processor.has_files
+        start = self._start if processed or self.tokenizer.chat_template == DEFAULT_TEMPLATE else []
         return ChatTokenizer(self.encoder, self._data.template_args, stops, start, self.processor)
 
     def fingerprint(self) -> str:

@@ -24,7 +24,7 @@ def picture_processor(settings: Model, config: Any) -> PictureProcessor | None:
         return None
     files = [path.read_text(encoding="utf-8") for name in _SETTINGS if (path := base_file(settings, name))]
     load = partial(_load_processor, settings, has_files=bool(files))
-    return PictureProcessor(load, picture_token(config), repr(files))
+    return PictureProcessor(load, picture_token(config), files)
 
 
 def _load_processor(settings: Model, *, has_files: bool) -> Any:

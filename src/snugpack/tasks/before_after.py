@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,7 @@ _PROMPT_SHOWN = 160  # characters
 @dataclass(frozen=True)
 class _Question:
     where: str
-    prompt: list[int]
+    prompt: TokenPath
     expected: list[int]
 
 
@@ -37,16 +38,17 @@ class BeforeAndAfter:
         self.held_out = job.eval is not None
         self._limit = length_limit(stock_model(job.model).config) or _LONGEST_PROMPT + _LONGEST_ANSWER
         rows = job.eval if self.held_out else job.train
-        distinct: dict[tuple[int, ...], _Question] = {}
+        distinct: dict[tuple[object, ...], _Question] = {}
         for question in self._candidates(rows) if isinstance(rows, Store) else ():  # a stream is read only once
-            distinct.setdefault(tuple(question.prompt), question)
+            digests = (picture.digest for picture in question.prompt.pictures)
+            distinct.setdefault((question.prompt.tokens.tobytes(), *digests), question)
         self._questions = list(distinct.values())[:count]
         self._before = self._answers()
 
     def compared(self) -> list[dict[str, str]]:
         shown = []
         for question, before, after in zip(self._questions, self._before, self._answers(), strict=True):
-            prompt = text_of(self._job.tokenizer, question.prompt)
+            prompt = self._prompt_text(question.prompt)
             expected = [token for token in question.expected if token not in self._ends(question)]
             cut = len(expected) > _LONGEST_ANSWER
             shown.append(
@@ -62,9 +64,14 @@ class BeforeAndAfter:
 
     def _candidates(self, rows: Store) -> Iterator[_Question]:
         for index in range(min(len(rows), _ROWS_SEARCHED)):
-            prompt, expected = _split(path := rows.paths(index)[0])
-            if expected and not path.pictures and len(prompt) <= min(_LONGEST_PROMPT, self._limit - 1):
+            prompt, expected = _split(rows.paths(index)[0])
+            if expected and len(prompt) <= min(_LONGEST_PROMPT, self._limit - 1):
                 yield _Question(rows.where(index), prompt, expected)
+
+    def _prompt_text(self, prompt: TokenPath) -> str:
+        edges = [0, *(edge for picture in prompt.pictures for edge in (picture.start, picture.end)), len(prompt)]
+        stretches = (prompt.tokens[start:end].tolist() for start, end in zip(edges[::2], edges[1::2], strict=True))
+        return "[picture]".join(text_of(self._job.tokenizer, ids) for ids in stretches)
 
     def _ends(self, question: _Question) -> list[int]:
         """The model's own settings may not name the token that ends a turn of this data."""
@@ -76,14 +83,19 @@ class BeforeAndAfter:
         with inspecting(model, self._trainer.args.device), self._trainer.accelerator.autocast():
             for question in self._questions:
                 most = min(len(question.expected) + _SLACK, _LONGEST_ANSWER, self._limit - len(question.prompt))
-                given = answer(model, self._job.tokenizer, question.prompt, most=most, ends=self._ends(question))
+                ids, ends = question.prompt.tokens.tolist(), self._ends(question)
+                given = answer(model, self._job.tokenizer, ids, most=most, ends=ends, **self._pictures(question.prompt))
                 answers.append(given.completion + "…" * (not given.finished))
         return answers
 
+    def _pictures(self, prompt: TokenPath) -> dict[str, Any]:
+        objective: Any = self._job.objective
+        return objective.processor.stock_inputs(prompt) if prompt.pictures else {}
 
-def _split(path: TokenPath) -> tuple[list[int], list[int]]:
+
+def _split(path: TokenPath) -> tuple[TokenPath, list[int]]:
     """The tokens before the first answer, and that answer."""
     start = 1 + int(np.argmax(np.r_[path.labels[1:] != IGNORE, True]))
     if start == 1:
         start = max(1, min(_OPENING, len(path) // 2))
-    return path.tokens[:start].tolist(), list(takewhile(lambda label: label != IGNORE, path.labels[start:].tolist()))
+    return path.take(slice(start)), list(takewhile(lambda label: label != IGNORE, path.labels[start:].tolist()))

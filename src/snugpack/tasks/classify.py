@@ -75,6 +75,11 @@ def _load(recipe: Recipe, args: TrainingArguments) -> tuple[Datasets, list[str]]
         own = [config.id2label[index] for index in range(config.num_labels)] if has_own else []
         if not _minus_one_is_class(sets[0], own):
             sets = [_labelled(rows, recipe.data.name(split)) for rows, split in zip(sets, _SPLITS, strict=False)]
+        elif not own and set(sets[0].facts["labels"]) == {NO_LABEL, "0", "1"}:
+            say_once(
+                "The label -1 is trained as a class, as on a scale of -1, 0, 1. If it marks rows without a label, "
+                "set model.config.num_labels=2."
+            )
         classes = _classes(recipe, own, sets[0])
     elif _has_head(recipe, config) and config.num_labels != 1:
         raise SnugpackError(f"The head of {recipe.model.name} is for classes. {_START_BARE}")

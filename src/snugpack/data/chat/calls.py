@@ -8,12 +8,13 @@ from snugpack.data.fields import Fields, snake_case
 from snugpack.data.files.row import Row
 
 CALL_IDS = ("tool_call_id", "call_id", "tool_use_id")
+_ARGUMENTS = ("arguments", "args", "input", "parameters", "params", "tool_input")
 _SCHEMAS = ("input_schema", "parameters_json_schema")
 
 
 def read_tools(row: Row, value: Any) -> list[dict[str, Any]]:
     tools = []
-    for given in _objects(row, value or [], "tools"):
+    for given in _objects(row, row.parsed(value or [], "tools") or [], "tools"):
         fields = Fields.of(row, given)
         if (group := fields.take("function_declarations", "tool_spec")) is not None:  # Gemini's, and Bedrock's
             fields.close("a tool")
@@ -29,11 +30,16 @@ def read_call(outer: Fields) -> dict[str, Any]:
     row, identity = outer.row, outer.take(*CALL_IDS, "id")
     outer.take("type")
     nested = outer.take("function")
+    if isinstance(nested, str) and not nested.lstrip().startswith(("{", '"')):  # just the name
+        nested = {"name": nested}
     inner = outer if nested is None else Fields.of(row, _objects(row, nested, "a tool call", single=True)[0])
-    name = inner.take("name", "tool_name")
+    name = inner.take("name", "tool_name", "tool")
     if not isinstance(name, str) or not name:
         row.fail("a tool call must have a name and arguments.")
-    arguments = inner.take("arguments", "args", "input", "parameters")
+    arguments = (outer if inner.peek(*_ARGUMENTS) is None else inner).take(*_ARGUMENTS)
+    for key, value in inner.rest().items() if arguments is None else ():
+        if isinstance(value, dict) or str(value).startswith("{"):
+            row.fail(f"a tool call has {key} and no arguments. Rename it, or add empty arguments.")
     for _ in range(2):  # JSON text is often encoded once more when its message is
         arguments = row.parsed(arguments or {}, "a tool call's arguments")
     row.as_text([name, arguments])

@@ -24,7 +24,7 @@ _ROLES = {
 }
 _SPEAKER = ("role", "from", "speaker")
 _CONTENT = ("content", "value", "parts", "text", "refusal")
-_CALLS = ("tool_calls", "function_call", "function_calls", "tool_call")
+_CALLS = ("tool_calls", "function_call", "function_calls", "tool_call", "tool_uses", "calls")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
 
@@ -81,6 +81,8 @@ def _messages(row: Row, given: dict[str, Any], mask_hides: bool | None) -> list[
     if speaker is None and fields.values and fields.values.keys() <= _ROLES.keys():  # {"human": ..., "assistant": ...}
         turns = ({"role": key, "content": text} for key, text in fields.values.items())
         return [message for turn in turns for message in _messages(row, turn, None)]
+    if speaker is None and (role := _ROLES.get(str(given.get("type")))):  # LangChain's
+        speaker = fields.take("type")
     if role is None:
         row.fail(f"a message has the role {speaker!r}. Use system, user, assistant or tool.")
     parts = _parts(fields, role, speaker)
@@ -109,13 +111,14 @@ def _parts(fields: Fields, role: str, speaker: Any) -> list[Part]:
     """All that a message says, whether in its content or under keys of its own."""
     row, listed = fields.row, fields.peek("parts")
     content, calls = fields.take(*_CONTENT), fields.take(*_CALLS)
+    calls = None if calls in ("[]", "null") else calls  # as a writer of JSON text leaves them on other messages
     if role == "call" and not calls:
         thought = _THOUGHT.match(content) if isinstance(content, str) else None
         content, calls = (thought[0], content[thought.end() :]) if thought else (None, content)
     for medium in "audio", "video":
         if fields.peek(medium, f"{medium}s"):
             row.fail(f"a message holds {medium}, and only text and images can be trained.")
-    pictures = read_pictures(row, fields.take("images", "image"), "images")
+    pictures = read_pictures(row, fields.take("images", "image", "image_url", "image_path"), "images")
     parts = [Part("image", {"type": "image", "image": picture}) for picture in pictures]
     if role in ("assistant", "call") and isinstance(fields.peek(*_REASONING), str | list):
         parts.append(read_part(row, {"type": "thinking", "text": fields.take(*_REASONING)}))

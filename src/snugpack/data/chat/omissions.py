@@ -13,6 +13,7 @@ from snugpack.errors import SnugpackError
 
 _WORD = re.compile(r"[A-Za-z0-9]+")  # which reads the same however a template quotes and escapes
 _MOST_WORDS = 64  # sought from each end of a call's arguments
+_MOST_TRIED = 32  # new keys in one chat, since each costs two renderings of it
 _CHECKED = {"role", "content", "reasoning_content", "tool_calls", "weight"}
 _MATCHING = {"name", "tool_call_id"}  # they only tie a result to its call, which most templates do by order
 _STRUCTURE = {"type", "name", "function", "parameters", "properties"}
@@ -36,7 +37,8 @@ def check_context(render: Renderer, history: list[Message], start: int, prompt: 
         message = history[place]
         content = message["content"]
         texts = [content] if isinstance(content, str) else [part.get("text", "") for part in content]
-        if message["role"] == "assistant" or all(prompt.rfind(text.strip()) >= 0 for text in texts):
+        reminder = place and message["role"] == "system"  # which templates drop, and which often repeats other text
+        if message["role"] == "assistant" or (not reminder and all(prompt.rfind(text.strip()) >= 0 for text in texts)):
             continue
         marked = [*history[:place], with_text(message, RESULT), *history[place + 1 :]]  # it may only have been quoted
         if RESULT not in render(marked, ask=True):
@@ -64,14 +66,15 @@ def check_answer(answer: str, message: Message) -> None:
 
 def note_unread(render: Renderer, messages: list[Message], usage: Usage) -> None:
     """Try each key of messages and of tools once, in the first chat that has it, by rendering without it."""
+    most = len(usage.tried) + _MOST_TRIED
     for place, message in enumerate(messages):
         for key in message.keys() - _CHECKED - (_MATCHING if message["role"] == "tool" else set()):
-            if _is_new(usage, message["role"], key, message[key]):
+            if len(usage.tried) < most and _is_new(usage, message["role"], key, message[key]):
                 without = {name: value for name, value in message.items() if name != key}
                 if render.attempt([*messages[:place], without]) == render.attempt(messages[: place + 1]) != "":
                     usage.unused.append(f"the message key {key}")
     for key, value in _fields(render.tools):
-        if key not in _STRUCTURE and _is_new(usage, "tools", key, value):
+        if key not in _STRUCTURE and len(usage.tried) < most and _is_new(usage, "tools", key, value):
             without_key = replace(render, tools=_without(render.tools, key))
             if without_key.attempt(messages) == render.attempt(messages) != "":
                 usage.unused.append(f"the tool field {key}")

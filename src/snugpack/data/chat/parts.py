@@ -1,5 +1,6 @@
 """A message's content as parts: text, reasoning, pictures, calls and results, however an API spells them."""
 
+import re
 from typing import Any, NamedTuple
 
 from snugpack.data.chat.attachments import read_picture, take_source
@@ -19,6 +20,7 @@ _SPELLINGS = {
     "a document": ("file", "input_file", "document"),
 }
 _KINDS = {spelling: kind for kind, spellings in _SPELLINGS.items() for spelling in spellings}
+_SPELT_PARTS = re.compile(r"""\[\s*\{\s*["']type["']:\s*["'](text["'],\s*["']text|image|image_url)["']""")
 _BESIDE = {
     "thought",
     "thought_signature",
@@ -44,6 +46,8 @@ def is_parts(value: Any) -> bool:
 
 
 def read_parts(row: Row, content: Any, *, may_be_json: bool = False, nested: bool = False) -> list[Part]:
+    if isinstance(content, str) and not may_be_json and _SPELT_PARTS.match(content):
+        remark(row, "messages whose content is a string that spells a list of parts, which is trained as that text")
     if isinstance(content, dict) and not may_be_json and is_parts([content]):
         content = [content]
     if not isinstance(content, list) or not (is_parts(content) if may_be_json else _has_parts(content)):
@@ -111,7 +115,7 @@ def _tool_part(fields: Fields, kind: str, spelling: str) -> Part:
         return Part(kind, [read_call(fields)] if inner is None else read_calls(row, inner))
     if inner is not None:
         fields = Fields.of(row, inner if isinstance(inner, dict) else {"content": inner})
-    content = fields.take("content", "output", "response", "result")
+    content = _unwrapped(row, fields.take("content", "output", "response", "result"))
     result = {
         "role": "tool",
         "content": as_content(read_parts(row, content, may_be_json=True, nested=True)),
@@ -125,6 +129,16 @@ def _tool_part(fields: Fields, kind: str, spelling: str) -> Part:
 
 def _is_typed(given: Any) -> bool:
     return isinstance(given, dict) and isinstance(given.get("type"), str)
+
+
+def _unwrapped(row: Row, result: Any) -> Any:
+    """Bedrock and Vercel's AI SDK say whether a result is text or JSON."""
+    match result:
+        case {"type": "text" | "json", "value": value} if len(result) == 2:
+            return row.as_text(value)
+        case [_, *_] if all(isinstance(block, dict) and list(block) in (["text"], ["json"]) for block in result):
+            return "".join(row.as_text(*block.values()) for block in result)
+    return result
 
 
 def _is_filled(given: dict[str, Any]) -> bool:

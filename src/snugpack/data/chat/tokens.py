@@ -23,12 +23,13 @@ from snugpack.notices import say_once
 from snugpack.plan.sample import IGNORE, TokenPath
 
 _SHORT = 200  # characters in the end of a prompt whose tokens are worth keeping
+_NO_PICTURES = "the chat has a picture, and the model takes none. Train a multimodal model, or remove the pictures."
 
 
 class ChatTokenizer:
     """``stops`` are the tokens at which the model's generation stops, the end token first.
 
-    ``start`` goes before each path, and ``processor`` reads pictures.
+    ``start`` goes before each path that lacks it, and ``processor`` reads pictures.
     """
 
     def __init__(
@@ -55,7 +56,7 @@ class ChatTokenizer:
         """What the model reads at inference, before it writes the next turn."""
         prepared = self._prepared(chat, Usage())
         text = self.template.renderer(prepared)(prepared.messages, ask=True)
-        return self._start + self.encoder.opening(self._expanded(text, chat.pictures))
+        return self._started(self._expanded(text, chat.pictures))
 
     def paths(self, chat: Chat, usage: Usage) -> list[TokenPath]:
         """Turns share a path while each prompt goes on from the turn before, in text and in tokens.
@@ -74,7 +75,7 @@ class ChatTokenizer:
                 ids[-1:] = encoder.opening(added)
             else:
                 paths += self._path(ids, spans, shown)
-                added, ids, spans = prompt, self._start + encoder.opening(prompt), []
+                added, ids, spans = prompt, self._started(prompt), []
             if (size := size + len(added)) > LONG:
                 encoder.refuse_early(len(ids))
             tail = added[max((match.start() for match in self._control.finditer(added)), default=0) :]
@@ -110,13 +111,16 @@ class ChatTokenizer:
         pictures = (Chat(chat.messages[:place]).pictures if has_pictures else [] for place in wanted)
         return zip(turns, pictures, strict=True)
 
+    def _started(self, prompt: str) -> list[int]:
+        ids = self.encoder.opening(prompt)
+        return ids if ids[: len(self._start)] == self._start else self._start + ids
+
     def _expanded(self, prompt: str, pictures: list[str | bytes]) -> str:
         return self._pictures.expand(prompt, pictures) if pictures else prompt
 
     @property
     def _pictures(self) -> PictureProcessor:
-        if self._processor is None:
-            raise SnugpackError("the chat has a picture, and the model takes none. Train a multimodal model.")
+        assert self._processor is not None, "a chat with a picture is refused when it is prepared"
         return self._processor
 
     def _path(self, ids: list[int], spans: list[slice], pictures: list[str | bytes]) -> list[TokenPath]:
@@ -151,6 +155,8 @@ class ChatTokenizer:
 
         def prepared(message: Message) -> Message:
             if isinstance(parts := message["content"], list):
+                if self._processor is None:
+                    raise SnugpackError(_NO_PICTURES)
                 message = {**message, "content": [{"type": "image"} if "image" in part else part for part in parts]}
             message = with_reasoning_apart(message) if self._block.needs_field else message
             return escaped(message, self._in_answers if message["role"] == "assistant" else self._control)

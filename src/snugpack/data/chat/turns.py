@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from snugpack.data.chat import omissions
 from snugpack.data.chat.endings import Endings
-from snugpack.data.chat.reasoning import CLOSE, SWITCHES, ReasoningBlock, with_reasoning_apart
+from snugpack.data.chat.reasoning import CLOSE, OPEN, SWITCHES, ReasoningBlock, with_reasoning_apart
 from snugpack.data.chat.template import ANSWER, ANSWERED, QUESTION, Renderer
 from snugpack.data.examples import Message
 from snugpack.errors import SnugpackError
@@ -75,6 +75,8 @@ class Turns:
             as_typed = not (answer or block.is_open(prompt) or block.is_closed(prompt)) and CLOSE in written
             answer = self.endings.cut(self._composed(history, message if as_typed else apart, prompt), calls=calls)
         omissions.check_answer(answer, apart)
+        if apart["content"].lstrip().startswith(OPEN) and CLOSE not in apart["content"]:
+            self.remarks.add(f"answers that open {OPEN} and never close it")
         return Turn(prompt, answer)
 
     def _composed(self, history: list[Message], message: Message, prompt: str) -> str:

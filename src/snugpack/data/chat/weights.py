@@ -1,5 +1,7 @@
 """Whether a turn is to be learnt, in the spellings of other trainers."""
 
+import re
+
 from snugpack.data.fields import EMPTY, Fields, as_number
 
 _WEIGHTS = (
@@ -14,6 +16,7 @@ _WEIGHTS = (
     "trainable",
 )
 _SPANS = ("train_detail", "training_detail")
+_FLAG = re.compile(r"(^|_)(loss|train|learn|mask|ignore|supervise)")
 
 
 def take_weight(fields: Fields, *, mask_hides: bool | None = None) -> int | None:
@@ -31,6 +34,9 @@ def take_weight(fields: Fields, *, mask_hides: bool | None = None) -> int | None
         if name == "mask" and mask_hides is None:
             row.fail('mask could mean either that a turn is learnt or that it is not. Write "weight": 1 or 0 instead.')
         weights.add(bool(weight) != (name == "masked" or (name == "mask" and mask_hides)))
+    for name, value in fields.left.items():
+        if isinstance(value, bool) and _FLAG.search(name):
+            row.fail(f'{name} seems to say whether a turn is learnt. Write "weight": 1 or 0 instead.')
     if len(weights) > 1:
         row.fail("a message says both that it is to be learnt and that it is not. Keep one key, such as weight.")
     return int(weights.pop()) if weights else None

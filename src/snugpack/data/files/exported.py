@@ -14,6 +14,10 @@ NULLS = "has objects that were given each other's keys, so their nulls are dropp
 _PRINTED = "holds objects as Python prints them, which are trained so and not as JSON"
 _QUOTED = "has every message's content written as JSON, whose outer quotes are taken off"
 _TOOLS = ("tools", "functions")
+_STRUCTURED = {*_TOOLS, "messages", "conversations", "conversation", "history", "chat_template_kwargs"}
+_STRUCTURED |= {"images", "image", "systeminstruction", "system_instruction"}
+_PROMPTS = ("prompt", "input")
+_SPOKEN = ("content", "tool_calls", "function_call", "parts")
 _OBJECTS = re.compile(r"""\[\s*(\{\s*["']|'\{")|\{'""")
 _NUMPY = re.compile(r"\}\n \{|': array\(\[")
 _JSON = ('{"', '[{"', "{}")
@@ -31,12 +35,19 @@ def from_cell(column: str, text: str, doubt: Doubt) -> Any:
         except (ValueError, RecursionError):
             return text
     items = [_decoded(item) for item in value] if isinstance(value, list) else [value]
-    if all(map(_is_message, items)):
+    if all(isinstance(item, dict) for item in items) and any(map(_is_message, items)):
+        for message in items:
+            if isinstance(content := message.get("content"), list):
+                message["content"] = list(map(_decoded, content))
         if printed and _NUMPY.search(text) and _unquote_content(items):
             doubt(column, _QUOTED)
         return items if isinstance(value, list) else value
-    if printed and (column in _TOOLS or _NUMPY.search(text)):
+    if printed and (column in _STRUCTURED or _NUMPY.search(text)):
         return value
+    if column in _PROMPTS and _has_messages(value):
+        return value
+    if isinstance(value, list) and all(map(_is_part, items)):
+        return items
     if printed:
         doubt(column, _PRINTED)
     return text
@@ -63,7 +74,22 @@ def restore(fields: dict[str, Any], doubt: Doubt) -> None:
 def _is_message(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
-    return ("role" in value and ("content" in value or "tool_calls" in value)) or ("from" in value and "value" in value)
+    return ("role" in value and not value.keys().isdisjoint(_SPOKEN)) or ("from" in value and "value" in value)
+
+
+def _has_messages(value: Any) -> bool:
+    """As a request does."""
+    match value:
+        case {"messages": [first, *_]}:
+            return _is_message(first)
+    return False
+
+
+def _is_part(value: Any) -> bool:
+    match value:
+        case {"type": "text", "text": str()} | {"type": "image" | "image_url"}:
+            return True
+    return False
 
 
 def _decoded(value: Any, starts: tuple[str, ...] = _JSON) -> Any:

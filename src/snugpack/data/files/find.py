@@ -10,7 +10,7 @@ from snugpack.data.files.folder import folder_files, glob_matches
 from snugpack.data.files.parse import ENDINGS, File, kind_of
 from snugpack.data.files.row import Row
 from snugpack.data.files.source import Source, Table
-from snugpack.data.files.splits import choose
+from snugpack.data.files.splits import choose, some
 from snugpack.errors import SnugpackError, nearest
 from snugpack.notices import say_once
 from snugpack.settings.data import Data
@@ -36,7 +36,26 @@ def source_of(data: Data, split: str = "train", *, streaming: bool = False) -> S
                 part = replace(part, encoding=data.encoding, split=split, sheet=data.config_name)
             if parts.setdefault(os.path.realpath(part.name), part) is not part:
                 say_once(f"data.{split} names {part.name} more than once, and it is read once.")
+    if split == "eval":
+        _check_held_out(data, parts)
     return Source(data.name(split), list(parts.values()))
+
+
+def _check_held_out(data: Data, parts: dict[str, File | Table]) -> None:
+    """A file named under both keys is meant so. A folder or a glob in ``data.eval`` may only happen to hold it."""
+    named = {os.path.realpath(os.path.expanduser(name)) for name in data.paths("eval")}
+    if not (unnamed := [real for real in parts if real not in named]):
+        return
+    try:
+        local = [name for name in map(os.path.expanduser, data.paths("train")) if _local(name)]
+        trained = {os.path.realpath(file) for file in source_of(replace(data, train=local)).files}
+    except SnugpackError:  # a command that only evaluates does not need the training data
+        return
+    if both := [parts[real].name for real in unnamed if real in trained and kind_of(real) != "workbook"]:
+        raise SnugpackError(
+            f"data.eval={data.name('eval')} includes {some(both)}, which data.train trains on. "
+            "Name the file to evaluate on, or hold some rows out with data.eval_share."
+        )
 
 
 def _without_evaluation(parts: list[File | Table], name: str, data: Data) -> list[File | Table]:

@@ -40,9 +40,12 @@ class _Group:
 
     count: int = 0
     runs: list[tuple[str, int, int]] = field(default_factory=list)
+    last: Place | None = None
 
     def add(self, place: Place) -> None:
-        self.count += 1
+        if place == self.last:
+            return
+        self.count, self.last = self.count + 1, place
         file, number = place
         if self.runs and self.runs[-1][0] == file and self.runs[-1][2] == number - 1:
             self.runs[-1] = (file, self.runs[-1][1], number)
@@ -66,6 +69,7 @@ class Findings:
         self.bad += 1
         cause = _PARTICULARS.sub("#", error.problem[:_LONGEST_PROBLEM])
         if cause in self._causes:
+            self._causes[cause][1].last = None  # a line may hold several rows
             self._causes[cause][1].add((error.file, error.number))
         elif len(self._causes) < _MOST_CAUSES:
             self._causes[cause] = BadRow(*error.args), _Group()  # a copy, which holds on to no traceback

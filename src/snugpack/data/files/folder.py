@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from snugpack.data.files.parse import ENDINGS, kind_of, suffixes
+from snugpack.data.files.parse import ENDINGS, PICTURE_ENDING, kind_of, suffixes
 from snugpack.data.files.splits import choose, is_held_out, some
 from snugpack.errors import SnugpackError
 from snugpack.files import cache_folder
@@ -16,7 +16,8 @@ from snugpack.notices import say_once
 
 _HIDDEN = (".", "__MACOSX", "~$")  # the last is Excel's lock
 _NOT_DATA = re.compile(
-    r"(readme|license|licence|notice|dataset_infos?|dataset_dict)(\.|$)|requirements\.txt", re.IGNORECASE
+    r"(readme|license|licence|notice)($|\.(?!jsonl|[ct]sv|parquet|xlsx))|dataset_(infos?|dict)\.|requirements\.txt",
+    re.IGNORECASE,
 )
 _MARKS = {  # a folder with one of these was written by a run, or holds a model or a saved data set
     *(
@@ -119,7 +120,9 @@ def _data_files(folder: str, names: Sequence[str]) -> list[str]:
 
 
 def _tell_unread(whole: str, read: Sequence[str], present: Sequence[str]) -> None:
-    if unread := sorted(set(present) - set(read), key=lambda name: (not kind_of(name), name)):
+    """Pictures are not among them, since rows may name them."""
+    others = (name for name in set(present) - set(read) if not PICTURE_ENDING.search(name))
+    if unread := sorted(others, key=lambda name: (not kind_of(name), name)):
         say_once(f"{whole}: reading {some(read)}, and not {some(unread)}.")
 
 

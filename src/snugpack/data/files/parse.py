@@ -2,6 +2,7 @@
 
 import codecs
 import lzma
+import re
 import zlib
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -24,6 +25,7 @@ _KINDS |= {".txt": "text", ".text": "text", ".md": "text", ".parquet": "parquet"
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
 _DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError)
 ENDINGS = ", ".join(_KINDS)
+PICTURE_ENDING = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?|avif|heic|ppm)\b", re.IGNORECASE)
 
 
 def suffixes(name: str) -> tuple[str, str | None]:
@@ -111,9 +113,11 @@ class File:
             while (line := marked.readline(MOST_CHARACTERS)) and line == short.readline(MOST_CHARACTERS):
                 number += line.endswith("\n")
         if codecs.lookup(self.encoding).name == "utf-8":
+            with self.open() as binary:
+                example = "utf-16" if binary.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "cp1252"
             return BadFile(
                 f"{self.name}, row {number}: not UTF-8 text. Save the file as UTF-8 (in Excel, CSV UTF-8), "
-                "or name its encoding, as in data.encoding=cp1252."
+                f"or name its encoding, as in data.encoding={example}."
             )
         return BadFile(f"{self.name}, row {number}: not {self.encoding} text. Correct data.encoding.")
 

@@ -6,10 +6,13 @@ from pathlib import PurePosixPath
 
 from snugpack.data.files.findings import BadFile
 
-_TRAINING = ("train", "training")
-_HELD = ("validation", "valid", "val", "dev", "eval", "evaluation", "test", "testing", "tests", "holdout", "heldout")
+_TRAINING = ("train", "training", "trn")
+_HELD = (
+    *("validation", "validate", "valid", "val", "dev", "eval", "evals", "evaluation"),
+    *("test", "testing", "tests", "tst", "holdout", "heldout"),
+)
 _FILLERS = ("data", "dataset", "set", "split", "part", "of", "shard", "copy", "final", "v", "sft", "prefs")
-_JOINED = re.compile(f"({'|'.join((*_TRAINING, *_HELD))})(?:data|dataset|set|split)")
+_JOINED = re.compile(f"({'|'.join((*_TRAINING, *_HELD))})(?:data|dataset|set|split)s?")
 _MOST_NAMED = 10
 _PROSE = {".txt", ".text", ".md"}
 
@@ -46,13 +49,24 @@ def _marks(names: Sequence[str]) -> dict[str, str]:
     Documents are named for their subject, so ``blood_test.txt`` is no split unless it has a twin such as ``blood.txt``.
     """
     twins: dict[tuple[str, ...], set[str]] = {}
-    marks = {name: _mark(name) for name in names}
+    marks = {name: _mark(name) for name in names} | _run_together(names)
     for name, mark in marks.items():
         twins.setdefault(_subject(name), set()).add(mark)
     return {
         name: mark if _is_plain(name) or not _is_prose(name) or len(twins[_subject(name)]) > 1 else ""
         for name, mark in marks.items()
     }
+
+
+def _run_together(names: Sequence[str]) -> dict[str, str]:
+    """``mytest`` is held out beside ``mytrain``, though ``latest`` alone is not."""
+    lowered, marks = {name.lower(): name for name in names}, {}
+    for own, name in lowered.items():
+        before, found, after = own.rpartition("train")
+        for word in _HELD if found and not _mark(name) else ():
+            if twin := lowered.get(before + word + after):
+                marks |= {name: "train", twin: word}
+    return marks
 
 
 def _mark(name: str) -> str:
@@ -79,7 +93,8 @@ def _subject(name: str) -> tuple[str, ...]:
 def _words(part: str) -> list[str]:
     """``TrainSet_v2.jsonl`` gives ``train``, ``set`` and ``v``."""
     stem = re.sub(r"\.(nd)?(jsonl?|[ct]sv|te?xt|md|parquet|xlsx)(\.\w+)?$", "", part, flags=re.IGNORECASE)
-    words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", stem).lower().replace("held_out", "heldout"))
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", stem).lower()
+    words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=h[eo]ld)[ _-](?=out)", "", spaced))
     return [joined[1] if (joined := _JOINED.fullmatch(word)) else word for word in words]
 
 

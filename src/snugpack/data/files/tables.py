@@ -18,7 +18,7 @@ from snugpack.notices import say_once
 TOP = 30  # records among which the header is looked for
 _TOTALS = {"total", "totals", "grand total", "sum"}
 _FIGURES = re.compile(r"[\d\s.,%-]+")
-_HEADING = re.compile(r"[^\W\d][\w .()/-]{0,59}")
+_HEADING = re.compile(r"([^\W\d]|#)[\w .()/?#-]{0,59}")
 
 
 def find_header(top: Sequence[Sequence[str]], wanted: Collection[str]) -> int | None:
@@ -26,7 +26,8 @@ def find_header(top: Sequence[Sequence[str]], wanted: Collection[str]) -> int | 
     header, gap = None, False
     held: list[str] = []
     for index, record in enumerate(top):
-        cells = [name for cell in record if (name := column_name(cell))]
+        indexed = header is not None and not top[header][0] and "".join(record[:1]).isdecimal()  # as pandas writes
+        cells = [name for cell in record[indexed:] if (name := column_name(cell))]
         if not cells:
             gap = header is not None
             continue

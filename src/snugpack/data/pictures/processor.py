@@ -33,12 +33,15 @@ class _Expansion:
 class PictureProcessor:
     """``load`` gives the stock processor. It is called only once there is a picture.
 
+    ``settings`` are the texts of its files.
+
     Attributes:
         token_id: The placeholder, whose embedding the model replaces with a picture's features.
     """
 
-    def __init__(self, load: Callable[[], Any], token_id: int | None, settings: str) -> None:
+    def __init__(self, load: Callable[[], Any], token_id: int | None, settings: list[str]) -> None:
         self._load, self.token_id, self._settings = load, token_id, settings
+        self.has_files = bool(settings)
         self._measured: dict[str | bytes, tuple[str, Size]] = {}
         self._expansions: dict[Size, _Expansion] = {}
         self._types: dict[str, dict[int, int]] = {}  # for each column of token types, the ids that are not of type 0
