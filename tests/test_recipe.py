@@ -1,12 +1,14 @@
+import dataclasses
 import subprocess
 import sys
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from transformers import TrainingArguments
 
 from snugpack import SnugpackError
-from snugpack.recipe import read_recipe
+from snugpack.recipe import _training_names, read_recipe
 from tests.words import command
 
 
@@ -46,6 +48,7 @@ def test_overrides_win_over_the_file_and_values_take_their_keys_types(tmp_path):
         ("modle.name=x", r"Unknown key modle\.name\. Did you mean model\.name\?"),
         ("packing.mode=fast", "one of auto, tree, flat, off"),
         ("packing.budget=0", "1 or more"),
+        ("model.lora.alpha=0", "above 0"),
         ("training.max_steps=1.5", "a whole number"),
         ("training.learning_rate=0,001", "a number"),
         ("training.learning_rate=nan", "a number"),
@@ -77,15 +80,25 @@ def test_a_bad_file_is_named(tmp_path, text, message):
         read_recipe([str(tmp_path / "r.yaml")])
 
 
-def test_a_mistyped_key_is_refused_before_torch_is_imported():
+def test_null_gives_a_key_its_default(tmp_path):
+    (path := tmp_path / "r.yaml").write_text("model: {lora: {rank: 4}}\ntraining: {learning_rate: 1, seed: ~}")
+    assert read_recipe([str(path), "model.lora.rank=null", "training.learning_rate=null"]) == read_recipe([])
+
+
+@pytest.mark.parametrize("key", ["learning_rate", "training.learning_rat"])
+def test_a_mistyped_key_is_refused_before_torch_is_imported(key):
     code = (
         "import sys; from snugpack.cli import main\n"
         "try: main()\n"
         "finally: print(sorted({'torch', 'transformers'} & set(sys.modules)))"
     )
-    words = "train", "training.max_steps=1", "learning_rate=1"
+    words = "train", "training.max_steps=1", f"{key}=1"
     run = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True)
     assert (run.returncode, run.stdout) == (1, "[]\n") and "Did you mean training.learning_rate?" in run.stderr
+
+
+def test_the_source_of_transformers_names_every_training_key():
+    assert {field.name for field in dataclasses.fields(TrainingArguments) if field.init} <= set(_training_names())
 
 
 def test_a_tilde_is_the_home_folder_in_paths_and_nowhere_else(tmp_path, monkeypatch):

@@ -10,7 +10,8 @@ import enum
 import math
 import os
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin
@@ -50,6 +51,7 @@ _PATHS = {
     "generate.image",
     "pack.out",
 }
+_NULLS = ("null", "~")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -92,6 +94,8 @@ def _assignments(arguments: Sequence[str]) -> Iterator[tuple[str, Any]]:
 def _training(given: Any) -> dict[str, Any]:
     if not given:
         return {}
+    if isinstance(given, dict) and _training_names():
+        _check_names(given, _training_names(), "training.")
     from transformers import TrainingArguments
 
     fields = _fields(TrainingArguments, given, "training.")
@@ -104,13 +108,24 @@ def _fields(kind: Any, given: Any, prefix: str) -> dict[str, Any]:
     if not isinstance(given, dict):
         raise SnugpackError(f"{prefix[:-1]} is a section. Set one of its keys, such as {next(_keys(kind, prefix))}.")
     known = {field.name: field.type for field in dataclasses.fields(kind) if field.init}
+    _check_names(given, known, prefix)
+    kept = {name: value for name, value in given.items() if not _asks_for_default(value, known[name])}
+    return {name: _convert(value, known[name], prefix + name) for name, value in kept.items()}
+
+
+def _asks_for_default(value: Any, kind: Any) -> bool:
+    """Whether this is null, for a key that cannot be ``None`` and is neither a section nor free text."""
+    spelt = isinstance(value, str) and value.strip().lower() in _NULLS
+    return spelt and kind is not str and type(None) not in get_args(kind) and not dataclasses.is_dataclass(kind)
+
+
+def _check_names(given: dict[str, Any], known: Container[str], prefix: str) -> None:
     for name, value in given.items():
         if name not in known:
             while isinstance(value, dict) and value:
                 inner, value = next(iter(value.items()))
                 name += f".{inner}"
             raise SnugpackError(f"Unknown key {prefix}{name}.{_suggestion(prefix + name)}")
-    return {name: _convert(value, known[name], prefix + name) for name, value in given.items()}
 
 
 def _keys(kind: Any, prefix: str) -> Iterator[str]:
@@ -122,17 +137,19 @@ def _keys(kind: Any, prefix: str) -> Iterator[str]:
 
 
 def _suggestion(key: str) -> str:
-    keys = [*_keys(Recipe, ""), *_training_keys(), *ALIASES]
+    keys = [*_keys(Recipe, ""), *(f"training.{name}" for name in _training_names()), *ALIASES]
     misplaced = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
     return nearest(key, misplaced) or nearest(key, keys) or nearest(f"training.{key}", keys)
 
 
-def _training_keys() -> Iterator[str]:
+@cache
+def _training_names() -> list[str]:
     """Read from the source, since importing transformers would make a mistyped key wait for several seconds."""
     source = Path(str(distribution("transformers").locate_file("transformers/training_args.py")))
     for node in ast.parse(source.read_bytes()).body if source.exists() else ():
         if isinstance(node, ast.ClassDef) and node.name == "TrainingArguments":
-            yield from (f"training.{ast.unparse(one.target)}" for one in node.body if isinstance(one, ast.AnnAssign))
+            return [ast.unparse(one.target) for one in node.body if isinstance(one, ast.AnnAssign)]
+    return []
 
 
 def _convert(value: Any, kind: Any, key: str) -> Any:
@@ -156,7 +173,7 @@ def _convert(value: Any, kind: Any, key: str) -> Any:
             f"{key} takes {_wanted(options)}, not a {'list' if isinstance(value, list) else 'section'}."
         )
     word = value.strip().lower()
-    if type(None) in origins and key != "prompt" and (word in ("null", "~") or (word == "none" and str not in origins)):
+    if type(None) in origins and key != "prompt" and (word in _NULLS or (word == "none" and str not in origins)):
         return None
     if bool in origins and word in _BOOLEANS:
         return _BOOLEANS[word]

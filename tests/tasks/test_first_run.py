@@ -58,6 +58,7 @@ def test_defaults_follow_the_rows_and_the_width_and_leave_what_is_given(words):
 def test_train_does_what_plan_said_and_a_resumed_run_keeps_it(words):
     words += [LORA, "training.output_dir=out", "training.save_steps=17", "generate.before_and_after=0"]
     plan, said = figures("plan", *words), command("train", *words).stderr
+    assert figures("plan", *words, "training.resume_from_checkpoint=true") == plan
     out = Path("out")
     losses, rates = logged(out), logged(out, "learning_rate")
     assert (plan["learning_rate"], plan["total_steps"]) == (rates[0], len(losses)) == (1e-3, 20)

@@ -24,6 +24,8 @@ class Lora:
     def __post_init__(self) -> None:
         if self.rank < 0:
             raise SnugpackError(f"model.lora.rank={self.rank} must be 0 (train all weights) or more.")
+        if self.alpha is not None and self.alpha <= 0:
+            raise SnugpackError(f"model.lora.alpha={self.alpha:g} must be above 0. It scales what the LoRA learns.")
         if self.dropout is not None and not 0 <= self.dropout < 1:
             raise SnugpackError(f"model.lora.dropout={self.dropout} must be at least 0 and below 1.")
 

@@ -43,7 +43,8 @@ def training_arguments(recipe: Recipe, defaults: dict[str, Any]) -> TrainingArgu
     values |= defaults | given
     if values.get("use_liger_kernel") and isinstance(own := given.get("liger_kernel_config"), dict):
         values["liger_kernel_config"] = LIGER_LAYERS | own
-    if "eval_steps" in given:
+    values.pop("resume_from_checkpoint", None)  # ``snugpack train`` sets it to the checkpoint that it finds, if any
+    if given.get("eval_steps"):
         values.setdefault("eval_strategy", "steps")
     try:
         with warnings.catch_warnings():

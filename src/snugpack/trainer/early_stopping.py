@@ -11,13 +11,13 @@ from snugpack.settings.recipe import EarlyStopping
 
 def early_stopping_defaults(given: dict[str, Any]) -> dict[str, Any]:
     """The ``training.*`` values that it needs, beside those ``given``."""
-    strategy = given.get("eval_strategy", "steps" if "eval_steps" in given else "epoch")
+    strategy = given.get("eval_strategy", "steps" if given.get("eval_steps") else "epoch")
     if strategy == "no":
         raise SnugpackError("early_stopping.patience counts evaluations. Remove training.eval_strategy=no.")
     return {
         "eval_strategy": strategy,
         "save_strategy": strategy,
-        "save_steps": given.get("eval_steps", given.get("logging_steps", 1)),
+        "save_steps": given.get("eval_steps") or given.get("logging_steps", 1),
         "save_total_limit": 2,
         "metric_for_best_model": "loss",
         "load_best_model_at_end": given.get("save_strategy") != "no",
