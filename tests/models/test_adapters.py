@@ -127,12 +127,14 @@ def test_a_merge_is_summed_in_float32_rounded_once_to_the_bases_format_and_overw
     config = LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
     get_peft_model(stock("base", dtype="float32"), config).save_pretrained("adapter")
     summed = PeftModel.from_pretrained(stock("base", dtype="float32"), "adapter").merge_and_unload().state_dict()
+    Path("disk").mkdir()
+    Path("half").symlink_to("disk")
     assert figures("merge", "model.name=adapter", "training.output_dir=half")["dtype"] == "bfloat16"
     figures("merge", "model.name=adapter", "model.config.dtype=float32")
-    for folder, dtype in ("half", torch.bfloat16), ("adapter/merged", torch.float32):
+    for folder, dtype in ("disk", torch.bfloat16), ("adapter/merged", torch.float32):
         merged = stock(folder)
         torch.testing.assert_close(merged.state_dict(), {k: v.to(dtype) for k, v in summed.items()}, atol=0, rtol=0)
-        assert merged.config.use_cache
+        assert merged.config.use_cache and merged.generation_config.use_cache
     assert "already exists" in refusal("merge", "model.name=adapter")
     assert "nothing to merge" in refusal("merge", "model.name=base")
 
@@ -204,6 +206,13 @@ def test_a_classifiers_adapter_keeps_its_head_and_classes():
 
 def test_an_adapter_that_does_not_fit_its_base_is_refused():
     get_peft_model(stock(model_folder(Path("base"))), LoraConfig(r=2)).save_pretrained("adapter")
+    assert "has no model.layers.1" in refusal(*words("adapter", "out", "model.config.num_hidden_layers=1"))
+    Path("base").rename("moved")
+    Path("adapter/adapter_config.json").write_text(
+        json.dumps(adapter_config("adapter") | {"base_model_name_or_path": str(Path("base").absolute())})
+    )
+    assert "no such folder. Put its new place in adapter_config.json" in refusal("merge", "model.name=adapter")
+    Path("moved").rename("base")
     tensors = load_file("adapter/adapter_model.safetensors")
     renamed = {name.replace(".layers.", ".blocks."): tensor.clone() for name, tensor in tensors.items()}
     save_file(renamed, "adapter/adapter_model.safetensors")
@@ -211,6 +220,13 @@ def test_an_adapter_that_does_not_fit_its_base_is_refused():
     Path("adapter/adapter_model.safetensors").write_bytes(b"cut")
     assert "Cannot load model.name=adapter" in refusal("merge", "model.name=adapter")
     assert not Path("adapter/merged").exists()
+
+
+def test_pefts_name_for_all_linear_layers_means_the_default():
+    given = "model.name=base", "data.train=rows.jsonl", LORA
+    linear = [layer for layer in stock(model_folder(Path("base"))).model.modules() if type(layer) is torch.nn.Linear]
+    planned = figures("plan", *given, "model.lora.target_modules=all-linear")
+    assert planned["trained_parameters"] == 4 * sum(sum(layer.weight.shape) for layer in linear)
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from typing import Any
 from snugpack import models
 from snugpack.commands.trained import as_trained
 from snugpack.errors import SnugpackError
-from snugpack.files import replacing
-from snugpack.models.source import given_name
+from snugpack.files import move_entries, replacing
+from snugpack.models.source import given_name, refuse_unfinished
 from snugpack.settings.recipe import Recipe
 from snugpack.tasks.datasets import open_model
 from snugpack.tasks.folder import is_used
@@ -18,6 +18,7 @@ def merge(recipe: Recipe, out: str | None) -> dict[str, Any]:
     if recipe.task == "diffusion":
         raise SnugpackError("snugpack merge serves models of text. For task=diffusion, train with model.lora.merge.")
     adapter = Path(given_name(recipe.model))
+    refuse_unfinished(recipe.model)
     if not recipe.model.is_adapter:
         raise SnugpackError(
             f"{recipe.model.name} is not an adapter's folder, so there is nothing to merge. "
@@ -28,8 +29,12 @@ def merge(recipe: Recipe, out: str | None) -> dict[str, Any]:
         raise SnugpackError(
             f"{folder} already exists and is not empty. Remove it, or add model.name={adapter} training.output_dir=NEW."
         )
-    with replacing(folder.absolute()) as draft:
+    # An empty folder is filled, not replaced: it may be a link, a mount point or the working folder.
+    target = folder / "merged" if folder.exists() else folder
+    with replacing(target) as draft:
         summary = models.save_merged(recipe.model, adapter, draft, _turn_ends(recipe))
+    if target != folder:
+        move_entries(target, folder)
     return {"merged": str(folder), "adapter": str(adapter), **summary}
 
 

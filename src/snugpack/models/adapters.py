@@ -1,11 +1,13 @@
 """Put a saved adapter on its base model."""
 
+import math
 import re
 import warnings
 from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
+from torch import nn
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForMaskedLM,
@@ -69,6 +71,7 @@ def load_adapter(model: Any, settings: Model, *, trainable: bool) -> Any:
         warnings.filterwarnings("ignore", TIED_WARNING)
         if model.can_generate() and (folder / GENERATION_CONFIG_NAME).exists():
             model.generation_config = GenerationConfig.from_pretrained(folder)
+        _check_depth(model, settings)
         config = PeftConfig.from_pretrained(str(folder))
         if trainable and settings.lora.dropout is not None:
             config.lora_dropout = settings.lora.dropout
@@ -100,6 +103,17 @@ def report_unused_keys(settings: Model, adapted: Any) -> None:
             f"{settings.name} is an adapter, which goes on as it is, so these cannot apply: {', '.join(unused)}. "
             "For a new LoRA, run snugpack merge on it, and name the result."
         )
+
+
+def _check_depth(model: Any, settings: Model) -> None:
+    """PEFT would drop the adapter's last layers in silence."""
+    depths = {name: len(layers) for name, layers in model.named_modules() if isinstance(layers, nn.ModuleList)}
+    for name in adapted_shapes(Path(given_name(settings))):
+        if (place := re.match(r"(.+?)\.(\d+)\.", name)) and int(place[2]) >= depths.get(place[1], math.inf):
+            raise SnugpackError(
+                f"{settings.name} does not fit its base, {base_name(settings)}, which has no {place[1]}.{place[2]}."
+                + " Remove model.config.*." * bool(settings.config)
+            )
 
 
 def _load(model: Any, folder: Path, config: Any, trainable: bool, **options: Any) -> Any:

@@ -30,7 +30,7 @@ def add_lora(model: Any, lora: Lora, *, frozen: list[str] | None = None, **optio
     experts = _fused_experts(layers)
     text = model.get_submodule(language_model(model)) if frozen else model
     unfit = [name for name, layer in layers.items() if not _takes_lora(text, name, layer)]
-    if lora.targets:
+    if lora.targets and lora.targets != ["all-linear"]:
         options |= _named_targets(lora, alpha, list(layers), experts, unfit)
     else:
         options["target_modules"] = "all-linear"

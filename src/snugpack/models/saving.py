@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +60,10 @@ def save_whole(model: Any, settings: Model) -> Any:
         if not is_main_process:
             return
         if inner.can_generate():
-            inner.generation_config.to_json_file(Path(folder, GENERATION_CONFIG_NAME), keys_to_pop=["compile_config"])
+            generation = deepcopy(inner.generation_config)
+            if generation.use_cache is False:  # as a trainer left it in the base
+                generation.use_cache = True
+            generation.to_json_file(Path(folder, GENERATION_CONFIG_NAME), keys_to_pop=["compile_config"])
         if is_adapter and model.active_peft_config.task_type == "SEQ_CLS":
             save_head(inner.config, Path(folder))
         for path in files:

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from snugpack.errors import SnugpackError
-from snugpack.models.adapter_files import ADAPTER_WEIGHTS as ADAPTER_WEIGHTS
 from snugpack.models.adapter_files import adapter_config
-from snugpack.settings.model import Model
+from snugpack.settings.model import ADAPTER_CONFIG, Model
 
 
 def given_name(settings: Model) -> str:
@@ -59,6 +58,15 @@ def weight_files(folder: Path) -> dict[str, Path]:
     return {name: folder / file for name, file in json.loads(index.read_text())["weight_map"].items()}
 
 
+def refuse_unfinished(settings: Model) -> None:
+    """Until a run ends, its folder holds its recipe and checkpoints, but no model."""
+    folder = Path(given_name(settings))
+    if not settings.is_adapter and not os.path.exists(folder / CONFIG_NAME) and any(folder.glob("checkpoint-*")):
+        raise SnugpackError(
+            f"The run in {settings.name} has not finished. Resume it, or name one of its checkpoints as model.name."
+        )
+
+
 @contextmanager
 def explained(settings: Model) -> Iterator[None]:
     try:
@@ -69,5 +77,9 @@ def explained(settings: Model) -> Iterator[None]:
         reason = str(error).strip().splitlines()[0]
         if "trust_remote_code" in str(error):
             reason = "it comes with code of its own. Set model.trust_remote_code=true if you trust it."
+        if Path(place := base_name(settings)).is_absolute() and not os.path.exists(place):
+            reason = "there is no such folder."
+            reason += f" Put its new place in {ADAPTER_CONFIG}, as base_model_name_or_path." * settings.is_adapter
+        refuse_unfinished(settings)
         base = f", an adapter for {base_name(settings)}" if settings.is_adapter else ""
         raise SnugpackError(f"Cannot load model.name={settings.name}{base}: {reason}") from None
