@@ -2,8 +2,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
+from tests.encoders import tiny_encoder, tiny_tokenizer
 from tests.words import figures, model_folder, refusal, write_rows
 
 ROWS = [{"prompt": f"question {n}", "completion": ["yes", "no", "hello"][n % 3]} for n in range(9)]
@@ -42,6 +43,19 @@ def test_eval_gives_the_loss_and_the_greedy_matches_of_the_stock_model(run, tmp_
 def test_a_runs_recipe_is_evaluated_on_the_rows_that_it_held_out(run):
     scores = figures("eval", Path(run["output_dir"], "recipe.yaml"))
     assert scores["samples"] == 1 and scores["loss"] == pytest.approx(run["eval_loss"], rel=1e-5)
+    every = Path(run["output_dir"]).with_name("rows.jsonl")
+    assert figures("eval", Path(run["output_dir"], "recipe.yaml"), f"data.eval={every}")["samples"] == 5
+
+
+def test_a_classifier_is_evaluated_without_the_unlabelled_rows_that_training_skipped(tmp_path):
+    tiny_encoder("bert", AutoModelForMaskedLM).save_pretrained(tmp_path / "bert")
+    tiny_tokenizer().save_pretrained(tmp_path / "bert")
+    rows = [{"text": f"good w{n}", "label": n % 4 - 1} for n in range(12)]
+    words = f"model.name={tmp_path / 'bert'}", f"data.train={write_rows(tmp_path / 'rows.jsonl', rows)}"
+    words += "data.eval_share=0.3", "training.max_steps=1", "training.learning_rate=0.1", "training.use_cpu=true"
+    trained = figures("train", "task=classify", *words, f"training.output_dir={tmp_path / 'out'}")
+    scores = figures("eval", tmp_path / "out/recipe.yaml")
+    assert (scores["loss"], scores["exact_match"]) == pytest.approx((trained["eval_loss"], trained["eval_accuracy"]))
 
 
 def test_pairs_are_scored_by_their_chosen_answer_and_by_which_is_likelier(run, tmp_path):

@@ -1,12 +1,10 @@
-from snugpack.cli.common import AsJson, Overrides, command, is_typed
+from snugpack.cli.common import AsJson, Overrides, command, is_typed, recipe_after_training
 
 
 def evaluate(overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Give a saved model's loss and exact matches, as in: snugpack eval model.name=runs/units data.eval=test.csv"""
     with command(as_json) as output:
-        from snugpack.recipe import read_recipe
-
-        recipe = read_recipe(overrides or [])
+        recipe = recipe_after_training(overrides)
 
         from snugpack.commands import evaluate
         from snugpack.commands.trained import with_trained_model

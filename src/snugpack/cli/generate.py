@@ -1,12 +1,10 @@
-from snugpack.cli.common import AsJson, Overrides, command, is_typed
+from snugpack.cli.common import AsJson, Overrides, command, is_typed, recipe_after_training
 
 
 def generate(overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Answer prompt="...", or the first prompts of data.eval or data.train, with a trained model."""
     with command(as_json) as output:
-        from snugpack.recipe import read_recipe
-
-        recipe = read_recipe(overrides or [])
+        recipe = recipe_after_training(overrides)
 
         from snugpack.commands.generate import answers
         from snugpack.commands.trained import with_trained_model

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from snugpack.cli.common import DASHED_OVERRIDES, AsJson, Overrides, command, expanded, is_typed
+from snugpack.cli.common import DASHED_OVERRIDES, AsJson, Overrides, command, expanded, is_typed, recipe_after_training
 from snugpack.notices import logger
 from snugpack.report.terminal import printable, summary_table
 
@@ -96,9 +96,7 @@ def call(overrides: Overrides = None, as_json: AsJson = False) -> None:
 
 def _recipe(overrides: list[str]) -> "Recipe":
     """A model that is named on the command line wins over what the recipe trained."""
-    from snugpack.recipe import read_recipe
-
-    recipe = read_recipe(overrides)
+    recipe = recipe_after_training(overrides)
     if is_typed("model.name", overrides):
         return recipe
 

@@ -1,12 +1,10 @@
-from snugpack.cli.common import AsJson, Overrides, command, is_typed
+from snugpack.cli.common import AsJson, Overrides, command, is_typed, recipe_after_training
 
 
 def merge(overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Merge an adapter into its base model, as in: snugpack merge model.name=runs/units"""
     with command(as_json) as output:
-        from snugpack.recipe import read_recipe
-
-        recipe = read_recipe(overrides or [])
+        recipe = recipe_after_training(overrides)
 
         from snugpack.commands import merge
         from snugpack.commands.trained import with_trained_model

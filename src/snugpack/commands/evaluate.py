@@ -12,7 +12,6 @@ from transformers import AutoModelForSequenceClassification, TrainingArguments
 from snugpack import models
 from snugpack.commands.trained import as_trained, saved_task
 from snugpack.data.causal_reading import CausalReading
-from snugpack.data.classes import as_classes, as_numbers
 from snugpack.data.encoder_reading import EncoderReading
 from snugpack.data.store import Store
 from snugpack.errors import SnugpackError
@@ -25,6 +24,7 @@ from snugpack.report.progress import progress_bar
 from snugpack.settings.recipe import Recipe
 from snugpack.step import run_passes
 from snugpack.tasks.arguments import training_arguments
+from snugpack.tasks.classify import for_trained_head
 from snugpack.tasks.datasets import open_model
 from snugpack.trainer.order import order_seed
 
@@ -50,9 +50,7 @@ def evaluate(recipe: Recipe) -> dict[str, Any]:
     logger.info(f"Evaluating {recipe.model.name} on {'the held-out rows of ' * bool(data.eval_share)}data.{split}.")
     if classifies:
         rows = EncoderReading(data, tokenizing, split, labelled=True).store()
-        labels, classes = rows.facts["labels"], [config.id2label[index] for index in range(config.num_labels)]
-        regression = config.num_labels == 1
-        rows.extras["label"] = as_numbers(labels, rows.where) if regression else as_classes(labels, classes, rows.where)
+        rows = for_trained_head(rows, data.name(split), config)
     else:
         rows = CausalReading(as_trained(data, tokenizing.stock), tokenizing, split, pairs=task == "dpo").store()
     if data.eval_share:

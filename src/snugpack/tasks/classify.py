@@ -83,10 +83,20 @@ def _load(recipe: Recipe, args: TrainingArguments) -> tuple[Datasets, list[str]]
         classes = _classes(recipe, own, sets[0])
     elif _has_head(recipe, config) and config.num_labels != 1:
         raise SnugpackError(f"The head of {recipe.model.name} is for classes. {_START_BARE}")
-    for rows in sets:
-        labels = _labels(rows)
-        rows.extras["label"] = as_classes(labels, classes, rows.where) if classes else as_numbers(labels, rows.where)
-    return with_held_out(recipe, args, tokenizer.stock, sets), classes
+    return with_held_out(recipe, args, tokenizer.stock, [_with_targets(rows, classes) for rows in sets]), classes
+
+
+def for_trained_head(rows: Store, name: str, config: Any) -> Store:
+    """The rows that training would keep, with their labels as the model's head numbers them."""
+    classes = [config.id2label[index] for index in range(config.num_labels)] if config.num_labels > 1 else []
+    rows.extras["number"] = np.arange(len(rows))
+    return _with_targets(_labelled(rows, name) if classes and NO_LABEL not in classes else rows, classes)
+
+
+def _with_targets(rows: Store, classes: list[str]) -> Store:
+    labels = _labels(rows)
+    rows.extras["label"] = as_classes(labels, classes, rows.where) if classes else as_numbers(labels, rows.where)
+    return rows
 
 
 def _labels(rows: Store) -> list[str]:

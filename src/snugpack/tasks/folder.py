@@ -64,12 +64,22 @@ def is_used(folder: Path) -> bool:
     return any(LOCK not in names or not _WHILE_LOADING.fullmatch(name) for name in names)
 
 
+def run_around(file: Path) -> Path | None:
+    """The folder of the run that wrote this file as its recipe. A copy elsewhere has none."""
+    folder = file.parent
+    if file.name != RECIPE or stored_recipe(folder) is None:
+        return None
+    return folder if (folder / RESULTS).exists() or checkpoints(folder) else None
+
+
 def trained_weights(recipe: Recipe) -> Path | None:
     """What the recipe's run has made so far: its result, or else its last checkpoint. ``None`` if it never began."""
     folder = output_folder(recipe, fresh=False)
     if (folder / RESULTS).exists():
         return folder
     if stored_recipe(folder) is None:
+        if recipe.model.name and named_folder(recipe):
+            say_once(f"No run has trained in {folder}, so this uses {recipe.model.name} as it is.")
         return None
     if last := first_whole(checkpoints(folder), weights_only=True):
         say_once(f"The run in {folder} has not finished, so this uses {last}.")
