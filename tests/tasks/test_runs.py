@@ -152,6 +152,48 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_is_used(run, name, 
     assert result.exit_code == 0 and logged(Path("out")) == expected
 
 
+def test_a_new_checkpoint_outlives_later_damaged_ones(run, monkeypatch):
+    Path("out/results.json").unlink()
+    with open("out/checkpoint-4/optimizer.pt", "r+b") as stream:  # its size and its end stay
+        stream.write(bytes(512))
+    before_step(monkeypatch, 1, lambda engine: signal.raise_signal(signal.SIGINT))
+    assert "optimizer.pt is cut short or damaged" in command(*run, RESUME, "training.save_total_limit=1").stderr
+    assert [one.name for one in sorted(Path("out").glob("checkpoint-*"))] == ["checkpoint-3", "checkpoint-4"]
+
+
+def test_a_damaged_result_is_made_again_from_the_last_checkpoint(run):
+    weights = load_file(shutil.copy("out/model.safetensors", "kept.safetensors"))
+    os.truncate("out/model.safetensors", 9)
+    assert "model.safetensors is missing or damaged" in command(*run, RESUME).stderr
+    torch.testing.assert_close(load_file("out/model.safetensors"), weights, atol=0, rtol=0)
+
+
+def test_a_finished_run_without_checkpoints_keeps_its_base_untouched():
+    lora = [*words("lora", "out"), "training.max_steps=1", "training.save_strategy=no", "model.lora.merge=false"]
+    summary, before = figures(*lora), contents("out")
+    assert figures(*lora, RESUME) == summary and contents("out") == before
+
+
+def test_a_runs_folder_is_not_mistaken_for_a_checkpoint_or_before_its_end_for_a_model(run):
+    assert "Set training.output_dir=out" in refusal(*run, "training.resume_from_checkpoint=out")
+    shutil.copytree("out/checkpoint-2", "begun/checkpoint-2")
+    for name in "generate", "merge":
+        assert "The run in begun has not finished" in refusal(name, "model.name=begun", "prompt=hello")
+
+
+def test_a_runs_own_recipe_follows_its_folder(run):
+    shutil.copy("out/recipe.yaml", "recipe.yaml")
+    shutil.move("out", "moved")
+    assert figures("eval", "moved/recipe.yaml")["model"] == "moved"
+    assert "No run has trained in out, so this uses llama" in command("eval", "recipe.yaml").stderr
+
+
+def test_going_back_names_what_it_leaves_out_of_date(run):
+    Path("out/merged").mkdir()
+    said = command(*run, "training.resume_from_checkpoint=out/checkpoint-2").stderr
+    assert f"would take {Path('out/checkpoint-4')}" in said and "merged keeps the earlier weights" in said
+
+
 def test_a_rate_that_is_given_on_resuming_applies_and_one_that_is_not_is_kept(run):
     again = [word for word in run if "learning_rate" not in word] + ["training.resume_from_checkpoint=out/checkpoint-2"]
     rates = logged(Path("out"), "learning_rate")
@@ -170,8 +212,14 @@ def test_a_run_that_diverges_fails_and_keeps_its_last_good_checkpoint(monkeypatc
     before_step(monkeypatch, 5 if spoilt == "loss" else 6, spoil)
     message = refusal(*words("stream", "out"), "training.logging_steps=100", "training.save_total_limit=1")
     assert ("loss became NaN at step 5" if spoilt == "loss" else "infinite by step 6") in message
-    assert "training.learning_rate=0.01" in message
+    assert "training.learning_rate=0.01" in message and f"resume_from_checkpoint={Path('out/checkpoint-3')}" in message
     assert sorted(os.listdir("out")) == ["checkpoint-3", "recipe.yaml"]
+
+
+def test_the_checkpoint_whose_weights_gave_nan_is_not_the_one_to_go_on_from(monkeypatch):
+    before_step(monkeypatch, 3, lambda engine: engine.model.model.norm.weight.data.fill_(torch.nan))
+    message = refusal(*words("stream", "out"), "training.save_steps=1")
+    assert "checkpoint-2 holds the weights that gave this loss" in message and message.endswith("checkpoint-1.\n")
 
 
 def test_a_live_run_keeps_its_folder_and_the_next_default_one_is_taken(run):
@@ -228,8 +276,10 @@ def test_printing_to_a_closed_pipe_raises_nothing(monkeypatch):
     os.close(reading)
     with open(writing, "w") as stream:
         monkeypatch.setattr(sys, "stderr", stream)
+        monkeypatch.setattr(sys, "stdout", None)  # as Python leaves it after >&-
         with outliving_readers():
             print("lost", file=sys.stderr, flush=True)
+            assert not sys.stdout.isatty()
         assert os.path.samestat(os.fstat(writing), os.stat(os.devnull))
 
 

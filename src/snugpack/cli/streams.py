@@ -10,13 +10,14 @@ from typing import Any, TextIO, cast
 @contextmanager
 def outliving_readers() -> Iterator[None]:
     """What cannot be printed is dropped, and the work goes on."""
-    out, err = (cast(TextIO, _Forgiving(stream)) for stream in (sys.stdout, sys.stderr))
-    with redirect_stdout(out), redirect_stderr(err):
-        try:
-            yield
-        finally:
-            out.flush()
-            err.flush()
+    with open(os.devnull, "w", encoding="utf-8") as nowhere:  # for a stream that was closed from the start
+        out, err = (cast(TextIO, _Forgiving(stream or nowhere)) for stream in (sys.stdout, sys.stderr))
+        with redirect_stdout(out), redirect_stderr(err):
+            try:
+                yield
+            finally:
+                out.flush()
+                err.flush()
 
 
 class _Forgiving:

@@ -46,7 +46,7 @@ def _run(recipe: Recipe) -> dict[str, Any]:
         for name in start.kept:
             setattr(args, name, recipe.training[name])
         args.output_dir = str(start.folder)
-        args.resume_from_checkpoint = start.checkpoint and str(start.checkpoint)  # the model is built as it was there
+        args.resume_from_checkpoint = start.saved and str(start.saved)  # the model is built as it was there
         begun = _Begun(start.folder)
         try:
             with needing_room(start.folder, GO_ON):
@@ -69,6 +69,8 @@ def _train(recipe: Recipe, args: TrainingArguments, start: Start, begun: Trainer
                 f"The run in {folder} has finished, and has no checkpoint to train on from. "
                 f"A new run can begin from its weights with model.name={folder}."
             )
+    if (folder / "merged").is_dir() and not recipe.model.lora.merge:
+        logger.warning(f"{folder / 'merged'} keeps the earlier weights. After this run, remove it and merge again.")
     with failing_together():
         if args.should_save:
             write_recipe(folder, recipe)
@@ -97,7 +99,7 @@ def _train(recipe: Recipe, args: TrainingArguments, start: Start, begun: Trainer
 
 def _load(recipe: Recipe, args: TrainingArguments, start: Start) -> tuple[Trainer, Job]:
     """Refuses, as early as it can, to go on with anything but what the run began with."""
-    saved = start.checkpoint or start.folder
+    saved = start.saved or start.folder
     if start.first:
         check_settings(start.first, recipe, args, saved)
     set_seed(args.seed)  # for weights that start at random

@@ -27,6 +27,7 @@ from snugpack.tasks.job import Job, Preview
 from snugpack.tasks.preview import token_preview
 from snugpack.tasks.token_job import token_job
 from snugpack.trainer import Trainer
+from snugpack.trainer.checkpoint import opens
 from snugpack.trainer.order import first_epoch
 from snugpack.trainer.scoring import score_rows
 
@@ -122,7 +123,7 @@ class DpoTrainer(Trainer):
         return range(len(pairs))
 
     def _load_reference(self, path: Path) -> None:
-        if not path.exists():
+        if not opens(path):  # the scores can be made again
             return
         with safe_open(path, "np") as stored:
             check_version(stored.metadata()["format"], _FORMAT, path)

@@ -23,7 +23,7 @@ from snugpack.trainer.order import step_size
 _TRAINING = ("seed", "data_seed", "train_sampling_strategy", "dataloader_drop_last", "optim")
 _DIFFERENCES = {
     "on another task": ("task",),
-    "with other weights": ("model.lora.",),
+    "with other weights": ("model.lora.", "diffusion.token", "diffusion.vectors"),
     "from another model": ("model.",),
     "on other data": ("data.", "gist.toy", "diffusion.background"),
     "with another optimiser": ("training.optim",),

@@ -15,7 +15,7 @@ from snugpack.settings.recipe import Recipe
 from snugpack.tasks import folder as folders
 from snugpack.tasks.folder import RESULTS, InUseError, holding, is_used
 from snugpack.tasks.identity import recorded
-from snugpack.trainer.checkpoint import STATE, checkpoints, first_whole, read_note, up_to
+from snugpack.trainer.checkpoint import STATE, checkpoints, first_whole, opens, read_note, up_to
 
 _ANOTHER = "Choose another training.output_dir"
 
@@ -25,6 +25,7 @@ class Start:
     folder: Path
     new: bool = False  # whether the folder was free
     checkpoint: Path | None = None
+    saved: Path | None = None  # the checkpoint, or else the folder of a finished run
     first: dict[str, Any] | None = None  # the identity of the run that goes on, if it is known
     kept: dict[str, Any] = field(default_factory=dict)  # the ``training.*`` defaults that it began with
     results: dict[str, Any] | None = None  # its summary, if it has finished
@@ -40,15 +41,25 @@ def starting(recipe: Recipe) -> Iterator[Start]:
             yield Start(folder=_hold_free(recipe, stack), new=True)
         return
     asked = None if resume.lower() == "true" else Path(resume).expanduser()
-    if asked is not None and not (asked / STATE).is_file() and asked not in checkpoints(asked.parent):
-        raise SnugpackError(f"training.resume_from_checkpoint={resume} is not a checkpoint folder.")
-    folder = (
-        asked.parent if asked and "output_dir" not in recipe.training else folders.output_folder(recipe, fresh=False)
-    )
+    if asked is not None:
+        _check_is_checkpoint(asked)
+    named = recipe.training.get("output_dir")
+    folder = asked.parent if asked and not named else folders.output_folder(recipe, fresh=False)
     _refuse_foreign(folder, asked)
     with holding(folder):
         _refuse_foreign(folder, asked)  # a run may have ended there in between
         yield _going_on(recipe, folder, asked)
+
+
+def _check_is_checkpoint(asked: Path) -> None:
+    """A damaged one counts, since the one before it may serve."""
+    key = "training.resume_from_checkpoint"
+    if checkpoints(asked) or folders.stored_recipe(asked) is not None:
+        raise SnugpackError(
+            f"{key}={asked} is a run's folder, not a checkpoint. Set training.output_dir={asked} {key}=true."
+        )
+    if not (asked / STATE).is_file() and asked not in checkpoints(asked.parent):
+        raise SnugpackError(f"{key}={asked} is not a checkpoint folder.")
 
 
 def _hold_free(recipe: Recipe, stack: ExitStack) -> Path:
@@ -76,7 +87,10 @@ def _refuse_foreign(folder: Path, asked: Path | None) -> None:
     if not is_used(folder) or (asked is not None and folder.samefile(asked.parent)):
         return
     if asked is not None:
-        raise SnugpackError(f"{folder} is not empty, and holds another run. {_ANOTHER}.")
+        raise SnugpackError(
+            f"{folder} is not empty, and {asked} is not in it. {_ANOTHER}, "
+            "or go on with the run that is there with training.resume_from_checkpoint=true."
+        )
     if folders.stored_recipe(folder) is not None or any(_is_ours(one) for one in checkpoints(folder)):
         return
     if found := checkpoints(folder):
@@ -93,10 +107,23 @@ def _is_ours(checkpoint: Path) -> bool:
     return False
 
 
+def _results(folder: Path, checkpoint: Path | None) -> dict[str, Any] | None:
+    """The summary of a run that has finished, unless what it saved has to be made again from the checkpoint."""
+    if not (folder / RESULTS).exists():
+        return None
+    for file in folder / RESULTS, folder / STATE, *folder.glob("*.safetensors"):
+        if not opens(file):
+            if checkpoint is None:
+                raise SnugpackError(f"{file} is missing or damaged, and no checkpoint can make it again. {_ANOTHER}.")
+            say_once(f"{file} is missing or damaged, so the run goes on from {checkpoint}.")
+            return None
+    return read_json(folder / RESULTS)
+
+
 def _going_on(recipe: Recipe, folder: Path, asked: Path | None) -> Start:
     new, candidates = not is_used(folder), up_to(asked) if asked else checkpoints(folder)
-    results = read_json(folder / RESULTS) if (folder / RESULTS).exists() else None
     checkpoint = first_whole(candidates)
+    results = _results(folder, checkpoint)
     if results and asked and asked.name != f"checkpoint-{results['steps']}":
         results = None  # an earlier checkpoint was asked for, to train from there again
     if checkpoint is None and results is None:
@@ -106,6 +133,8 @@ def _going_on(recipe: Recipe, folder: Path, asked: Path | None) -> Start:
                 "If its weights are whole, a new run can begin from them with model.name."
             )
         say_once(f"{folder} has no {'whole ' * bool(candidates)}checkpoint yet, so the run starts from the beginning.")
+    if asked and not new and (later := checkpoints(folder)[:1]) and later[0].name != asked.name:
+        say_once(f"Later checkpoints remain, and resume_from_checkpoint=true would take {later[0]}. Remove those.")
     saved = checkpoint or (folder if results else None)
     first = recorded(saved, checkpoint.parent if checkpoint else folder) if saved else None
     if checkpoint and first is None:
@@ -116,5 +145,12 @@ def _going_on(recipe: Recipe, folder: Path, asked: Path | None) -> Start:
         kept |= {"learning_rate": rates[0]} if rates else {}
     planned = read_json(folder / STATE)["max_steps"] if results else 0
     return Start(
-        folder=folder, new=new, checkpoint=checkpoint, first=first, kept=kept, results=results, planned=planned
+        folder=folder,
+        new=new,
+        checkpoint=checkpoint,
+        saved=saved,
+        first=first,
+        kept=kept,
+        results=results,
+        planned=planned,
     )

@@ -108,6 +108,17 @@ def up_to(checkpoint: Path) -> list[Path]:
     return every[every.index(checkpoint) :] if checkpoint in every else [checkpoint]
 
 
+def rotate(saved: Path, limit: int | None, best: str | None) -> None:
+    """Remove the oldest of those before ``saved``. The stock rotation would keep later, damaged ones in its place."""
+    if not limit or limit < 0:
+        return
+    earlier = up_to(saved)[1:]
+    others = [one for one in earlier if best is None or one != Path(best)]
+    room = limit - 1 - (len(earlier) - len(others))
+    for checkpoint in others[max(0, room) :]:
+        shutil.rmtree(checkpoint, ignore_errors=True)
+
+
 def first_whole(candidates: list[Path], *, weights_only: bool = False) -> Path | None:
     """Says what is wrong with each one that it passes over."""
     for passed, checkpoint in enumerate(candidates):
@@ -125,7 +136,7 @@ def _damage(checkpoint: Path, weights_only: bool) -> str | None:
             return f"it has no {what}"
     sizes = tensor_sizes(checkpoint)
     for name in [*sizes, *(file.name for file in checkpoint.glob("*.json"))]:
-        if not _opens(checkpoint / name):
+        if not opens(checkpoint / name):
             return f"{name} is cut short or damaged"
     for name, size in ({} if weights_only else read_note(checkpoint).get("sizes", {})).items():
         if sizes.get(name) != size:
@@ -133,13 +144,17 @@ def _damage(checkpoint: Path, weights_only: bool) -> str | None:
     return None
 
 
-def _opens(file: Path) -> bool:
+def opens(file: Path) -> bool:
     """Each of these formats says where it ends, so this reads little of a large file."""
     try:
         if file.suffix == ".json":
             read_json(file)
         elif file.suffix == ".safetensors":
             safe_open(file, "pt")
-    except (SnugpackError, SafetensorError):
+        elif file.suffix in (".pt", ".pth"):
+            with zipfile.ZipFile(file) as archive:
+                for member in archive.infolist():
+                    archive.open(member).close()  # which reads its header
+    except (SnugpackError, SafetensorError, zipfile.BadZipFile, OSError):
         return False
-    return file.suffix not in (".pt", ".pth") or zipfile.is_zipfile(file)
+    return True

@@ -52,14 +52,20 @@ class Divergence(TrainerCallback):
             causes.append("the model's own weights or a number in the data, since nothing had been trained yet")
         else:
             causes.append(f"training.learning_rate={args.learning_rate:g} is too high: try a tenth of it")
-        good = [one for one in checkpoints(Path(args.output_dir)) if step_of(one) < step]
-        kept = (
-            f"No model was saved. The last checkpoint is {good[0]}: go on from it, or an earlier one, with "
-            "training.resume_from_checkpoint."
-            if good
-            else "Nothing was saved. To begin again in the same folder, add training.resume_from_checkpoint=true."
-        )
+        kept = _what_is_kept(Path(args.output_dir), step, before_update)
         raise SnugpackError(f"{what}. The likely cause: {'; or '.join(causes)}. {kept}")
+
+
+def _what_is_kept(folder: Path, step: int, before_update: bool) -> str:
+    """A step's loss comes from the weights of the step before, so a checkpoint of those is in doubt."""
+    saved = [one for one in checkpoints(folder) if step_of(one) < step]
+    if not saved:
+        return "Nothing was saved. To begin again in the same folder, add training.resume_from_checkpoint=true."
+    doubt = ""
+    if before_update and step_of(saved[0]) == step - 1:
+        doubt = f" {saved.pop(0)} holds the weights that gave this loss."
+    way = f"Go on with training.resume_from_checkpoint={saved[0]}" if saved else "Begin again in another folder"
+    return f"No model was saved.{doubt} {way}."
 
 
 def _has_finite_weights(model: torch.nn.Module) -> bool:

@@ -8,7 +8,7 @@ import transformers
 from accelerate.utils import gather_object
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
-from transformers.trainer_utils import has_length, rotate_checkpoints
+from transformers.trainer_utils import has_length
 
 from snugpack.errors import SnugpackError
 from snugpack.files import read_json
@@ -21,6 +21,7 @@ from snugpack.trainer.checkpoint import (
     failing_together,
     first_whole,
     read_note,
+    rotate,
     staged,
     tensor_sizes,
     up_to,
@@ -89,7 +90,7 @@ class Resuming(transformers.Trainer):
         if push:
             self._push_from_checkpoint(str(run / name))
         if args.should_save:
-            rotate_checkpoints(str(run), args.save_total_limit, state.best_model_checkpoint)
+            rotate(run / name, args.save_total_limit, state.best_model_checkpoint)
 
     def _get_output_dir(self, trial: Any) -> str:
         return super()._get_output_dir(trial) if self._staging is None else str(self._staging)
