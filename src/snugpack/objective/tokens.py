@@ -49,6 +49,7 @@ class TokenObjective:
         kind = PaddedLayout if packing.mode == "off" and not loss.needs_views else ForestLayout
         self.layout: Layout = kind(causal=loss.causal, mode=packing.mode, device=device)
         self._model: nn.Module | None = None
+        self._announced = ""  # the layout's name, which an evaluation after training need not repeat
         self._pictures: PicturePasses | None = None
         self._specimens: list[TokenPath] = []  # paths with the data's smallest picture, and with its largest
 
@@ -169,5 +170,6 @@ class TokenObjective:
                 f"{type(stock_model(model)).__name__} cannot be packed: {layout.obstacle}. It trains in {passes} "
                 "instead, with the same result."
             )
-        else:
+        elif layout.name != self._announced:
             logger.info(f"Layout: {layout.name}{f', since {layout.obstacle}' if layout.obstacle else ''}.")
+        self._announced = layout.name
