@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import TrainingArguments, set_seed
 
 from snugpack import models
+from snugpack.attach.checkpointing import checkpointing
 from snugpack.attach.comparison import probe_paths
 from snugpack.attach.hub_kernels import optional_hub_kernels, without_hub_kernels
 from snugpack.attach.model import stock_model
@@ -46,7 +47,7 @@ def compare(recipe: Recipe) -> dict[str, Any]:
     model, objective, samples = _load(recipe, args)
     dtype = models.compute_dtype(args)
     precision = partial(torch.autocast, args.device.type, dtype, enabled=dtype != torch.float32)
-    measure = partial(_measure, model, _FIRST_SCALE if dtype == torch.float16 else 1.0)
+    measure = partial(_measure, model, args)
     stock_step = partial(_stock_backward, model, samples, objective, precision)
     with precision():
         step = precision_of(dtype, args.device)
@@ -99,8 +100,6 @@ def _load(recipe: Recipe, args: TrainingArguments) -> tuple[Any, TokenObjective,
     known = {} if sets is None else {"tokenizer": sets.tokenizer, "facts": sets.facts}
     model = models.load_trainable(recipe.model, args, **known)
     stock_model(model).config.get_text_config().output_router_logits = False  # it depends on who shares a pass
-    if args.gradient_checkpointing:
-        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=args.gradient_checkpointing_kwargs)
     if not recipe.model.quantize:
         model.to(args.device)
     with optional_hub_kernels():
@@ -111,11 +110,12 @@ def _load(recipe: Recipe, args: TrainingArguments) -> tuple[Any, TokenObjective,
     return model, objective, samples
 
 
-def _measure(model: nn.Module, scale: float, step: Callable[[float], float]) -> _Result:
+def _measure(model: nn.Module, args: TrainingArguments, step: Callable[[float], float]) -> _Result:
     """``step`` goes backward from the loss times a scale, which falls until nothing overflows."""
+    scale = _FIRST_SCALE if args.mixed_precision == "fp16" else 1.0
     while True:
         model.zero_grad()
-        with without_dropout(model):
+        with checkpointing(model, bool(args.gradient_checkpointing)), without_dropout(model):
             loss = step(scale)
         gradient = {name: p.grad.cpu() / scale for name, p in model.named_parameters() if p.grad is not None}
         if scale == 1 or not math.isfinite(loss) or all(part.isfinite().all() for part in gradient.values()):

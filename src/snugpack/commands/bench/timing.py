@@ -10,7 +10,9 @@ import torch
 import transformers
 from torch.utils.data import DataLoader
 
+from snugpack.attach.hub_kernels import optional_hub_kernels
 from snugpack.commands.bench.resident import peak_resident, resident
+from snugpack.models.liger import fitted_liger
 from snugpack.plan.prefixes import find_prefixes
 from snugpack.plan.sample import TokenPath
 
@@ -32,7 +34,7 @@ def timed(make: Callable[[], transformers.Trainer], under: Callable[[Any], Any] 
     device = trainer.args.device
     if device.type not in ("cpu", "mps"):
         torch.get_device_module(device).reset_peak_memory_stats()
-    with under(trainer):
+    with optional_hub_kernels(), fitted_liger(trainer.model, trainer.args), under(trainer):
         trainer.train()
     logged = [entry for entry in trainer.state.log_history if "loss" in entry]
     return Result(
