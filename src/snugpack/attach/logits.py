@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from snugpack.attach.cpu.products import add_product, product
+
 
 @dataclass(frozen=True)
 class LogitTransform:
@@ -73,39 +75,40 @@ class LinearLoss(torch.autograd.Function):
         dtype: torch.dtype,
         observe: Observer | None,
     ) -> Tensor:
-        inputs = (hidden, weight, bias)
-        grad_hidden, grad_weight, grad_bias = ctx.grads = [
-            torch.zeros_like(x) if needed and x is not None else None
-            for x, needed in zip(inputs, ctx.needs_input_grad, strict=False)
-        ]
+        for_hidden, for_weight, for_bias = ctx.needs_input_grad[:3]
+        grad_hidden = torch.zeros_like(hidden) if for_hidden else None
+        grad_weight = torch.zeros_like(weight) if for_weight and not len(hidden) else None
+        grad_bias = torch.zeros_like(bias) if for_bias and bias is not None else None
         matrix, offset = weight.to(dtype), None if bias is None else bias.to(dtype)
         loss = weights.new_zeros(())
         rows = chunk_rows(len(weight), weight.device)
         for start in range(0, len(hidden), rows):
             span = slice(start, start + rows)
             part, wanted, share = hidden[span].to(dtype), targets[span, None], weights[span, None]
-            logits = transform(torch.nn.functional.linear(part, matrix, offset))
+            logits = transform(product(part, matrix, offset))
             slope = None if transform.cap is None else (logits / transform.cap).square_().neg_().add_(1)
             grad = torch.log_softmax(logits, -1, out=logits)
             if observe is not None:
                 observe(grad, wanted[:, 0], share[:, 0])
             loss -= (grad.gather(1, wanted) * share).sum()
-            if all(part is None for part in ctx.grads):
+            if not (for_hidden or for_weight or for_bias):
                 continue
             share = (share * transform.scale).to(grad.dtype)
             grad.exp_().mul_(share).scatter_add_(1, wanted, -share)
             grad = (grad if slope is None else grad.mul_(slope)).to(dtype)
             if grad_hidden is not None:
-                grad_hidden[span] = grad @ matrix
-            if grad_weight is not None and grad_weight.dtype == dtype:
-                grad_weight.addmm_(grad.T, part)
+                grad_hidden[span] = product(grad, matrix.T)
+            if for_weight and (grad_weight is None or grad_weight.dtype == dtype):
+                grad_weight = add_product(grad_weight, grad, part).to(weight.dtype)
             elif grad_weight is not None:
                 grad_weight += grad.T @ part
             if grad_bias is not None:
                 grad_bias += grad.sum(0)
+        ctx.grads = grad_hidden, grad_weight, grad_bias
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None
-        return *(None if part is None else part.mul_(grad) for part in grads), None, None, None, None, None
+        same = grad.is_cpu and grad.item() == 1  # on a card, reading it would mean waiting
+        return *(part if part is None or same else part.mul_(grad) for part in grads), None, None, None, None, None

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from snugpack.attach.cpu.layers import cpu_kernels
 from snugpack.attach.forest import ForestLayout
 from snugpack.attach.layout import Layout, PaddedLayout
 from snugpack.attach.model import check_ids, device_of, embedding_rows, padding_id, refuse_unsupported, stock_model
@@ -139,7 +140,8 @@ class TokenObjective:
             layout = self.layout.attached(model, one_pass.batch, backward_later=later)
         else:
             layout = self._pictures.attached(model, one_pass.batch, one_pass.paths, backward_later=later)
-        with self.loss.attached(model), layout:
+        # A checkpointed layer has to run again as it first did, which it would not after this block.
+        with nullcontext() if later else cpu_kernels(model), self.loss.attached(model), layout:
             yield
 
     def run(self, model: nn.Module, one_pass: Pass) -> Outcome:

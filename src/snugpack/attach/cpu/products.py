@@ -1,0 +1,122 @@
+"""Matrix products in float32, through oneDNN on a CPU where a trial shows that it beats PyTorch's usual library.
+
+PyTorch's x86 builds use MKL, which leaves AVX-512 unused on AMD's processors. The two round differently, so the
+trial's result is kept, and runs on one machine repeat each other.
+"""
+
+import hashlib
+import json
+import platform
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from snugpack.errors import SnugpackError
+from snugpack.files import cache_folder, read_json, replacing
+from snugpack.notices import logger
+
+CHOICES: dict[str, list[str]] = {}
+"""For a machine, the products that go through oneDNN. A checkpoint carries this to the run that resumes it."""
+
+_FORMAT = 1
+_LEAST_ROWS, _LEAST_WIDTH = 128, 128  # below these, making a kernel for the shape costs more than it gains
+_GAIN = 1.15  # well outside the noise of the trial
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """``x @ weight.T + bias`` for matrices, outside autograd."""
+    if _uses_onednn("forward" if weight.is_contiguous() else "input", x, weight):
+        return _onednn(x, weight, bias)
+    return functional.linear(x, weight, bias)
+
+
+def add_product(total: Tensor | None, grad: Tensor, x: Tensor) -> Tensor:
+    """Add ``grad.T @ x``, a weight's gradient, to ``total`` in place."""
+    if _uses_onednn("weight", grad, x):
+        part = _onednn_weight(grad, x)
+        return part if total is None else total.add_(part)
+    if total is None:
+        return grad.T @ x
+    return torch.addmm(total, grad.T, x, out=total)
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None if bias is None else bias.contiguous(), "none", [], "")
+
+
+def _onednn_weight(grad: Tensor, x: Tensor) -> Tensor:
+    """The first matrix has to be copied transposed. As a shuffle of one pixel's channels, that is vectorised."""
+    pixel = grad.reshape(1, 1, 1, -1).permute(0, 3, 1, 2)
+    return _onednn(functional.channel_shuffle(pixel, len(grad)).view(grad.T.shape), x.contiguous().T)
+
+
+def _uses_onednn(kind: str, a: Tensor, b: Tensor) -> bool:
+    if not (a.is_cpu and a.dtype == b.dtype == torch.float32 and (b.is_contiguous() or b.T.is_contiguous())):
+        return False
+    if len(a) < _LEAST_ROWS or min(a.shape[1], *b.shape) < _LEAST_WIDTH or torch.is_autocast_enabled("cpu"):
+        return False
+    usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return usable and not torch.are_deterministic_algorithms_enabled() and kind in _choice()
+
+
+def _choice() -> list[str]:
+    if (machine := _machine(torch.get_num_threads())) not in CHOICES:
+        CHOICES[machine] = _kept_or_tried(machine)
+        if CHOICES[machine]:
+            logger.info("Matrix products go through oneDNN, which is faster on this processor.")
+    return CHOICES[machine]
+
+
+@cache
+def _machine(threads: int) -> str:
+    processor = getattr(torch.cpu, "get_capabilities", torch.backends.cpu.get_cpu_capability)()
+    facts = _FORMAT, torch.__version__, platform.processor(), sorted(str(processor).split(", ")), threads
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def _kept_or_tried(machine: str) -> list[str]:
+    file = cache_folder() / "products" / f"{machine}.json"
+    with suppress(SnugpackError):
+        if isinstance(kept := read_json(file), list):
+            return kept
+    try:
+        choice, steady = _trial()
+    except (AttributeError, RuntimeError):  # this build's oneDNN lacks the operator
+        return []
+    if steady:
+        with suppress(SnugpackError), replacing(file) as draft:
+            draft.write_text(json.dumps(choice))
+    return choice
+
+
+def _trial() -> tuple[list[str], bool]:
+    """The products that oneDNN does faster, with the same result; and whether the machine was quiet meanwhile."""
+    generator = torch.Generator().manual_seed(0)
+    x, weight, grad = (
+        torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+        for shape in ((768, 640), (1152, 640), (768, 1152))
+    )
+    total = torch.zeros_like(weight)
+    ways: dict[str, tuple[Callable[[], Tensor], Callable[[], Tensor]]] = {
+        "forward": (lambda: x @ weight.T, lambda: _onednn(x, weight)),
+        "input": (lambda: grad @ weight, lambda: _onednn(grad, weight.T)),
+        "weight": (lambda: total.zero_().addmm_(grad.T, x), lambda: total.zero_().add_(_onednn_weight(grad, x))),
+    }
+    choice, steady = [], True
+    for kind, (usual, other) in ways.items():
+        same = torch.allclose(usual().clone(), other(), atol=1e-3)
+        theirs, ours = map(sorted, zip(*((_seconds(usual), _seconds(other)) for _ in range(5)), strict=True))
+        steady &= theirs[2] < 1.25 * theirs[0] and ours[2] < 1.25 * ours[0]
+        choice += [kind] * (same and _GAIN * ours[0] < theirs[0])
+    return choice, steady
+
+
+def _seconds(work: Callable[[], Tensor]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
