@@ -1,7 +1,10 @@
-"""The computer's own memory: how much a process may take."""
+"""The computer's own memory: how much a process may take, and how to keep its heap from growing."""
 
+import ctypes
 import os
-from contextlib import suppress
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -9,6 +12,9 @@ import psutil
 _CGROUP = Path("/sys/fs/cgroup")
 # For each version of cgroups: the file with the limit, and the line of memory.stat that counts what cannot be dropped.
 _LIMITS = (("memory.max", "anon"), ("memory/memory.limit_in_bytes", "total_rss"))
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's keys
+_USERS_OWN = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_", "GLIBC_TUNABLES")
+_GROWTH = 1.05
 
 
 def available_bytes() -> int:
@@ -19,3 +25,47 @@ def available_bytes() -> int:
             usage = dict(line.split() for line in (_CGROUP / name).with_name("memory.stat").read_text().splitlines())
             room = min(room, max(0, int((_CGROUP / name).read_text()) - int(usage[held])))
     return room // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+
+
+class Heap:
+    """glibc's heap during a run on a CPU. Elsewhere, and under the user's own settings for it, this does nothing.
+
+    A page that goes back to the system after one pass has to be faulted in again by the next, so freed memory is kept.
+    But small blocks that last, such as oneDNN's kernel for each new shape, split the holes that tensors leave. Tensors
+    of other sizes then take new pages, without end. So the holes' pages go back whenever the process has outgrown
+    the most that one step has needed.
+    """
+
+    def __init__(self) -> None:
+        self._libc: ctypes.CDLL | None = None
+        self._needed = 0  # the most that was resident one step after giving back
+        self._fresh = True
+
+    @contextmanager
+    def kept(self, device: str) -> Iterator[None]:
+        if device != "cpu" or platform.libc_ver()[0] != "glibc" or any(name in os.environ for name in _USERS_OWN):
+            yield
+            return
+        libc = ctypes.CDLL(None)
+        self._libc, self._needed, self._fresh = libc, 0, True
+        libc.mallopt(_TRIM_THRESHOLD, -1)
+        libc.mallopt(_MMAP_MAX, 0)
+        try:
+            yield
+        finally:
+            self._libc = None
+            # Settings cannot be read. These are the ones that glibc itself arrives at once large blocks are freed.
+            for key, value in (_MMAP_MAX, 65536), (_MMAP_THRESHOLD, 32 << 20), (_TRIM_THRESHOLD, 64 << 20):
+                libc.mallopt(key, value)
+            libc.malloc_trim(0)
+
+    def level(self) -> None:
+        """To be called between steps."""
+        if self._libc is None:
+            return
+        resident = psutil.Process().memory_info().rss
+        if self._fresh:
+            self._needed = max(self._needed, resident)
+        self._fresh = resident > _GROWTH * self._needed
+        if self._fresh:
+            self._libc.malloc_trim(0)

@@ -12,6 +12,7 @@ from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from snugpack.attach.cpu.products import CHOICES
 from snugpack.notices import say_once
 from snugpack.objective import BudgetBounds, Objective, TokenObjective
 from snugpack.plan.deal import compile_dealing
@@ -22,6 +23,7 @@ from snugpack.trainer.checkpoint import read_note
 from snugpack.trainer.engine import Engine
 from snugpack.trainer.evaluation import Evaluating
 from snugpack.trainer.feed import carry_rows
+from snugpack.trainer.host_memory import Heap
 from snugpack.trainer.order import order_seed, scheduled_loader, step_size
 from snugpack.trainer.recomputation import choose_budget
 from snugpack.trainer.resuming import Resuming
@@ -53,6 +55,7 @@ class Trainer(Evaluating, Resuming):
         self._step_loss: Tensor | float = 0.0
         self._clock = 0.0  # when the work in the tally began
         self._step_metrics, self._work = Tally(), Tally()
+        self._heap = Heap()
         self._check_options()
         if self.args.n_gpu > 1:
             say_once(f"Training on one of {self.args.n_gpu} GPUs, with steps of the same size. Use torchrun for all.")
@@ -61,10 +64,11 @@ class Trainer(Evaluating, Resuming):
         self.budget, self._checkpointing, self._clock = self.packing.budget, None, 0.0
         if resume_from_checkpoint := self._whole_checkpoint(resume_from_checkpoint):
             note = read_note(Path(resume_from_checkpoint))
+            CHOICES.update(note.get("onednn", {}))
             if self.budget is None:  # the same passes draw the same dropout
                 self.budget, self._checkpointing = note.get("budget"), note.get("checkpointing")
         self._take_up_order(resume_from_checkpoint)
-        with self._running():
+        with self._running(), self._heap.kept(self.args.device.type):
             if self.train_dataset is not None and self._savings is None:
                 self._bounds = self._measure(self.train_dataset)
                 if self.args.eval_strategy != "no" and self.packing.budget is not None:
@@ -87,6 +91,7 @@ class Trainer(Evaluating, Resuming):
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
         """The stock loop counts micro-batches to track epochs, so the list keeps its length. The last has the step."""
         self._step_loss = 0.0
+        self._heap.level()
         if self._engine_for(self.model_wrapped) is None:
             return super().get_batch_samples(map(self._feed.padded, epoch_iterator), num_batches, device)
         if self._changes_batches():

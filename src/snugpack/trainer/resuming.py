@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 from transformers.trainer_utils import has_length
 
+from snugpack.attach.cpu.products import CHOICES
 from snugpack.errors import SnugpackError
 from snugpack.files import read_json
 from snugpack.models.resuming import load_converted
@@ -75,7 +76,7 @@ class Resuming(transformers.Trainer):
                 state.save_to_json(str(staging / name / STATE))
                 sizes = tensor_sizes(staging / name)
                 order = {"grouping_depth": getattr(self._objective, "grouping_depth", None)}
-                chosen = {"budget": self.budget, "checkpointing": self._checkpointing, **order}
+                chosen = {"budget": self.budget, "checkpointing": self._checkpointing, "onednn": CHOICES, **order}
                 write_note(staging / name, **chosen, sizes=sizes, unlogged=unlogged, run=self._identity)
 
         with staged(run, name, collective=self._is_sharded(), seal=seal) as staging:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import partial
+from inspect import isfunction
 from sys import modules
 from typing import Any
 
@@ -58,17 +59,20 @@ def _stand_in(layer: nn.Module) -> Callable[..., Tensor] | None:
 
 def _is_llamas(function: Any, llamas: Any) -> bool:
     """Most models' files hold copies of Llama's functions. Equal instructions are surer than a name or a trial."""
-    return _instructions(getattr(function, "__code__", None), getattr(function, "__module__", None)) == (
-        _instructions(getattr(llamas, "__code__", None), getattr(llamas, "__module__", None)) or False
-    )
+    instructions = _instructions(function)
+    return instructions is not None and instructions == _instructions(llamas)
 
 
-@cache
-def _instructions(code: Any, home: str | None) -> tuple | None:
+def _instructions(function: Any) -> tuple | None:
     """``None`` for a function that someone has patched in."""
-    if code is None or not str(home).startswith("transformers.models.") or "modeling_" not in code.co_filename:
+    if isinstance(function, nn.Module):  # where the hub's kernels are installed, they wrap it in one
+        cells = getattr(function.forward, "__closure__", None) or ()
+        function = next((cell.cell_contents for cell in cells if isfunction(cell.cell_contents)), None)
+    if not isfunction(function) or not function.__globals__.get("__name__", "").startswith("transformers.models."):
         return None
-    return code.co_code, code.co_names, [one for one in code.co_consts if not isinstance(one, str)]
+    code = function.__code__
+    constants = [one for one in code.co_consts if not isinstance(one, str)]
+    return code.co_code, code.co_names, constants, function.__defaults__
 
 
 def _is_bare(layer: Any) -> bool:
