@@ -46,9 +46,9 @@ def preference_rows(pairs: list[list[Row]]) -> Any:
     return datasets.Dataset.from_list(rows)
 
 
-def peer(pairs: list[list[Row]], layers: int, micro_batch: int) -> Any:
+def peer(pairs: list[list[Row]], layers: int, micro_batch: int, step: int = STEP) -> Any:
     options = {"precompute_ref_log_probs": True, "max_length": None, "gradient_checkpointing": False}
-    args = harness.arguments(STEP, micro_batch, trl.DPOConfig, learning_rate=1e-6, **options)
+    args = harness.arguments(step, micro_batch, trl.DPOConfig, learning_rate=1e-6, **options)
     return Tokenised(
         harness.smol_shape(layers),
         args=args,
@@ -57,8 +57,13 @@ def peer(pairs: list[list[Row]], layers: int, micro_batch: int) -> Any:
     )
 
 
-def ours(folder: Path, layers: int, budget: int) -> Any:
-    args = harness.arguments(STEP, 8, learning_rate=1e-6)
+def write_pairs(folder: Path, pairs: list[list[Row]]) -> None:
+    samples = (Sample(tuple(TokenPath.causal(row["input_ids"], row["labels"]) for row in pair)) for pair in pairs)
+    write_store(folder, (Record([own], 0, number) for number, own in enumerate(samples, 1)), dict)
+
+
+def ours(folder: Path, layers: int, budget: int | None, step: int = STEP) -> Any:
+    args = harness.arguments(step, min(step, 8), learning_rate=1e-6)
     rows, objective = Store(folder, ["pairs"]), TokenObjective(Dpo(), packing := Packing(budget=budget))
     return DpoTrainer(
         model=harness.smol_shape(layers),
@@ -92,8 +97,7 @@ def main() -> None:
     print(f"math-preferences.jsonl: {options.steps} steps, token ratio {ratio:.2f}")
     results = {}
     with tempfile.TemporaryDirectory() as folder:
-        samples = (Sample(tuple(TokenPath.causal(row["input_ids"], row["labels"]) for row in pair)) for pair in pairs)
-        write_store(Path(folder), (Record([own], 0, number) for number, own in enumerate(samples, 1)), dict)
+        write_pairs(Path(folder), pairs)
         arms = {"snugpack": partial(ours, Path(folder), options.layers, options.budget)}
         arms |= {f"TRL, {n} a micro-batch": partial(peer, pairs, options.layers, n) for n in (8, 2, 1)}
         for name, make in arms.items():

@@ -132,6 +132,24 @@ def random_rows(count, seed=0):
     return rows
 
 
+def random_tree(rng, count):
+    """Rows that each branch off an earlier one, repeat it or end within it, with labels on all, some or none."""
+    rows = [rng.integers(3, VOCABULARY, rng.integers(8, 30)).tolist()]
+    while len(rows) < count:
+        parent = rows[-1] if rng.random() < 0.5 else rows[rng.integers(len(rows))]
+        start = parent[: len(parent) - rng.integers(rng.choice([6, len(parent) + 1]))]
+        rows.append(start + rng.integers(3, VOCABULARY, rng.integers(0 if len(start) > 1 else 2, 20)).tolist())
+    shown = [rng.random(len(row)) < rng.choice([0, 0.1, 0.5, 1], p=[0.05, 0.25, 0.4, 0.3]) for row in rows]
+    return [{"input_ids": r, "labels": np.where(own, r, -100).tolist()} for r, own in zip(rows, shown, strict=True)]
+
+
+def episodes(count=8, prompt=60, seed=0):
+    """Short answers after one long prompt."""
+    rng = np.random.default_rng(seed)
+    stem, tails = rng.integers(3, VOCABULARY, prompt).tolist(), rng.integers(3, VOCABULARY, (count, 8)).tolist()
+    return [{"input_ids": stem + tail, "labels": [-100] * prompt + tail} for tail in tails]
+
+
 def stock_logprobs(model, row):
     tokens = torch.tensor(row["input_ids"], device=model.device)
     labels = torch.tensor(row.get("labels", row["input_ids"]), device=model.device)[1:]

@@ -21,8 +21,11 @@ def notice_scope(said: list[str] | None = None) -> Iterator[list[str]]:
         _SCOPES.reset(token)
 
 
-def say_once(message: str) -> None:
+def say_once(message: str, *, opening: str | None = None) -> None:
+    """Of the messages that start with ``opening``, only the first is said."""
     scopes = _SCOPES.get()
+    if opening and any(earlier.startswith(opening) for said in scopes for earlier in said):
+        return
     if not any(message in said for said in scopes):
         logger.warning(message)
     for said in scopes:

@@ -1,7 +1,9 @@
 """The pass runner, and one step for your own training loop."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import GenerationMixin
 
+from snugpack.attach.layout import checkpoint_functions
 from snugpack.attach.model import device_of, stock_model
 from snugpack.data.samples import unbatch
 from snugpack.errors import SnugpackError
@@ -18,7 +21,8 @@ from snugpack.losses.cross_entropy import CrossEntropy
 from snugpack.losses.logprobs import LogProbs
 from snugpack.notices import notice_scope, say_once
 from snugpack.objective import Objective, TokenObjective, default_budget
-from snugpack.plan.planner import Step
+from snugpack.plan.advice import BUDGET_ADVICE
+from snugpack.plan.planner import Pass, Step, StepPlan
 from snugpack.settings.packing import Packing
 
 _DEFAULT = Packing()
@@ -41,7 +45,8 @@ def backward(model: nn.Module, samples: Iterable[Any], *, packing: Packing = _DE
 
     with _started(model, samples, CrossEntropy(), packing) as (objective, step):
         say_differences(objective.loss.differences(model))
-        return run_passes(objective, model, objective.plan(step).passes or [objective.filler(1, 1)], go_backward).loss
+        passes = say_advice(objective.plan(step)).passes or [objective.filler(1, 1)]
+        return run_passes(objective, model, passes, go_backward).loss
 
 
 def logprobs(model: nn.Module, samples: Iterable[Any], *, packing: Packing = _DEFAULT) -> list[Tensor]:
@@ -51,7 +56,10 @@ def logprobs(model: nn.Module, samples: Iterable[Any], *, packing: Packing = _DE
     activations stay until backward, so memory follows the computed tokens of all the samples.
     """
     with _started(model, samples, LogProbs(), packing) as (objective, step):
-        passes = objective.plan(step).passes
+        kinds = (getattr(function, "keywords", {}).get("use_reentrant") for function in checkpoint_functions(model))
+        if torch.is_grad_enabled() and any(kind is not False for kind in kinds):
+            objective.unkept = "reentrant checkpointing leaves keys without a graph"
+        passes = say_advice(objective.plan(step)).passes
         outputs = run_passes(objective, model, passes).outputs if passes else {}
     nothing = torch.zeros(0, device=device_of(model), requires_grad=torch.is_grad_enabled())
     return [outputs.get(number, nothing) for number in range(len(step.samples))]
@@ -64,21 +72,75 @@ def run_passes(
     go_backward: Callable[[Tensor, bool], None] | None = None,
     precision: Callable[[], AbstractContextManager[object]] = nullcontext,
 ) -> Outcome:
-    """Run one or more passes, and add up their outcomes. ``go_backward`` gets each loss, and whether it is the last."""
-    totals: dict[str, Tensor] = {}
-    outputs: dict[int, Tensor] = {}
-    for count, one_pass in enumerate(passes, 1):
-        waits = go_backward is not None and isinstance(model, DistributedDataParallel) and count < len(passes)
-        with model.no_sync() if waits else nullcontext(), objective.attached(model, one_pass):  # type: ignore[operator]
-            with precision():
-                outcome = objective.run(model, one_pass)
-            if go_backward is not None and outcome.loss.requires_grad:
-                go_backward(outcome.loss, count == len(passes))
+    """Run one or more passes, and add up their outcomes. ``go_backward`` gets each loss, and whether it is the last.
+
+    They have to be in their planned order, since a kept prefix goes backward after the passes that hang from it.
+    """
+    runner = _Runner(objective, model, deque(passes), go_backward, precision)
+    if runner.synchronises and _level(passes[-1]):
+        # DDP reduces in the backward of its last forward, and a kept prefix goes backward after later ones.
+        runner.waiting.append(objective.filler(1, 1))
+    runner.run(level=0)
+    return Outcome(runner.totals.pop("loss"), runner.totals, runner.outputs)
+
+
+@dataclass
+class _Runner:
+    objective: Objective
+    model: nn.Module
+    waiting: deque[Any]
+    go_backward: Callable[[Tensor, bool], None] | None
+    precision: Callable[[], AbstractContextManager[object]]
+    totals: dict[str, Tensor] = field(default_factory=dict)
+    outputs: dict[int, Tensor] = field(default_factory=dict)
+
+    @property
+    def synchronises(self) -> bool:
+        return self.go_backward is not None and isinstance(self.model, DistributedDataParallel)
+
+    def run(self, level: int) -> None:
+        """The passes that hang from one prefix. The planner limits how deep this goes."""
+        while self.waiting and _level(self.waiting[0]) == level:
+            one_pass, model = self.waiting.popleft(), self.model
+            keeps = isinstance(one_pass, Pass) and one_pass.keeps
+            waits = model.no_sync() if self.synchronises and self.waiting else nullcontext()  # type: ignore[operator]
+            with waits, _one_cast(model) if keeps else nullcontext(), self.objective.attached(model, one_pass):
+                with self.precision():
+                    outcome = self.objective.run(model, one_pass)
+                self._add(outcome)
+                if level and not outcome.loss.requires_grad:
+                    torch.clear_autocast_cache()  # it may hold copies of weights that were cast without a graph
+                self.run(level + 1)
+                if self.go_backward is not None and outcome.loss.requires_grad:
+                    self.go_backward(outcome.loss, not (self.waiting or level))
+            del outcome  # or its graph would last through the next pass
+
+    def _add(self, outcome: Outcome) -> None:
         for name, value in {"loss": outcome.loss, **outcome.metrics}.items():
-            totals[name] = totals.get(name, 0) + value.detach().float()
-        outputs |= outcome.outputs
-        del outcome  # or its graph would last through the next pass
-    return Outcome(totals.pop("loss"), totals, outputs)
+            self.totals[name] = self.totals.get(name, 0) + value.detach().float()
+        for number, part in outcome.outputs.items():
+            self.outputs[number] = torch.cat([self.outputs[number], part]) if number in self.outputs else part
+
+
+def _level(one_pass: Any) -> int:
+    return one_pass.level if isinstance(one_pass, Pass) else 0
+
+
+def _one_cast(model: nn.Module) -> AbstractContextManager[object]:
+    """Autocast's copies of the weights last to the end of its outermost block, and a kept graph holds its own.
+
+    So passes inside this share one set. Checkpointed layers hold none, and are left to cast again.
+    """
+    if checkpoint_functions(model):
+        return nullcontext()
+    kind = device_of(model).type
+    return torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+
+
+def say_advice(plan: StepPlan) -> StepPlan:
+    if plan.advice:
+        say_once(plan.advice, opening=BUDGET_ADVICE)
+    return plan
 
 
 def say_differences(differences: list[str]) -> None:

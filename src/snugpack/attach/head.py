@@ -35,9 +35,14 @@ class Head:
         predictions: Predictions,
         weights: np.ndarray,
         observe: Observer | None = None,
+        *,
+        backward_later: bool = False,
     ) -> Tensor:
-        """The negative log-likelihood, with one weight for each prediction."""
-        loss, output = self._call(model, inputs, predictions, weights, observe)
+        """The negative log-likelihood, with one weight for each prediction.
+
+        With ``backward_later``, the head's gradient is not taken at once, since it would be held until then.
+        """
+        loss, output = self._call(model, inputs, predictions, weights, observe, backward_later)
         if self.balancing and isinstance(balance := output.get("aux_loss"), Tensor):
             loss = loss + balance.to(loss.device) * self.balancing * float(weights.sum())
         return loss
@@ -49,6 +54,7 @@ class Head:
         predictions: Predictions,
         weights: np.ndarray | None,
         observe: Observer | None,
+        backward_later: bool = False,
     ) -> tuple[Tensor, Any]:
         check_ids(predictions.targets, self.vocabulary, "labels")
 
@@ -83,7 +89,7 @@ class Head:
             dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
             graph = torch.is_grad_enabled()
             # In float16, gradients underflow unless the loss scale is applied first, and that comes only in backward.
-            if plain and shares is not None and not (graph and dtype == torch.float16):
+            if plain and shares is not None and not (graph and (backward_later or dtype == torch.float16)):
                 tensors = [x if graph or x is None else x.detach() for x in (hidden, head.weight, head.bias)]
                 result = LinearLoss.apply(*tensors, targets, shares, transform, dtype, observe)
             else:

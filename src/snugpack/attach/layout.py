@@ -113,6 +113,12 @@ def attached(model: nn.Module, attachment: Attachment, *, backward_later: bool =
         yield
 
 
+def checkpoint_functions(model: nn.Module) -> list[Callable[..., Any]]:
+    """Those of the layers that are checkpointed at the moment."""
+    used = (vars(layer) for layer in model.modules() if layer.training and getattr(layer, "gradient_checkpointing", 1))
+    return [own[name] for own in used for name in _CHECKPOINTS if callable(own.get(name))]
+
+
 def _checkpoint(checkpoint: Callable, attach: Callable, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
     def bound(*args: Any, **kwargs: Any) -> Any:
         with attach():

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from transformers import PreTrainedModel
 
 from snugpack.errors import SnugpackError
@@ -33,6 +33,11 @@ def called_model(model: nn.Module) -> nn.Module:
     if isinstance(model, FullyShardedDataParallel):
         wrapped = model.module
     return model if wrapped is None else called_model(wrapped)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    kinds = FSDPModule | FullyShardedDataParallel
+    return any(isinstance(module, kinds) or hasattr(module, "zero_optimization") for module in model.modules())
 
 
 def find_backbone(model: PreTrainedModel) -> PreTrainedModel:

@@ -102,6 +102,9 @@ class DiffusionObjective:
         example = biggest if largest >= biggest.pixels else smallest
         return ImagePass(examples=[example] * max(1, round(size / example.pixels)), epoch=None, share=0.0, weight=0.0)
 
+    def kept_bytes(self, largest: int) -> int:
+        return 0
+
     def attached(self, model: nn.Module, one_pass: ImagePass) -> AbstractContextManager[object]:
         return nullcontext()
 

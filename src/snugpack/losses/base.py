@@ -26,7 +26,8 @@ from snugpack.settings.packing import Weighting
 class Outcome:
     """A pass's share of the step's loss and metrics, which add up over passes and processes.
 
-    ``outputs`` is for a caller that wants a result for each path, by the path's number in the step.
+    ``outputs`` is for a caller that wants a result for each path, by the path's number in the step. The results
+    of a path that several passes serve are joined in order.
     """
 
     loss: Tensor
@@ -103,4 +104,7 @@ class Loss(ABC):
 
     @abstractmethod
     def compute(self, model: nn.Module, inputs: dict[str, Any], one_pass: Pass) -> Outcome:
-        """Exactly one call of the wrapped ``model``. A filler has no samples, and must give a gradient of zero."""
+        """Exactly one call of the wrapped ``model``. A filler has no samples, and must give a gradient of zero.
+
+        A kept prefix may have no predictions. Its loss still has to depend on the model's output.
+        """

@@ -61,5 +61,6 @@ class CrossEntropy(Loss):
 
     def compute(self, model: nn.Module, inputs: dict[str, Any], one_pass: Pass) -> Outcome:
         seen = TokenMetrics(scale=self._metric_scale, like_trl=self.like_trl)
-        loss = self.head.loss(model, inputs, one_pass.batch.predictions, one_pass.prediction_weights, seen.observe)
+        predictions, weights = one_pass.batch.predictions, one_pass.prediction_weights
+        loss = self.head.loss(model, inputs, predictions, weights, seen.observe, backward_later=one_pass.keeps)
         return Outcome(loss, seen.sums)

@@ -43,11 +43,13 @@ class Dpo(Loss):
         return np.full(len(step.samples), 1 / max(1, len(step.samples))), None
 
     def arrange(self, passes: Sequence[Pass], step: Step) -> Sequence[Pass]:
-        arranged = [one for one in passes if len(one.paths) > 1]
-        halves = [one for one in passes if len(one.paths) == 1]
-        for good, bad in zip(halves[0::2], halves[1::2], strict=True):
+        arranged, remaining = [], iter(passes)
+        for good in remaining:
+            if len(good.paths) != 1:
+                arranged.append(good)
+                continue
             # Sharded processes must all go backward as often as forward, so there the score keeps its graph.
-            pair = _SplitPair(keeps_graph=step.training and step.processes > 1)
+            bad, pair = next(remaining), _SplitPair(keeps_graph=step.training and step.processes > 1)
             roles = [("score", bad), ("chosen", good), ("rejected", bad)][: 2 + step.training]
             arranged += [replace(one, note=(role, pair)) for role, one in roles]
         return arranged
@@ -59,6 +61,8 @@ class Dpo(Loss):
         role, pair = one_pass.note or ("pairs", _SplitPair(keeps_graph=True))
         with torch.set_grad_enabled(torch.is_grad_enabled() and (role != "score" or pair.keeps_graph)):
             values = self.head.logprobs(model, inputs, one_pass.batch.predictions)
+            if one_pass.keeps:  # a prompt, in which nothing is scored
+                return Outcome(values.sum())
             scores = torch.stack([part.sum() for part in values.split([len(path.at) for path in one_pass.paths])])
         if role == "score" or not one_pass.samples:
             pair.rejected = scores.detach()

@@ -21,5 +21,7 @@ class Matches(Loss):
             chunks.append(torch.stack([own, logprobs.argmax(-1) == targets], dim=1))
 
         loss = self.head.loss(model, inputs, predictions, one_pass.prediction_weights, observe)
+        if not one_pass.paths:
+            return Outcome(loss)
         parts = torch.cat(chunks)[to_device(predictions.slots, loss.device)].split([len(p.at) for p in one_pass.paths])
         return Outcome(loss, outputs=dict(zip(one_pass.numbers, parts, strict=True)))

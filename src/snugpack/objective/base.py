@@ -55,8 +55,11 @@ class Objective(Protocol):
         The trainer tries budgets with it, and calls ``filler(1, 1)`` for a process with nothing to do.
         """
 
+    def kept_bytes(self, largest: int) -> int:
+        """The most memory that a step takes beside its worst pass, for what it keeps from pass to pass."""
+
     def attached(self, model: nn.Module, one_pass: Any) -> AbstractContextManager[object]:
-        """Whatever must hold from a pass's forward to the end of its backward."""
+        """Whatever must hold from a pass's forward to the end of its backward. Kept prefixes nest these."""
 
     def run(self, model: nn.Module, one_pass: Any) -> Outcome:
         """The forward half of a pass: exactly one call of the wrapped ``model``."""

@@ -12,6 +12,7 @@ from torch import nn
 
 from snugpack.attach.cpu.layers import cpu_kernels
 from snugpack.attach.forest import ForestLayout
+from snugpack.attach.keeping import PICTURES, Keeping, OpenPrefixes, find_keeping
 from snugpack.attach.layout import Layout, PaddedLayout
 from snugpack.attach.model import check_ids, device_of, embedding_rows, padding_id, refuse_unsupported, stock_model
 from snugpack.attach.pictures.choice import choose_picture_passes
@@ -25,10 +26,11 @@ from snugpack.data.store import Store
 from snugpack.errors import SnugpackError
 from snugpack.losses.base import Loss, Outcome
 from snugpack.notices import logger, say_once
-from snugpack.objective.base import BudgetBounds, Schedule, default_budget
+from snugpack.objective.base import BudgetBounds, Schedule
+from snugpack.objective.bounds import token_bounds
+from snugpack.plan.advice import budget_advice
 from snugpack.plan.order import grouped_steps
 from snugpack.plan.planner import Pass, Step, StepPlan, plan_step
-from snugpack.plan.prefixes import find_prefixes
 from snugpack.plan.sample import Sample, TokenPath
 from snugpack.settings.packing import Packing
 
@@ -49,6 +51,8 @@ class TokenObjective:
         self.parser = Parser(causal=loss.causal, token_labels=loss.token_labels, processor=processor)
         kind = PaddedLayout if packing.mode == "off" and not loss.needs_views else ForestLayout
         self.layout: Layout = kind(causal=loss.causal, mode=packing.mode, device=device)
+        self.keeping, self._prefixes = Keeping(), OpenPrefixes()
+        self.unkept: str | None = None  # why this run keeps no prefix, whatever the model allows
         self._model: nn.Module | None = None
         self._announced = ""  # the layout's name, which an evaluation after training need not repeat
         self._pictures: PicturePasses | None = None
@@ -88,6 +92,7 @@ class TokenObjective:
             raise SnugpackError(f"This task has to mask attention, and {name}'s cannot be: {layout.obstacle}.")
         device = device_of(model).type
         self.layout = replace(layout, mode=self.packing.mode, device=device, every_token=loss.every_token)
+        self.keeping = find_keeping(model, self.layout) if self.layout.shares else Keeping()
         self._model, self._pictures, self._vocabulary = model, None, embedding_rows(model)
         self._settle_layout(model)
 
@@ -95,18 +100,12 @@ class TokenObjective:
         """A data set may offer ``lengths`` (each row's longest path) and ``where(index)`` to save the reading."""
         if (lengths := getattr(dataset, "lengths", None)) is None:
             lengths = row_lengths(dataset, self.parser)
-        if not len(lengths):
-            return BudgetBounds(largest=1, where="the stream", ceiling=default_budget(device, 1))
-        index = int(np.argmax(lengths))
-        where = dataset.where(index) if hasattr(dataset, "where") else f"row {index} of the data set"
-        largest = int(lengths[index])
         if self.processor is not None and isinstance(dataset, Store):
             self._specimens = self._specimens or dataset.picture_paths()
-        elif self.parser.picture_token is not None:  # the longest row is taken to have the largest picture
-            self.expect_pictures_of(self.collate([dataset[index]]))
-        # A chat with a path for each turn shares most if all of them fit in one pass.
-        tree = find_prefixes(dataset.paths(index)).cost() if isinstance(dataset, Store) else largest
-        return BudgetBounds(largest=largest, where=where, ceiling=max(default_budget(device, largest), tree))
+        elif self.parser.picture_token is not None and len(lengths):
+            # The longest row is taken to have the largest picture.
+            self.expect_pictures_of(self.collate([dataset[int(np.argmax(lengths))]]))
+        return token_bounds(dataset, lengths, device, pairs=self.loss.whole_samples)
 
     def expect_pictures_of(self, samples: Sequence[Sample]) -> None:
         """The first picture settles the layout. ``bounds`` finds it, or else a step does, as in a stream."""
@@ -123,9 +122,16 @@ class TokenObjective:
                 raise SnugpackError(f"Sample {index} has {longest:,} tokens, over packing.budget={budget}. Raise it.")
         self.expect_pictures_of(step.samples)
         weights, supervised = loss.weights(step, self.weighting)
-        plan = plan_step(step, self.layout, weights, whole_samples=loss.whole_samples)
+        longest = max((len(path) for sample in step.samples for path in sample.paths), default=0)
+        obstacle = self.keeping.obstacle_for(longest) or self.unkept
+        plan = plan_step(step, self.layout, weights, whole_samples=loss.whole_samples, keep=not obstacle)
         passes = loss.arrange(plan.passes, step)
-        return replace(plan, passes=passes, computed=sum(one.batch.computed for one in passes), supervised=supervised)
+        computed = sum(one.batch.computed for one in passes)
+        advice = budget_advice(step, self.layout, plan.passes, computed, obstacle, loss.whole_samples)
+        return replace(plan, passes=passes, computed=computed, supervised=supervised, advice=advice)
+
+    def kept_bytes(self, largest: int) -> int:
+        return self.keeping.token_bytes * largest
 
     def filler(self, size: int, largest: int) -> Pass:
         paths = self.layout.worst_paths(size, max(1 + self.loss.causal, min(size, largest)), self._vocabulary)
@@ -136,13 +142,14 @@ class TokenObjective:
     @contextmanager
     def attached(self, model: nn.Module, one_pass: Pass) -> Iterator[None]:
         later = self.loss.backward_later
-        if self._pictures is None:
-            layout = self.layout.attached(model, one_pass.batch, backward_later=later)
-        else:
-            layout = self._pictures.attached(model, one_pass.batch, one_pass.paths, backward_later=later)
-        # A checkpointed layer has to run again as it first did, which it would not after this block.
-        with nullcontext() if later else cpu_kernels(model), self.loss.attached(model), layout:
-            yield
+        with self._prefixes.seen_by(self.layout, keeps=one_pass.keeps, linked=later) as layout:
+            if self._pictures is None:
+                attachment = layout.attached(model, one_pass.batch, backward_later=later)
+            else:
+                attachment = self._pictures.attached(model, one_pass.batch, one_pass.paths, backward_later=later)
+            # A checkpointed layer has to run again as it first did, which it would not after this block.
+            with nullcontext() if later else cpu_kernels(model), self.loss.attached(model), attachment:
+                yield
 
     def run(self, model: nn.Module, one_pass: Pass) -> Outcome:
         batch, pictures = one_pass.batch, self._pictures
@@ -164,7 +171,7 @@ class TokenObjective:
         if self._specimens:
             load = partial(picture_tensors, processor=self.processor)
             self._pictures = choose_picture_passes(model, self.layout, self._specimens[0], load)
-            self.layout = self._pictures.layout
+            self.layout, self.keeping = self._pictures.layout, Keeping(PICTURES)
         layout = self.layout
         if layout.obstacle and not layout.packs:
             passes = "length-sorted padded passes" if layout.name == "padded" else "passes of one sample"

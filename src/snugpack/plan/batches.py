@@ -1,7 +1,7 @@
 """A pass's tokens as the model gets them: a forest, or padded rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import numpy as np
@@ -36,11 +36,19 @@ class Batch:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Forest(Batch):
-    """Run ``r`` is ``tokens[offsets[r]:offsets[r + 1]]``. It sees itself and the earlier tokens ``sees[r]``."""
+    """Run ``r`` is ``tokens[offsets[r]:offsets[r + 1]]``. It sees itself and the earlier tokens ``sees[r]``.
+
+    ``earlier`` has the positions of the tokens kept from earlier passes. Those are numbered after the pass's own.
+    """
 
     positions: Ints
     offsets: Ints
     sees: tuple[Ints, ...]
+    earlier: Ints = field(default_factory=lambda: NOTHING)
+
+    @property
+    def key_positions(self) -> Ints:
+        return np.concatenate([self.positions, self.earlier])
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -104,7 +112,7 @@ def build_forest(paths: Sequence[TokenPath], *, share: bool = True) -> Forest:
         tokens=np.concatenate(tokens),
         columns={name: np.concatenate(values) for name, values in columns.items()},
         places=places,
-        predictions=_predictions(paths, places),
+        predictions=find_predictions(paths, places),
         positions=np.concatenate(positions),
         offsets=np.array(offsets),
         sees=tuple(sees),
@@ -118,7 +126,7 @@ def build_padded(paths: Sequence[TokenPath], pad_id: int = 0) -> Padded:
         tokens=tokens,
         columns={name: pad_arrays([path.column(name) for path in paths], 0) for name in column_names(paths)},
         places=places,
-        predictions=_predictions(paths, places),
+        predictions=find_predictions(paths, places),
         lengths=np.array([len(path) for path in paths], dtype=np.int64),
     )
 
@@ -128,7 +136,7 @@ def build_shared_rows(paths: Sequence[TokenPath], pad_id: int = 0, *, share: boo
     padded, forest = build_padded(paths, pad_id), build_forest(paths, share=share)
     distinct, copies = find_distinct(forest, padded.places, padded.tokens.size)
     places = [distinct[copies[cells]] for cells in padded.places]
-    fields = {**vars(padded), "predictions": _predictions(paths, places)}
+    fields = {**vars(padded), "predictions": find_predictions(paths, places)}
     return SharedRows(**fields, distinct=distinct, copies=copies, forest=forest)
 
 
@@ -150,7 +158,7 @@ def pad_arrays(rows: Sequence[np.ndarray], filling: int, *, left: bool = False) 
     return result
 
 
-def _predictions(paths: Sequence[TokenPath], places: Sequence[Ints]) -> Predictions:
+def find_predictions(paths: Sequence[TokenPath], places: Sequence[Ints]) -> Predictions:
     at = np.concatenate([NOTHING, *(own[path.at] for path, own in zip(paths, places, strict=True))])
     targets = np.concatenate([NOTHING, *(path.targets for path in paths)])
     pairs, slots = np.unique((at << 32) + targets, return_inverse=True)

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-import numpy as np
-
 from snugpack.plan.bins import fewest_bins
 from snugpack.plan.prefixes import Prefixes, find_prefixes
 from snugpack.plan.sample import TokenPath
@@ -30,9 +28,9 @@ def cut_tree(paths: Sequence[TokenPath], budget: int, *, least_saving: float = 0
     if not paths:
         return []
     prefixes = find_prefixes(paths)
-    options = [_consecutive(prefixes, budget)]
+    options = [fill_in_order(prefixes, budget)]
     if len(options[0]) > 1:
-        options.append(_subtrees(prefixes, budget))
+        options.append(pack_subtrees(prefixes, budget))
     if min(map(len, options)) > -(-prefixes.cost() // budget):
         options.append(fewest_bins(prefixes.lengths.tolist(), budget))
     cuts = [[Cut(prefixes.order[r].tolist(), prefixes.cost(r), share=True) for r in option] for option in options]
@@ -91,7 +89,7 @@ def cut_rows(paths: Sequence[TokenPath], budget: int, *, cell_cost: float, pass_
     ]
 
 
-def _consecutive(prefixes: Prefixes, budget: int) -> list[list[int]]:
+def fill_in_order(prefixes: Prefixes, budget: int) -> list[list[int]]:
     """Fill each pass in sorted order. A cut repeats only the prefix that it falls within."""
     passes: list[list[int]] = []
     load = 0
@@ -104,7 +102,7 @@ def _consecutive(prefixes: Prefixes, budget: int) -> list[list[int]]:
     return passes
 
 
-def _subtrees(prefixes: Prefixes, budget: int) -> list[list[int]]:
+def pack_subtrees(prefixes: Prefixes, budget: int) -> list[list[int]]:
     """Split at the shallowest branches until every subtree fits, then pack whole subtrees."""
     pending, subtrees, costs = [range(len(prefixes.order))], [], []
     while pending:
@@ -114,7 +112,5 @@ def _subtrees(prefixes: Prefixes, budget: int) -> list[list[int]]:
             subtrees.append(ranks)
             costs.append(cost)
             continue
-        inner = prefixes.shared[ranks.start + 1 : ranks.stop]
-        edges = [ranks.start, *(np.flatnonzero(inner == inner.min()) + ranks.start + 1).tolist(), ranks.stop]
-        pending.extend(range(start, stop) for start, stop in pairwise(edges))
+        pending.extend(prefixes.branches(ranks)[1])
     return [sorted(rank for index in members for rank in subtrees[index]) for members in fewest_bins(costs, budget)]

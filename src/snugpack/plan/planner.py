@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, Protocol
 
 import numpy as np
 
-from snugpack.plan.batches import Batch
+from snugpack.plan.batches import Batch, Forest
 from snugpack.plan.cuts import Cut, cut_padded
 from snugpack.plan.deal import deal_by_cost, deal_paths
+from snugpack.plan.keeping import walk_paths, walk_samples
+from snugpack.plan.parts import build_parts
+from snugpack.plan.prefixes import find_prefixes
 from snugpack.plan.sample import Sample, TokenPath
 
 
@@ -34,11 +38,16 @@ class StepPlan:
     computed: int  # what its passes hold
     padded: float | None = None  # what the stock trainer would compute instead
     supervised: int | None = None  # the step's supervised tokens, if the loss is a mean over those
+    advice: str | None = None  # if the budget costs the step much
 
 
 @dataclass(frozen=True, kw_only=True)
 class Pass:
-    """A batch, and for each of its paths: the number in the step, the sample, and the weight of a supervised token."""
+    """A batch, and for each of its paths: the number in the step, the sample, and the weight of a supervised token.
+
+    A pass that ``keeps`` is a prefix of the deeper ones that follow it, and goes backward after them. Its paths are
+    those that predict something in it, which may be none.
+    """
 
     batch: Batch
     paths: Sequence[TokenPath]
@@ -46,11 +55,18 @@ class Pass:
     numbers: Sequence[int] = ()  # a filler has none
     samples: Sequence[Sample] = ()
     note: Any = None  # a loss's own
+    level: int = 0  # how many prefixes are kept while it runs
+    keeps: bool = False
 
     @property
     def prediction_weights(self) -> np.ndarray:
-        predictions, weights = self.batch.predictions, np.repeat(self.weights, [len(path.at) for path in self.paths])
-        return np.bincount(predictions.slots, weights, len(predictions.at))
+        predictions, counts = self.batch.predictions, np.array([len(path.at) for path in self.paths], dtype=np.int64)
+        return np.bincount(predictions.slots, np.repeat(self.weights, counts), len(predictions.at))
+
+    @property
+    def held(self) -> int:
+        """The tokens in memory while it runs: its own, and the kept ones."""
+        return self.batch.computed + (len(self.batch.earlier) if isinstance(self.batch, Forest) else 0)
 
 
 class Costs(Protocol):
@@ -58,6 +74,9 @@ class Costs(Protocol):
 
     @property
     def mode(self) -> str: ...
+
+    @property
+    def device(self) -> str: ...
 
     @property
     def shares(self) -> bool: ...
@@ -73,23 +92,34 @@ class Costs(Protocol):
     def build(self, paths: Sequence[TokenPath], share: bool) -> Batch: ...
 
 
-def plan_step(step: Step, layout: Costs, weights: np.ndarray, *, whole_samples: bool = False) -> StepPlan:
+def plan_step(
+    step: Step, layout: Costs, weights: np.ndarray, *, whole_samples: bool = False, keep: bool = False
+) -> StepPlan:
     """``weights`` has one entry for each sample. A path over the budget gets a pass to itself.
 
     With ``whole_samples``, a sample's paths share a pass. If they cannot, each gets its own, one after the other.
+    With ``keep``, which needs a forest, prefixes are kept from pass to pass where that saves enough.
     """
     given = [path for sample in step.samples for path in sample.paths]
     owners = np.repeat(np.arange(len(step.samples)), [len(sample.paths) for sample in step.samples])
     # Sharing also leaves out what no prediction depends on, such as each sample's last token.
     paths = [path.needed() for path in given] if layout.shares else given
     own, cuts = (_cut_samples if whole_samples else _cut_paths)(step, layout, paths)
+
+    def make(batch: Batch, numbers: list[int], served: list[TokenPath], level: int = 0, keeps: bool = False) -> Pass:
+        samples, shares = [step.samples[owner] for owner in owners[numbers]], weights[owners[numbers]]
+        return Pass(batch=batch, paths=served, weights=shares, numbers=numbers, samples=samples, level=level, keeps=keeps)
+
     passes = []
     for members, share in cuts:
-        chosen, samples = [paths[n] for n in members], [step.samples[owner] for owner in owners[members]]
-        batch = layout.build(chosen, share)
-        passes.append(
-            Pass(batch=batch, paths=chosen, weights=weights[owners[members]], numbers=members, samples=samples)
-        )
+        chosen = [paths[number] for number in members]
+        passes.append(make(layout.build(chosen, share), members, chosen))
+    if keep and layout.shares and len(passes) > 1:
+        # Keeping takes more passes, and on CUDA a slower kernel than a flat pass has.
+        limit = (0.92 if layout.device == "cuda" else 0.96) * sum(one.batch.computed for one in passes)
+        live = sorted(number for members, _ in cuts for number in members)
+        walked = _walk(layout, paths, live, step.budget, limit, owners if whole_samples else None)
+        passes = [make(*one) for one in walked] or passes
     # A stock trainer gives a chat one row, even if its template gives each turn a path. Pairs and gists have two.
     apart = whole_samples or any(path.views for path in given)
     stock = given if apart else [max(sample.paths, key=len) for sample in step.samples]
@@ -100,6 +130,27 @@ def plan_step(step: Step, layout: Costs, weights: np.ndarray, *, whole_samples: 
         computed=sum(one.batch.computed for one in passes),
         padded=sum(cut.tokens for cut in cut_padded(stock, 1 << 62, rows=rows)) / step.processes,
     )
+
+
+def _walk(
+    layout: Costs, paths: Sequence[TokenPath], live: list[int], budget: int, limit: float, owners: np.ndarray | None
+) -> list[tuple[Batch, list[int], list[TokenPath], int, bool]]:
+    """The passes of a walk over the ``live`` paths, or none unless they come to fewer tokens than ``limit``."""
+    chosen = [paths[number] for number in live]
+    if find_prefixes(chosen).cost() >= limit:
+        return []
+    budget = max(budget, *map(len, chosen))  # a longer path takes that much memory in any case
+    if owners is None:
+        parts = walk_paths(chosen, budget)
+    else:
+        parts = walk_samples([[paths[n] for n in own] for _, own in groupby(live, owners.__getitem__)], budget)
+    whole = layout.build(chosen, True)
+    assert isinstance(whole, Forest)
+    walked: list[tuple[Batch, list[int], list[TokenPath], int, bool]] = [
+        (forest, [live[member] for member in members], served, part.level, part.keeps)
+        for part, (forest, members, served) in zip(parts, build_parts(whole, chosen, parts), strict=True)
+    ]
+    return walked if sum(one[0].computed for one in walked) < limit else []
 
 
 _Cuts = tuple[list[int], list[tuple[list[int], bool]]]

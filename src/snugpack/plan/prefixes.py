@@ -26,6 +26,17 @@ class Prefixes:
         common = np.minimum.reduceat(self.shared[: places[-1] + 1], places[:-1] + 1)
         return int(self.lengths[places].sum() - common.sum())
 
+    def take(self, ranks: Ints) -> "Prefixes":
+        """The paths at these increasing places in the order, of which there is at least one."""
+        common = np.minimum.reduceat(self.shared[: ranks[-1] + 1], ranks[:-1] + 1)
+        return Prefixes(self.order[ranks], self.lengths[ranks], np.r_[0, common])
+
+    def branches(self, ranks: range) -> tuple[int, list[range]]:
+        """How many tokens two or more neighbours all share, and the groups into which they part after those."""
+        inner = self.shared[ranks.start + 1 : ranks.stop]
+        edges = [ranks.start, *(np.flatnonzero(inner == inner.min()) + ranks.start + 1).tolist(), ranks.stop]
+        return int(inner.min()), list(map(range, edges, edges[1:]))
+
 
 def find_prefixes(paths: Sequence[TokenPath]) -> Prefixes:
     """Tokens merge on their ids, what they see, their pictures and their columns."""

@@ -100,6 +100,14 @@ class TokenPath:
         views = tuple(view for view in self.views if view.start < end)
         return replace(self.take(slice(end)), labels=self.labels, views=views)
 
+    def predicting(self, start: int, end: int) -> Self:
+        """The path with only those labels that the outputs from ``start`` to ``end`` predict."""
+        if not len(self.at) or (start <= self.at[0] and self.at[-1] < end):
+            return self
+        labels = self.labels[: end + self.shift].copy()
+        labels[: start + self.shift] = IGNORE
+        return replace(self, labels=labels)
+
     def _pictures_among(self, kept: Ints) -> Iterator[Picture]:
         for picture in self.pictures:
             start, end = np.searchsorted(kept, [picture.start, picture.end]).tolist()

@@ -11,6 +11,7 @@ from transformers import TrainingArguments
 from snugpack import models
 from snugpack.attach.comparison import unpackable_on_error
 from snugpack.attach.forest import ForestLayout
+from snugpack.attach.keeping import PICTURES, SHARDED, Keeping, find_keeping
 from snugpack.attach.layout import Layout
 from snugpack.attach.miniature import miniature
 from snugpack.attach.pictures.probe import foresee_pictures
@@ -26,10 +27,12 @@ from snugpack.plan.sample import IGNORE, TokenPath
 from snugpack.report.tokens import TokenReport
 from snugpack.settings.packing import Mode
 from snugpack.settings.recipe import Recipe
+from snugpack.step import say_advice
 from snugpack.tasks.datasets import Datasets
 from snugpack.tasks.job import Preview
 from snugpack.tasks.memory import measure, memory_summary
 from snugpack.tasks.overview import data_overview, overview, total_steps
+from snugpack.trainer.advice import advice_on
 from snugpack.trainer.order import first_epoch
 
 _MOST_PLANNED = 50_000  # samples; the counts of a larger epoch are scaled up from its first steps
@@ -38,7 +41,8 @@ _MOST_PLANNED = 50_000  # samples; the counts of a larger epoch are scaled up fr
 def token_preview(recipe: Recipe, args: TrainingArguments, sets: Datasets, objective: TokenObjective) -> Preview:
     rows, packing, device, loss = sets.train, recipe.packing, args.device.type, objective.loss
     probed = loss.causal and not loss.needs_views
-    layout = _foreseen_layout(recipe, rows) if probed else ForestLayout(causal=loss.causal)
+    layout, keeping = _foreseen_layout(recipe, rows) if probed else (ForestLayout(causal=loss.causal), Keeping())
+    keeping = Keeping(SHARDED) if args.fsdp or args.deepspeed else keeping
     bounds = objective.bounds(rows, device)
     bounds.check(packing.budget, objective.unit)
     budget = packing.budget or bounds.ceiling
@@ -51,7 +55,7 @@ def token_preview(recipe: Recipe, args: TrainingArguments, sets: Datasets, objec
     def plan(samples: Sequence[Any], mode: Mode) -> StepPlan:
         planner = TokenObjective(loss, replace(packing, mode=mode), device)
         if mode != "off":
-            planner.layout = replace(layout, mode=mode, device=device)
+            planner.layout, planner.keeping = replace(layout, mode=mode, device=device), keeping
         return planner.plan(Step(samples=samples, budget=budget, micro_batch=args.train_batch_size))
 
     modes: set[Mode] = {"flat", "tree", packing.mode}
@@ -63,9 +67,11 @@ def token_preview(recipe: Recipe, args: TrainingArguments, sets: Datasets, objec
         computed["off"] += plans["flat"].padded or 0
         computed["flat"] += plans["flat"].computed
         computed["tree"] += plans["tree"].computed
-        passes += len(plans[packing.mode].passes)
-        fullest = max([fullest, *(one.batch.computed for one in plans[packing.mode].passes)])
+        passes += len(say_advice(plans[packing.mode]).passes)
+        fullest = max([fullest, *(one.held for one in plans[packing.mode].passes)])
         supervised += sum(len(path.at) for one in plans["flat"].passes for path in one.paths)
+    for advice in advice_on(rows, objective, args) if layout.packs else ():
+        say_once(advice)
     lengths, totals = rows.lengths, rows.totals()
     if not loss.causal:  # an encoder's labels are made for each step
         totals["supervised_tokens"] = round(supervised * scale)
@@ -109,16 +115,18 @@ def token_preview(recipe: Recipe, args: TrainingArguments, sets: Datasets, objec
     return Preview(summary=summary, screen=report.screen(), page=report.page)
 
 
-def _foreseen_layout(recipe: Recipe, rows: Store) -> Layout:
+def _foreseen_layout(recipe: Recipe, rows: Store) -> tuple[Layout, Keeping]:
     """What the probe finds on the model's architecture, built small with random weights."""
     config = models.load_config(recipe.model)
     try:
         with unpackable_on_error():
             layout, specimens = probe(model := miniature(config)), rows.picture_paths()
-            return foresee_pictures(model, layout, specimens[0], picture_token(config)) if specimens else layout
+            if specimens:
+                return foresee_pictures(model, layout, specimens[0], picture_token(config)), Keeping(PICTURES)
+            return layout, find_keeping(model, layout)
     except Unpackable:
         say_once("This architecture cannot be tried without its weights, so the plan assumes the forest layout.")
-        return ForestLayout()
+        return ForestLayout(), Keeping()
 
 
 def _stretches(path: TokenPath, tokenizer: Any) -> list[tuple[str, bool]]:

@@ -1,11 +1,10 @@
 """How a run's passes carry pictures, found out once for each model."""
 
 from torch import nn
-from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from snugpack.attach.findings import found
 from snugpack.attach.layout import Layout, SingleLayout
-from snugpack.attach.model import stock_model
+from snugpack.attach.model import is_sharded, stock_model
 from snugpack.attach.pictures.passes import Load, PicturePasses
 from snugpack.attach.pictures.probe import probe_pictures
 from snugpack.attach.pictures.vision import Vision
@@ -18,7 +17,7 @@ def choose_picture_passes(model: nn.Module, layout: Layout, specimen: TokenPath,
     known, key = found(model, _layouts), (layout.mode, layout.every_token, *sorted(specimen.columns))
     if key not in known:
         known[key] = probe_pictures(model, layout, specimen, load)
-    layout, sharded = known[key], any(map(_shards, model.modules()))
+    layout, sharded = known[key], is_sharded(model)
     if not isinstance(layout, SingleLayout):
         return PicturePasses(layout, Vision(model), load, specimen if sharded else None)
     if sharded:
@@ -30,7 +29,3 @@ def choose_picture_passes(model: nn.Module, layout: Layout, specimen: TokenPath,
 
 def _layouts(model: nn.Module) -> dict[object, Layout]:
     return {}
-
-
-def _shards(module: nn.Module) -> bool:
-    return isinstance(module, FSDPModule | FullyShardedDataParallel) or hasattr(module, "zero_optimization")
