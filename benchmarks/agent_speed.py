@@ -40,7 +40,9 @@ class Corpus:
         tools = "\n".join(json.dumps(tool) for line in lines for tool in json.loads(line)["tools"])
         self.prompt = self._turn("system", f"You can call these tools.\n{tools}")[: int(PROMPT * scale)]
         chats = json.loads(harness.data_file("tool-calls-sharegpt.json").read_text("utf-8"))
-        turns = ([(turn["from"], self._turn(turn["from"], turn["value"])) for turn in c["conversations"]] for c in chats)
+        turns = (
+            [(turn["from"], self._turn(turn["from"], turn["value"])) for turn in c["conversations"]] for c in chats
+        )
         self.episodes = [own for own in turns if sum(len(tokens) for _, tokens in own) <= LONGEST_EPISODE * scale]
 
     def rows(self, count: int, *, by_turn: bool) -> list[Row]:
@@ -95,7 +97,11 @@ def ours(step: list[Row], layers: int, **settings: Any) -> tuple[Result, int]:
 
 def peer(step: list[Row], layers: int, micro_batch: int, padding_free: bool) -> Result:
     def make() -> Any:
-        options = {"max_length": None, "gradient_checkpointing": False, "dataset_kwargs": {"skip_prepare_dataset": True}}
+        options = {
+            "max_length": None,
+            "gradient_checkpointing": False,
+            "dataset_kwargs": {"skip_prepare_dataset": True},
+        }
         args = harness.arguments(len(step), micro_batch, trl.SFTConfig, padding_free=padding_free, **options)
         rows = datasets.Dataset.from_list(warmed(step))
         model = harness.smol_shape(layers)

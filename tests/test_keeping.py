@@ -12,7 +12,16 @@ from peft import LoraConfig, get_peft_model
 import snugpack
 from snugpack import Packing
 from snugpack.attention.kept import Kept
-from tests.oracle import distance, episodes, random_tree, stock_logprobs, stock_loss, stock_step, take_gradient, tiny_model
+from tests.oracle import (
+    distance,
+    episodes,
+    random_tree,
+    stock_logprobs,
+    stock_loss,
+    stock_step,
+    take_gradient,
+    tiny_model,
+)
 
 _LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 6}
 _SHARED = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "head_dim": 8, "global_head_dim": 8, "sliding_window": 7}

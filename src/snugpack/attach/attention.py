@@ -93,7 +93,7 @@ def _attention(
     runs.layers.add(module)
     scoring = Scoring(rule, query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, softcap)
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    return runs.attend(q, k, v, s_aux, scoring)[None], None
+    return runs.attend(q, k, v, s_aux, scoring, module)[None], None
 
 
 @torch.compiler.disable

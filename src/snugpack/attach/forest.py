@@ -8,6 +8,7 @@ import numpy as np
 
 from snugpack.attach.attention import RunsAttachment
 from snugpack.attach.layout import Layout
+from snugpack.attention.kept import Kept, KeptLayers
 from snugpack.attention.kernels import Kernel
 from snugpack.attention.runs import Runs
 from snugpack.attention.varlen import ROWS_PER_TOKEN, TILE
@@ -27,6 +28,9 @@ class ForestLayout(Layout):
 
     counts_after: int | None = None  # RoBERTa numbers positions from after its pad token, and skips that token
     varlen: tuple[Kernel, ...] = ()  # the card's kernels that have passed the probe
+    # For one pass: the kept prefixes that it sees, and where its own keys and values go if it is one.
+    earlier: tuple[KeptLayers, ...] = ()
+    keep: Kept | None = None
 
     def cost(self, paths: Sequence[TokenPath]) -> int:
         return find_prefixes(paths).cost() if self.shares else sum(map(len, paths))
@@ -73,7 +77,7 @@ class ForestLayout(Layout):
         return {name: values[None] for name, values in (row | batch.columns).items()}
 
     def attachment(self, batch: Forest) -> RunsAttachment:
-        return RunsAttachment(Runs(batch, causal=self.causal, varlen=self.varlen))
+        return RunsAttachment(Runs(batch, causal=self.causal, varlen=self.varlen, earlier=self.earlier, keep=self.keep))
 
 
 def count_after(tokens: np.ndarray, pad_id: int) -> np.ndarray:

@@ -10,12 +10,14 @@ from torch.nn import functional
 
 from snugpack.attention.rule import Scoring
 from snugpack.devices import to_device
-from snugpack.plan.batches import Forest
 from snugpack.plan.sample import Ints
 
 _CELLS = 1 << 21  # query-key pairs in one batch; with _KEYS, this bounds the memory that attention borrows
 _KEYS = 8192
 _QUERIES = 192  # longer causal runs are cut into blocks, so that little of the masked triangle is computed
+
+Run = tuple[int, int, Ints]
+"""Where a run starts and ends, and the earlier keys that it sees."""
 
 
 @dataclass(frozen=True)
@@ -81,8 +83,9 @@ def flattened(x: Tensor) -> Tensor:
     return x.transpose(1, 2).flatten(0, 1)
 
 
-def dense_batches(forest: Forest, causal: bool, device: torch.device) -> list[DenseBatch]:
-    blocks = sorted(_blocks(forest, causal), key=lambda block: (len(block[0]) == len(block[1]), *map(len, block)))
+def dense_batches(runs: Sequence[Run], positions: Ints, causal: bool, device: torch.device) -> list[DenseBatch]:
+    """``positions`` are those of all keys."""
+    blocks = sorted(_blocks(runs, causal), key=lambda block: (len(block[0]) == len(block[1]), *map(len, block)))
     # What one more kernel call costs, in query-key pairs.
     call = 2048 if device.type == "cpu" else 1 << 17
     groups: list[list[tuple[Ints, Ints]]] = []
@@ -97,12 +100,12 @@ def dense_batches(forest: Forest, causal: bool, device: torch.device) -> list[De
             width = depth = 0
         groups[-1].append(block)
         width, depth = max(width, queries), max(depth, keys)
-    return [_batch(group, forest.positions, device) for group in groups]
+    return [_batch(group, positions, device) for group in groups]
 
 
-def _blocks(forest: Forest, causal: bool) -> list[tuple[Ints, Ints]]:
+def _blocks(runs: Sequence[Run], causal: bool) -> list[tuple[Ints, Ints]]:
     blocks = []
-    for start, end, sees in zip(forest.offsets[:-1].tolist(), forest.offsets[1:].tolist(), forest.sees, strict=True):
+    for start, end, sees in runs:
         keys = np.concatenate([sees, np.arange(start, end)])
         most = _QUERIES if causal else max(_QUERIES, _CELLS // len(keys))
         for queries in np.array_split(keys[len(sees) :], -(-(end - start) // most)):

@@ -1,141 +1,97 @@
 """Attention that gathers each batch's keys twice instead of keeping them.
 
 Gathered keys can outnumber a pass's tokens dozens of times. Keeping only the pass's own queries, keys and values makes
-memory depend on the budget alone.
+memory depend on the budget alone. Nor are those of earlier passes copied for longer than a call.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from snugpack.attention.dense import DenseBatch
-from snugpack.attention.rule import Scoring
 from snugpack.attention.varlen import VarlenBatch
 
 KernelBatch = DenseBatch | VarlenBatch
 
 
-def gathered_attention(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, batches: Sequence[KernelBatch], scoring: Scoring
-) -> Tensor:
-    """``[tokens, heads, dim]`` in, and out."""
-    simple = sinks is None and scoring.softcap is None and not scoring.dropout and q.shape[-1] == v.shape[-1]
-    if isinstance(batches[0], VarlenBatch) or (simple and q.device.type == "cpu"):
-        return _KeptSums.apply(q, k, v, batches, scoring)
-    return _Recomputed.apply(q, k, v, sinks, batches, scoring)
-
-
-class _Recomputed(torch.autograd.Function):
-    """Any kernel: backward runs each batch's forward again."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        sinks: Tensor | None,
-        batches: Sequence[DenseBatch],
-        scoring: Scoring,
-    ) -> Tensor:
-        ctx.save_for_backward(q, k, v, sinks)
-        ctx.batches, ctx.scoring = batches, scoring
-        ctx.seed = int(torch.randint(1 << 62, ())) if scoring.dropout else None
-        out = q.new_empty(*q.shape[:2], v.shape[2])
-        with _seeded(ctx.seed, q.device):
-            for batch in batches:
-                _put(out, batch, batch.attend(*_gather(batch, q, k, v), sinks, scoring))
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, sinks = ctx.saved_tensors
-        totals = _Totals(q, k, v)
-        grad_sinks = None if sinks is None else torch.zeros_like(sinks)
-        with _seeded(ctx.seed, q.device), torch.autocast(q.device.type, enabled=False):
-            for batch in ctx.batches:
-                leaves = [x.requires_grad_() for x in _gather(batch, q, k, v)]
-                own_sinks = None if sinks is None else sinks.detach().requires_grad_()
-                with torch.enable_grad():
-                    out = batch.attend(*leaves, own_sinks, ctx.scoring)
-                grads = torch.autograd.grad(
-                    out, leaves if own_sinks is None else [*leaves, own_sinks], _take(grad, batch)
-                )
-                totals.add(batch, *grads[:3])
-                if grad_sinks is not None:
-                    grad_sinks += grads[3]
-        return *totals.result(), grad_sinks, None, None
-
-
-class _KeptSums(torch.autograd.Function):
-    """Kernels that return the log-sum-exp, with which backward needs no second forward."""
-
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, batches: Sequence[KernelBatch], scoring: Scoring) -> Tensor:
-        out, kept = q.new_empty(q.shape), []
-        for batch in batches:
-            part, *own = batch.forward(*_gather(batch, q, k, v), scoring)
-            _put(out, batch, part)
-            kept += own
-        ctx.save_for_backward(q, k, v, out, *kept)
-        ctx.batches, ctx.scoring = batches, scoring
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, *kept = ctx.saved_tensors
-        totals, each = _Totals(q, k, v), len(kept) // len(ctx.batches)
-        with torch.autocast(q.device.type, enabled=False):
-            for n, batch in enumerate(ctx.batches):
-                tensors = *_gather(batch, q, k, v), out.index_select(0, batch.queries), *kept[n * each : (n + 1) * each]
-                totals.add(batch, *batch.backward(_take(grad, batch), *tensors, scoring=ctx.scoring))
-        return *totals.result(), None, None
-
-
-class _Totals:
+class Totals:
     """Gradients of a pass's queries, keys and values. A shared key collects many terms, so those add up in float32."""
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor) -> None:
         self.q = q.new_empty(q.shape)
         self.k, self.v = (x.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32)) for x in (k, v))
+        self.sinks: Tensor | None = None
 
     def add(self, batch: KernelBatch, q: Tensor, k: Tensor, v: Tensor) -> None:
-        _put(self.q, batch, q)
+        put(self.q, batch, q)
+        self.add_keys(batch.keys, k, v)
+
+    def add_keys(self, keys: slice | Tensor, k: Tensor, v: Tensor) -> None:
         for total, part in (self.k, k), (self.v, v):
-            total.flatten(1).index_add_(0, batch.keys, part.flatten(1).to(total.dtype))
+            if isinstance(keys, slice):
+                total[keys] += part
+            else:
+                total.flatten(1).index_add_(0, keys, part.flatten(1).to(total.dtype))
 
-    def result(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self.q, self.k.to(self.q.dtype), self.v.to(self.q.dtype)
+
+class Method(Protocol):
+    """A way to attend over all of a pass's runs. Tensors are ``[tokens, heads, dim]``."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Sequence[Tensor]]:
+        """The output, and what backward needs beside the inputs."""
+
+    def backward(self, grad: Tensor, inputs: Sequence[Any], saved: Sequence[Tensor], totals: Totals) -> None: ...
 
 
-def _gather(batch: KernelBatch, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def gathered_attention(
+    method: Method, q: Tensor, pairs: Sequence[tuple[Tensor, Tensor]], sinks: Tensor | None
+) -> Tensor:
+    """``pairs`` has the pass's keys and values, and then those of each kept prefix."""
+    return _Gathered.apply(method, q, sinks, *(x for pair in pairs for x in pair))
+
+
+class _Gathered(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, method: Method, q: Tensor, sinks: Tensor | None, *parts: Tensor) -> Tensor:
+        out, saved = method.forward(q, *_joined(parts), sinks)
+        ctx.save_for_backward(q, sinks, *parts, *saved)
+        ctx.method, ctx.count = method, len(parts)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, sinks, *others = ctx.saved_tensors
+        parts, saved = others[: ctx.count], others[ctx.count :]
+        with torch.autocast(q.device.type, enabled=False):
+            k, v = _joined(parts)
+            ctx.method.backward(grad, (q, k, v, sinks), saved, totals := Totals(q, k, v))
+        sizes = [len(part) for part in parts[::2]]
+        pairs = zip(totals.k.split(sizes), totals.v.split(sizes), strict=True)
+        # A view would keep the whole alive as a kept prefix's gradient. Autograd casts each to its input's type.
+        return None, totals.q, totals.sinks, *(x.clone() if len(sizes) > 1 else x for pair in pairs for x in pair)
+
+
+def _joined(parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    return (parts[0], parts[1]) if len(parts) == 2 else (torch.cat([*parts[0::2]]), torch.cat([*parts[1::2]]))
+
+
+def gather(batch: KernelBatch, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return q.index_select(0, batch.queries), k.index_select(0, batch.keys), v.index_select(0, batch.keys)
 
 
-def _put(whole: Tensor, batch: KernelBatch, part: Tensor) -> None:
+def put(whole: Tensor, batch: KernelBatch, part: Tensor) -> None:
+    part = part.to(whole.dtype)
     if batch.real is None:
         whole.index_copy_(0, batch.queries, part)
     else:
         whole.index_copy_(0, batch.queries[batch.real], part.index_select(0, batch.real))
 
 
-def _take(grad: Tensor, batch: KernelBatch) -> Tensor:
+def take(grad: Tensor, batch: KernelBatch) -> Tensor:
     """The gradient at a batch's queries, and zero at its padding."""
     if batch.real is None:
         return grad.index_select(0, batch.queries)
     part = grad.new_zeros(len(batch.queries), *grad.shape[1:])
     return part.index_copy_(0, batch.real, grad.index_select(0, batch.queries[batch.real]))
-
-
-@contextmanager
-def _seeded(seed: int | None, device: torch.device) -> Iterator[None]:
-    """Give dropout the same draws in forward and backward, and leave the generators as they were."""
-    if seed is None:
-        yield
-        return
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-        torch.manual_seed(seed)
-        yield

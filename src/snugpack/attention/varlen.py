@@ -60,7 +60,7 @@ def varlen_batches(forest: Forest, kernel: Kernel, device: torch.device) -> list
     queries = list(map(np.arange, offsets, offsets[1:]))
     keys = [np.concatenate(parts) for parts in zip(forest.sees, queries, strict=True)]
     tiles = -(-np.diff(offsets) // TILE) if kernel.pads_to_longest else np.ones(len(keys), dtype=np.int64)
-    limit = max(_LEAST_ROWS, ROWS_PER_TOKEN * len(forest.tokens))
+    limit = max(_LEAST_ROWS, ROWS_PER_TOKEN * len(forest.tokens) + len(forest.earlier))
     return [
         _batch(kernel, [queries[run] for run in group], [keys[run] for run in group], device)
         for group in _groups((tiles * TILE).tolist(), list(map(len, keys)), limit)

@@ -14,7 +14,7 @@ BUDGET_ADVICE = "Under packing.budget="
 _Row = Sequence[TokenPath]
 _SMALL_STEP, _AMPLE_STEP = 4, 16  # samples for each process
 _MOST_ROWS, _MOST_TOKENS = 2048, 1 << 21  # that are read to find out what another order would share
-_LEAST_TOKENS = 32  # for each sample. Less is not worth a notice
+_LEAST_TOKENS = 16  # for each sample. Less is not worth a notice
 
 
 def budget_advice(

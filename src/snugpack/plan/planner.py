@@ -108,7 +108,9 @@ def plan_step(
 
     def make(batch: Batch, numbers: list[int], served: list[TokenPath], level: int = 0, keeps: bool = False) -> Pass:
         samples, shares = [step.samples[owner] for owner in owners[numbers]], weights[owners[numbers]]
-        return Pass(batch=batch, paths=served, weights=shares, numbers=numbers, samples=samples, level=level, keeps=keeps)
+        return Pass(
+            batch=batch, paths=served, weights=shares, numbers=numbers, samples=samples, level=level, keeps=keeps
+        )
 
     passes = []
     for members, share in cuts:
