@@ -52,6 +52,7 @@ _PATHS = {
     "pack.out",
 }
 _NULLS = ("null", "~")
+_NAMED = {"data.train", "data.eval", "data.weights"}  # the keys below these are names that the user chooses
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -157,13 +158,16 @@ def _convert(value: Any, kind: Any, key: str) -> Any:
         return kind(**_fields(kind, value, f"{key}."))
     options = get_args(kind) if get_origin(kind) in (Union, types.UnionType) else (kind,)
     origins = {get_origin(option) or option: option for option in options}
-    if isinstance(value, str) and key in _PATHS and value != "~":  # by itself, ~ is YAML's null
+    is_path = key in _PATHS or key.startswith(("data.train.", "data.eval."))
+    if isinstance(value, str) and is_path and value != "~":  # by itself, ~ is YAML's null
         value = os.path.expanduser(value)
         if list in origins and os.path.exists(value):  # a file's name may hold commas and brackets
             return value
     closed = isinstance(value, str) and (str not in origins or value.rstrip().endswith(("]", "}")))  # unlike [ab]*.csv
     if closed and value.startswith(("[", "{")) and origins.keys() & {list, dict}:
         value = parse_yaml(value, key)
+    if isinstance(value, dict) and key in _NAMED:
+        return {name: _convert(item, get_args(origins[dict])[1], f"{key}.{name}") for name, item in value.items()}
     if isinstance(value, dict) and (dict in origins or Any in origins):
         return _untyped(value)
     if isinstance(value, list) and list in origins:

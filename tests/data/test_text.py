@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 from snugpack import SnugpackError
 from snugpack.data.causal_reading import CausalReading
 from snugpack.data.examples import Chat
+from snugpack.data.held_out import hold_out
 from snugpack.data.tokens import ExampleTokenizer
 from snugpack.data.too_long import split_paths
 from snugpack.plan.sample import TokenPath
@@ -251,7 +252,8 @@ def test_the_cache_is_keyed_to_content_and_settings_and_repeats_its_notices(load
 
 def test_held_out_rows_share_no_source_with_the_rest_and_survive_a_loaders_worker(load):
     store = load([{"text": "t" * (50 + n)} for n in range(10)], max_length=20, too_long="split")
-    train, held = (pickle.loads(pickle.dumps(part)) for part in store.hold_out(0.3, seed=0))
+    train, sets = pickle.loads(pickle.dumps(hold_out(store, Data(eval_share=0.3), seed=0)))
+    held = sets[""]
     assert len(train) + len(held) == len(store)
     assert len(set(held.sources[:, 1])) == 3 and not set(held.sources[:, 1]) & set(train.sources[:, 1])
     assert held.lengths.tolist() == [len(held[index]["input_ids"]) for index in range(len(held))]

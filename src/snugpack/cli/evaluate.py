@@ -1,3 +1,5 @@
+from typing import Any
+
 from snugpack.cli.common import AsJson, Overrides, command, is_typed, recipe_after_training
 
 
@@ -11,5 +13,12 @@ def evaluate(overrides: Overrides = None, as_json: AsJson = False) -> None:
         from snugpack.report.terminal import summary_table
 
         summary = evaluate.evaluate(with_trained_model(recipe, named=is_typed("model.name", overrides)))
-        misses = {"first_misses": "\n".join(summary["first_misses"]) or "none"} if "first_misses" in summary else {}
-        output.show(summary, summary_table(summary | misses))
+        output.show(summary, summary_table(_shown(summary)))
+
+
+def _shown(figures: dict[str, Any]) -> dict[str, Any]:
+    if "sets" in figures:
+        return figures | {"sets": list(map(_shown, figures["sets"]))}
+    if "first_misses" in figures:
+        return figures | {"first_misses": "\n".join(figures["first_misses"]) or "none"}
+    return figures

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
-from transformers import AutoModelForSequenceClassification, TrainingArguments
+from transformers import AutoModelForSequenceClassification
 
 from snugpack import models
 from snugpack.commands.trained import as_trained, saved_task
 from snugpack.data.causal_reading import CausalReading
 from snugpack.data.encoder_reading import EncoderReading
+from snugpack.data.held_out import hold_out
 from snugpack.data.store import Store
 from snugpack.errors import SnugpackError
 from snugpack.losses.classification import Classification
@@ -21,6 +23,7 @@ from snugpack.notices import logger
 from snugpack.objective import TokenObjective
 from snugpack.plan.planner import Step
 from snugpack.report.progress import progress_bar
+from snugpack.settings.data import Data
 from snugpack.settings.recipe import Recipe
 from snugpack.step import run_passes
 from snugpack.tasks.arguments import training_arguments
@@ -48,33 +51,39 @@ def evaluate(recipe: Recipe) -> dict[str, Any]:
     config, tokenizing, data = open_model(recipe, causal=not classifies)
     data, split = replace(data, streaming=False), "eval" if data.eval else "train"
     logger.info(f"Evaluating {recipe.model.name} on {'the held-out rows of ' * bool(data.eval_share)}data.{split}.")
-    if classifies:
+
+    def read(data: Data) -> Store:
+        if not classifies:
+            return CausalReading(as_trained(data, tokenizing.stock), tokenizing, split, pairs=task == "dpo").store()
         rows = EncoderReading(data, tokenizing, split, labelled=True).store()
-        rows = for_trained_head(rows, data.name(split), config)
-    else:
-        rows = CausalReading(as_trained(data, tokenizing.stock), tokenizing, split, pairs=task == "dpo").store()
-    if data.eval_share:
-        rows = rows.hold_out(data.eval_share, order_seed(args))[1]
-    packing = replace(recipe.packing, order="trainer")
-    if classifies:
-        scored = _scored(
-            recipe, args, rows, TokenObjective(Classification(), packing), auto=AutoModelForSequenceClassification
-        )
-        return {"model": recipe.model.name, **_label_figures(rows, scored)}
-    scored = _scored(recipe, args, rows, TokenObjective(Matches(), packing, processor=tokenizing.processor))
-    return {"model": recipe.model.name, **_text_figures(rows, scored, task)}
+        return for_trained_head(rows, data.name(split), config)
 
-
-def _scored(recipe: Recipe, args: TrainingArguments, rows: Store, objective: TokenObjective, **loading: Any) -> Scored:
-    bounds = objective.bounds(rows, args.device.type)
-    bounds.check(recipe.packing.budget, objective.unit)
+    if not (sets := {name: read(own) for name, own in data.eval_sets().items()}):
+        rows = read(data)
+        sets = hold_out(rows, data, order_seed(args))[1] if data.eval_share else rows.by_source() or {"": rows}
+    loss, packing = Classification() if classifies else Matches(), replace(recipe.packing, order="trainer")
+    objective = TokenObjective(loss, packing, processor=tokenizing.processor)
+    bounds = {name: objective.bounds(rows, args.device.type) for name, rows in sets.items()}
+    for own in bounds.values():
+        own.check(packing.budget, objective.unit)
+    loading: dict[str, Any] = {"auto": AutoModelForSequenceClassification} if classifies else {}
     model = models.load_for_inference(recipe.model, args.device, **loading).requires_grad_(False)
     objective.prepare(model)
+    figures = {}
+    for name, rows in sets.items():
+        scored = _scored(model, objective, rows, packing.budget or bounds[name].ceiling)
+        figures[name] = _label_figures(rows, scored) if classifies else _text_figures(rows, scored, task)
+    if "" in figures:
+        return {"model": recipe.model.name, **figures[""]}
+    each = [{"name": name, **own} for name, own in figures.items()]
+    return {"model": recipe.model.name, "loss": fmean(own["loss"] for own in each), "sets": each}
+
+
+def _scored(model: nn.Module, objective: TokenObjective, rows: Store, budget: int) -> Scored:
     with progress_bar() as bar:
         for start in bar.track(range(0, len(rows), _CHUNK), description="Evaluating"):
             places = range(start, min(start + _CHUNK, len(rows)))
             samples = [(index, sample) for index in places for sample in objective.collate([rows[index]])]
-            budget = recipe.packing.budget or bounds.ceiling
             step = Step(samples=[sample for _, sample in samples], budget=budget, training=False)
             passes = objective.plan(step).passes
             outputs, number = run_passes(objective, model, passes).outputs if passes else {}, 0

@@ -23,6 +23,10 @@ def export(recipe: Recipe) -> dict[str, Any]:
     """Pack all of ``data.train``. A share for evaluation can be held out when the packs are trained on."""
     if recipe.task != "sft":
         raise SnugpackError(f"snugpack pack writes samples for task=sft, not task={recipe.task}.")
+    if recipe.data.weights:
+        raise SnugpackError(
+            "Packs hold each sample once. Remove data.weights, or pack each source and weigh the packs."
+        )
     path, args = _destination(recipe), training_arguments(recipe, {})
     _, tokenizer, data = open_model(recipe)
     if (capacity := data.max_length) is None:

@@ -144,7 +144,8 @@ def _evaluation(trainer: Trainer) -> dict[str, Any]:
     last = None if trainer.args.load_best_model_at_end else entries.get(trainer.state.global_step)
     timings = ("_runtime", "_per_second", "_time")
     after = {k: v for k, v in (last or trainer.evaluate()).items() if k.startswith("eval_") and not k.endswith(timings)}
-    return {"eval_loss_before": entries[0]["eval_loss"], **after} if 0 in entries else after
+    first = entries.get(0, {})
+    return {f"{name}_before": first[name] for name in after if name.endswith("_loss") and name in first} | after
 
 
 class _Begun(TrainerCallback):

@@ -1,13 +1,13 @@
 """From a file's rows to a language model's samples."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from snugpack.data.chat.splitting import Episode, halves, is_episode
 from snugpack.data.examples import Chat, Example, Plain, Tokens
 from snugpack.data.files.row import Row
 from snugpack.data.formats import column_names, recognise_pairs, recognise_samples, with_formats
@@ -24,19 +24,31 @@ _PLAIN = "Prompts and answers are joined as plain text, without a chat template;
 _TEMPLATED = "Prompts and answers go through the chat template; data.chat=false joins them as plain text."
 _CHATS = "The rows are chats, which always go through the chat template."
 _MIXED = "Some rows go through the chat template and others are plain text; data.chat=true uses it for all."
+_LEFT_OUT = (
+    "episodes with a turn that is left out, since it does not fit in data.max_length={} with the system prompt, the "
+    "tools, the task and the result that it answers"
+)
 
 
 class CausalReading(Reading):
-    """``pairs`` reads preferences, as samples of two paths."""
+    """``pairs`` reads preferences, as samples of two paths. Without ``episodes``, those are split like other chats."""
 
-    def __init__(self, data: Data, tokenizer: ExampleTokenizer, split: str = "train", *, pairs: bool = False) -> None:
+    def __init__(
+        self,
+        data: Data,
+        tokenizer: ExampleTokenizer,
+        split: str = "train",
+        *,
+        pairs: bool = False,
+        episodes: bool = True,
+    ) -> None:
         super().__init__(data, tokenizer, split)
-        self.pairs, self.usage = pairs, Usage()
+        self.pairs, self._episodes, self.usage = pairs, episodes, Usage()
         self._forms: set[str] = set()
         self._pictures = False
 
     def key(self) -> object:
-        return self.pairs
+        return (self.pairs, self._episodes) if self.data.too_long == "split" else self.pairs
 
     def facts(self) -> dict[str, Any]:
         chat = bool(self._forms - {_PLAIN})
@@ -102,8 +114,8 @@ class CausalReading(Reading):
         if isinstance(example, Chat) and example.messages[-1]["role"] in ("user", "system"):
             row.leave_unused("a message after the last answer")
         if isinstance(example, Tokens) and (len(paths) > 1 or row.fields.get("seq_lengths") is not None):
-            return [[sample for path in paths for sample in self._fitted(example, [path])]]
-        return [[sample] for sample in self._fitted(example, paths)]
+            return [[sample for path in paths for sample in self._fitted(row, example, [path])]]
+        return [[sample] for sample in self._fitted(row, example, paths)]
 
     def _pair(self, row: Row, *pair: Example) -> list[list[Sample]]:
         chats = [side for side in pair if isinstance(side, Chat)]
@@ -118,21 +130,28 @@ class CausalReading(Reading):
                     "template rewrites earlier turns. Make a pair for each turn, or set another data.chat_template."
                 )
             self.remark("pairs scored only up to their last difference, since the template rewrites turns", row)
-        kept = self._fitted(pair[0], paths)[:1]
+        kept = self._fitted(row, pair[0], paths)[:1]
         if kept and (len(own := kept[0].paths) == 1 or _are_equal(*own)):
             self.remark("skipped pairs whose answers are identical, or cut off by data.max_length", row)
             return []
         return [kept]
 
-    def _fitted(self, example: Example, paths: list[TokenPath]) -> list[Sample]:
-        return [Sample(tuple(own)) for own in self.policy.apply(paths, truncate_paths, partial(self._split, example))]
+    def _fitted(self, row: Row, example: Example, paths: list[TokenPath]) -> list[Sample]:
+        split = partial(self._split, row, example)
+        return [Sample(tuple(own)) for own in self.policy.apply(paths, truncate_paths, split)]
 
-    def _split(self, example: Example, paths: list[TokenPath], length: int) -> tuple[list[list[TokenPath]], int]:
-        """A chat is halved between exchanges while it has several."""
+    def _split(
+        self, row: Row, example: Example, paths: list[TokenPath], length: int
+    ) -> tuple[list[list[TokenPath]], int]:
         if self.policy.fits(paths):
             return [paths], 0
-        if isinstance(example, Chat) and (halves := _halves(example)):
-            results = [self._split(half, self._paths([half]), length) for half in halves]
+        if isinstance(example, Chat) and self._episodes and is_episode(example):
+            pieces, lost = Episode(example, lambda chat: self._paths([chat])).split(length)
+            if lost:
+                self.remark(_LEFT_OUT.format(length), row)
+            return pieces, lost
+        if isinstance(example, Chat) and (parts := halves(example)):
+            results = [self._split(row, half, self._paths([half]), length) for half in parts]
             return [sample for samples, _ in results for sample in samples], sum(lost for _, lost in results)
         return split_paths(paths, length)
 
@@ -148,14 +167,3 @@ def _is_empty(example: Example) -> bool:
         said = last.keys() & {"tool_calls", "reasoning_content"} or str(last["content"]).strip()
         return last["role"] == "assistant" and not said
     return isinstance(example, Plain) and not example.completion.strip()
-
-
-def _halves(chat: Chat) -> list[Chat]:
-    """Both keep the system message, the tools and the template's arguments."""
-    messages, answers = chat.messages, chat.answers
-    starts = [n for n in range(answers[0] + 1, answers[-1]) if messages[n]["role"] == "user"]
-    if not starts:
-        return []
-    middle = starts[len(starts) // 2]
-    system = messages[:1] if messages[0]["role"] == "system" else []
-    return [replace(chat, messages=messages[:middle]), replace(chat, messages=system + messages[middle:], context=0)]

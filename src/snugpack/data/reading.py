@@ -40,7 +40,8 @@ class Reading(ABC):
         self.data, self.tokenizer = data, tokenizer
         self.policy = LengthPolicy(data.max_length, data.too_long)
         self.formats: dict[str, None] = {}
-        self.findings = Findings(self.source.name, self.files)
+        self._split_by = column_name(data.split_by or "")
+        self.findings = Findings(self.source.name, self.files, used=self._split_by)
 
     @abstractmethod
     def samples(self) -> Iterator[tuple[Row, list[Sample]]]:
@@ -64,16 +65,25 @@ class Reading(ABC):
 
     def rows(self, wanted: Collection[str]) -> Iterator[Row]:
         """The source's rows. Work on each inside ``with row:``, so that a bad one is noted and the next is read."""
-        return self.source.rows(wanted, self.data.sample_by, self.findings)
+        for row in self.source.rows(wanted, self.data.sample_by, self.findings):
+            if not self._split_by:
+                yield row
+                continue
+            with row:
+                row.group(self._split_by)
+                yield row
 
     def records(self) -> Iterator[Record]:
         self.policy = LengthPolicy(self.data.max_length, self.data.too_long)
-        self.findings = findings = Findings(self.source.name, self.files, skip=self.data.bad_rows == "skip")
+        skip = self.data.bad_rows == "skip"
+        self.findings = findings = Findings(self.source.name, self.files, skip=skip, used=self._split_by)
         places, empty, searched = {name: place for place, name in enumerate(self.files)}, True, 0
         for row, samples in self.samples():
             if findings.skip or not findings.bad:
                 empty = False
-                yield Record(samples, places[row.file], row.number)
+                yield Record(
+                    samples, places[row.file], row.number, row.group(self._split_by) if self._split_by else None
+                )
             elif self.streaming and (searched := searched + 1) > _STREAM_LOOKAHEAD:
                 raise findings.refusal(whole=False)
         if findings.bad and (empty or not findings.skip):
@@ -95,7 +105,8 @@ class Reading(ABC):
         """Tokenise once. The key does not cover the name, so a renamed file is still known."""
         stamps, self._content = self.source.stamps(), self.source.digest()
         arguments = dict(sorted(self.data.template_args.items()))
-        settings = replace(self.data, train=None, eval=None, eval_share=0.0, streaming=False, template_args=arguments)
+        unread: dict[str, Any] = {"train": None, "weights": None, "eval": None, "eval_share": 0.0, "split_by": None}
+        settings = replace(self.data, **unread, streaming=False, template_args=arguments), self._split_by
         content = self._content, self.source.kinds()
         key: object = (content, self.tokenizer.fingerprint(), settings, type(self).__name__, self.key())
         names = [self.source.name, *self.files]
@@ -114,10 +125,10 @@ class Reading(ABC):
                 )
 
         with notice_scope():
-            store = Store(cached(key, write), self.files)
+            store = Store(cached(key, write), self.files, names=self.source.names)
             while changed := store.changed_pictures(origin) or _changed_watched(store.facts, origin):
                 key = (key, changed)  # the key covers the rows, but not the files that they name
-                store = Store(cached(key, write), self.files)
+                store = Store(cached(key, write), self.files, names=self.source.names)
             for notice in store.facts["notices"]:
                 say_once(_renamed(notice, dict(zip(store.facts["names"], names, strict=True))))
         return store

@@ -14,7 +14,6 @@ import numpy as np
 
 from snugpack.data.pictures.table import PictureTable, PictureWriter
 from snugpack.data.samples import as_row
-from snugpack.errors import SnugpackError
 from snugpack.plan.sample import NOTHING, Sample, TokenPath
 
 
@@ -24,12 +23,14 @@ class Record(NamedTuple):
     samples: list[Sample]
     file: int
     number: int
+    group: int | None = None  # for its value in data.split_by
 
 
 class Store:
     """A data set of rows for the trainer. ``files`` names the sources, and ``facts`` is what was stored with it.
 
     ``extras`` is for a task to fill: arrays with an entry for each row, which the row's samples then carry.
+    ``names`` has the named source of each file, if there are any.
     """
 
     def __init__(
@@ -38,8 +39,10 @@ class Store:
         files: Sequence[str],
         chosen: np.ndarray | None = None,
         extras: dict[str, np.ndarray] | None = None,
+        names: Sequence[str] = (),
     ) -> None:
         self.folder, self.files, self.extras, self._chosen = folder, files, extras or {}, chosen
+        self._names = names
         self.facts = json.loads((folder / "facts.json").read_text())
         self._columns = {name: self._map(name, np.int32) for name in self.facts["columns"]}  # one value a token
         self._offsets = self._map("offsets", np.int64)  # where each path starts, and the last ends
@@ -56,7 +59,8 @@ class Store:
         return as_row([Sample(group, extras) for group in groups])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self.folder, self.files, self._chosen, self.extras)  # a loader's worker maps the files itself
+        """A loader's worker maps the files itself."""
+        return Store, (self.folder, self.files, self._chosen, self.extras, self._names)
 
     def paths(self, index: int) -> list[TokenPath]:
         first, count = self._rows[index, :2].tolist()
@@ -107,19 +111,40 @@ class Store:
         digest.update(self._pictures.content() if self._pictures else b"")
         return digest.hexdigest()
 
-    def hold_out(self, share: float, seed: int) -> tuple["Store", "Store"]:
-        """Training and evaluation rows. The pieces of one split sample stay on one side."""
-        _, source = np.unique((self.sources[:, 0] << 40) + self.sources[:, 1], return_inverse=True)
-        count = int(source.max()) + 1
-        held = max(1, round(share * count))
-        if held >= count:
-            raise SnugpackError(f"data.eval_share={share} of {count:,} samples leaves none to train on.")
-        chosen = np.random.default_rng(seed).permutation(count)[source] < held
-        return self.select(np.flatnonzero(~chosen)), self.select(np.flatnonzero(chosen))
+    def origins(self) -> np.ndarray:
+        """For each row, a number that the pieces of one split sample share."""
+        return (self.sources[:, 0] << 40) + self.sources[:, 1]
+
+    def groups(self) -> np.ndarray:
+        """For each row, a number from 0 that it shares with those that have to be held out with it."""
+        if not self.facts.get("groups"):
+            return np.unique(self.origins(), return_inverse=True)[1]
+        groups = self._map("groups", np.int64)
+        return np.unique(groups if self._chosen is None else groups[self._chosen], return_inverse=True)[1]
+
+    @property
+    def source_names(self) -> list[str]:
+        return list(dict.fromkeys(self._names))
+
+    def source_places(self) -> np.ndarray:
+        """For each row, its place in ``source_names``; or 0, if there are none."""
+        places = [self.source_names.index(name) for name in self._names] or [0] * len(self.files)
+        return np.array(places)[self.sources[:, 0]]
+
+    def by_source(self) -> dict[str, "Store"]:
+        """The named sources that have rows."""
+        own = (np.flatnonzero(self.source_places() == place) for place in range(len(self.source_names)))
+        return {name: self.select(rows) for name, rows in zip(self.source_names, own, strict=True) if len(rows)}
+
+    def flat(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """All stored tokens, and where among them each path of these rows starts and ends."""
+        first, count = self._rows[:, :2].T
+        paths = np.repeat(first - (np.cumsum(count) - count), count) + np.arange(count.sum())
+        return self._columns["tokens"], self._offsets[paths], self._offsets[paths + 1]
 
     def select(self, rows: np.ndarray) -> "Store":
         extras = {name: values[rows] for name, values in self.extras.items()}
-        return Store(self.folder, self.files, rows if self._chosen is None else self._chosen[rows], extras)
+        return Store(self.folder, self.files, rows if self._chosen is None else self._chosen[rows], extras, self._names)
 
     def _path(self, number: int) -> TokenPath:
         span = slice(*self._offsets[number : number + 2].tolist())
@@ -134,7 +159,7 @@ class Store:
 
 def write_store(folder: Path, records: Iterable[Record], facts: Callable[[], dict[str, Any]]) -> None:
     """``facts`` is asked once all records have been read. A path that lacks a column of the others gets zeros."""
-    offsets, supervised, rows = array("q", [0]), array("q"), array("q")
+    offsets, supervised, rows, groups = array("q", [0]), array("q"), array("q"), array("q")
     streams: dict[str, IO[bytes]] = {}
     ends: dict[str, int] = {}  # the tokens written to each; asking the stream would be a system call
     shift, pictures = 1, PictureWriter(folder)
@@ -142,6 +167,8 @@ def write_store(folder: Path, records: Iterable[Record], facts: Callable[[], dic
         for record in records:
             paths = [path for sample in record.samples for path in sample.paths]
             rows.extend((len(supervised), len(paths), len(record.samples), record.file, record.number))
+            if record.group is not None:
+                groups.append(record.group)
             for path in paths:
                 columns = {"tokens": path.tokens, **({"labels": path.labels} if len(path.labels) else {})}
                 for name, values in {**columns, **path.columns}.items():
@@ -158,9 +185,9 @@ def write_store(folder: Path, records: Iterable[Record], facts: Callable[[], dic
                 supervised.append(int(np.count_nonzero(path.labels[shift:] >= 0)))
         for stream in streams.values():
             stream.truncate(4 * offsets[-1])
-    for name, numbers in ("offsets", offsets), ("supervised", supervised), ("rows", rows):
+    for name, numbers in ("offsets", offsets), ("supervised", supervised), ("rows", rows), ("groups", groups):
         (folder / name).write_bytes(numbers.tobytes())
-    own = {"columns": list(streams), "shift": shift, "pictures": pictures.close()}
+    own = {"columns": list(streams), "shift": shift, "pictures": pictures.close(), "groups": bool(groups)}
     (folder / "facts.json").write_text(json.dumps(facts() | own))
 
 

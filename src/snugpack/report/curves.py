@@ -1,7 +1,8 @@
 """A run's losses: their picture, and what they say of its length."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 
@@ -18,18 +19,24 @@ _GAP = 1.0  # between the held-out loss and the training loss
 class Curves:
     training: dict[int, float]  # by step
     held_out: dict[int, float]
+    sets: dict[str, dict[int, float]] = field(default_factory=dict)  # named ones, of which ``held_out`` is the mean
     steps: int
     epochs: float
     kept_best: bool  # whether the saved model is the best checkpoint's
 
     @classmethod
-    def of(cls, state: TrainerState, *, kept_best: bool) -> "Curves":
-        training, held_out = (
-            {entry["step"]: entry[name] for entry in state.log_history if math.isfinite(entry.get(name, math.nan))}
-            for name in ("loss", "eval_loss")
+    def of(cls, state: TrainerState, *, kept_best: bool, sets: Iterable[str] = ()) -> "Curves":
+        def logged(name: str) -> dict[int, float]:
+            return {one["step"]: one[name] for one in state.log_history if math.isfinite(one.get(name, math.nan))}
+
+        return cls(
+            training=logged("loss"),
+            held_out=logged("eval_loss"),
+            sets={name: logged(f"eval_{name}_loss") for name in sets if name},
+            steps=state.global_step,
+            epochs=state.epoch or 0,
+            kept_best=kept_best,
         )
-        epochs = state.epoch or 0
-        return cls(training=training, held_out=held_out, steps=state.global_step, epochs=epochs, kept_best=kept_best)
 
     def draw(self, path: Path) -> None:
         from matplotlib.figure import Figure
@@ -39,8 +46,10 @@ class Curves:
         axes = figure.subplots()
         marker = "." if len(self.training) < _FEW_STEPS else ""
         axes.plot(list(self.training), list(self.training.values()), marker + "-", label="training", color="#4a7fc1")
-        if self.held_out:
+        if self.held_out and not self.sets:
             axes.plot(list(self.held_out), list(self.held_out.values()), "o:", label="held out", color="#d9600a")
+        for number, (name, losses) in enumerate(self.sets.items()):
+            axes.plot(list(losses), list(losses.values()), "o:", label=f"held out: {name}", color=f"C{1 + number % 9}")
         axes.set(xlabel="step", ylabel="loss", ylim=(0, None))
         axes.locator_params(axis="x", integer=True)
         axes.spines[["top", "right"]].set_visible(False)

@@ -1,6 +1,7 @@
 """The progress bar."""
 
 import os
+import re
 import time
 from typing import Any
 
@@ -41,7 +42,9 @@ class TrainingProgress(TrainerCallback):
             return
         step = f"step {state.global_step}/{state.max_steps}"
         if "eval_loss" in logs:
-            self._console.print(f"{step}  evaluation loss {logs['eval_loss']:.4f}", soft_wrap=True)
+            sets = [(match[1], logs[name]) for name in logs if (match := re.fullmatch(r"eval_(.+)_loss", name))]
+            each = "".join(f"  {name} {loss:.4f}" for name, loss in sets)
+            self._console.print(f"{step}  evaluation loss {logs['eval_loss']:.4f}{each}", soft_wrap=True)
         if "loss" not in logs:
             return
         text = f"loss {logs['loss']:.4f}"

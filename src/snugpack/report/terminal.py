@@ -39,6 +39,8 @@ def spelt(value: Any) -> str:
         return "yes" if value else "no"
     if isinstance(value, dict):
         return ", ".join(f"{name.replace('_', ' ')} {spelt(item)}" for name, item in value.items())
+    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        return "; ".join(map(spelt, value))
     if isinstance(value, float):
         return f"{value:.5g}" if abs(value) < 1000 else f"{value:,.0f}"
     return f"{value:,}" if isinstance(value, int) else str(value)

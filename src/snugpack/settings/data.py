@@ -2,13 +2,16 @@
 
 import io
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from snugpack.errors import SnugpackError
 
 TooLong = Literal["error", "truncate", "drop", "split"]
+Paths = str | list[str]
+
+_MOST_WEIGHT = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,9 +32,11 @@ class Columns:
 
 @dataclass(frozen=True, kw_only=True)
 class Data:
-    train: str | list[str] | None = None
-    eval: str | list[str] | None = None
+    train: Paths | dict[str, Paths | None] | None = None  # a mapping names sources
+    weights: list[float] | dict[str, float] | None = None  # how often a source's samples come in an epoch
+    eval: Paths | dict[str, Paths | None] | None = None  # a mapping names sets that are evaluated apart
     eval_share: float = 0.0
+    split_by: str | None = None  # a column: rows with one value in it are held out together
     streaming: bool = False
     config_name: str | None = None
     encoding: str = "utf-8"
@@ -47,8 +52,14 @@ class Data:
     max_pixels: int | None = None
 
     def __post_init__(self) -> None:
+        for split in "train", "eval":
+            if isinstance(given := getattr(self, split), dict):  # null unsets a name, as it does any key
+                object.__setattr__(self, split, {name: own for name, own in given.items() if own} or None)
         if not 0 <= self.eval_share < 1:
             raise SnugpackError(f"data.eval_share={self.eval_share} must be at least 0 and below 1.")
+        if self.split_by and not self.eval_share:
+            raise SnugpackError("data.split_by says how rows are held out, so it needs data.eval_share, such as 0.05.")
+        self._check_sources()
         if self.eval_share and self.eval:
             raise SnugpackError("data.eval and data.eval_share both choose the evaluation samples. Keep one.")
         for name, least in ("max_length", 2), ("snap", 1), ("max_pixels", 1):
@@ -62,7 +73,48 @@ class Data:
     def paths(self, split: str = "train") -> list[str]:
         """The files, folders, globs or data sets that ``data.train`` or ``data.eval`` names."""
         given = self.train if split == "train" else self.eval
-        return [path for path in (given if isinstance(given, list) else [given]) if path]
+        return [path for own in (given.values() if isinstance(given, dict) else [given]) for path in _listed(own)]
+
+    def sources(self) -> dict[str, list[str]]:
+        """The paths of each named source. A list with weights names them after its files. Otherwise there are none."""
+        if isinstance(self.train, dict):
+            return {name: _listed(own) for name, own in self.train.items()}
+        paths = self.paths() if self.weights else []
+        stems = [re.sub(r"[^\w-]+", "_", _stem(path)) or "source" for path in paths]
+        names = [stem if stems.count(stem) == 1 else f"{stem}-{number}" for number, stem in enumerate(stems, 1)]
+        return {name: [path] for name, path in zip(names, paths, strict=True)}
+
+    def source_weights(self) -> dict[str, float]:
+        if isinstance(self.weights, list) and self.weights:
+            return dict(zip(self.sources(), self.weights, strict=True))
+        return dict.fromkeys(self.sources(), 1.0) | dict(self.weights or {})
+
+    def eval_sets(self) -> dict[str, "Data"]:
+        """These settings with each set alone as ``eval``. One that has no name has the empty one."""
+        if isinstance(self.eval, dict):
+            return {name: replace(self, eval=own) for name, own in self.eval.items()}
+        return {"": self} if self.eval else {}
+
+    def _check_sources(self) -> None:
+        for split, given in ("train", self.train), ("eval", self.eval):
+            for name in given if isinstance(given, dict) else ():
+                if not re.fullmatch(r"[\w-]+", name):
+                    raise SnugpackError(f"data.{split}.{name}: a name is made of letters, digits, _ and -.")
+        if not self.weights:
+            return
+        names = list(self.sources())
+        if self.streaming:
+            raise SnugpackError("A stream is read in file order, so it takes no data.weights. Remove one of the two.")
+        if isinstance(self.weights, list) and len(self.weights) != len(names):
+            raise SnugpackError(
+                f"data.weights has {len(self.weights)} values, but data.train has {len(names)} sources."
+            )
+        for name, weight in self.source_weights().items():
+            if name not in names:
+                known = f"only {', '.join(names)}" if names else f"as in data.train.{name}=rows.jsonl"
+                raise SnugpackError(f"data.weights.{name}: data.train has no source of that name, {known}.")
+            if not 0 < weight <= _MOST_WEIGHT:
+                raise SnugpackError(f"data.weights: {name}'s {weight:g} must be above 0 and at most {_MOST_WEIGHT:,}.")
 
     def name(self, split: str = "train") -> str:
         return ", ".join(self.paths(split))
@@ -70,8 +122,16 @@ class Data:
     @property
     def stem(self) -> str:
         """A word for the training data that can name a folder: ``chats`` for ``chats.jsonl`` or ``chats/*.csv``."""
-        path = Path(next(iter(self.paths()), ""))
-        if not re.search(r"[*?]", str(path)):
-            return path.name.partition(".")[0]
-        words = (re.split(r"[.*?\[]", part)[0].strip("-_ ~/\\") for part in reversed(path.parts))
-        return next(filter(None, words), "")
+        return _stem(next(iter(self.paths()), ""))
+
+
+def _listed(paths: Paths | None) -> list[str]:
+    return [path for path in (paths if isinstance(paths, list) else [paths]) if path]
+
+
+def _stem(name: str) -> str:
+    path = Path(name)
+    if not re.search(r"[*?]", str(path)):
+        return path.name.partition(".")[0]
+    words = (re.split(r"[.*?\[]", part)[0].strip("-_ ~/\\") for part in reversed(path.parts))
+    return next(filter(None, words), "")

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import chain, takewhile, zip_longest
 from typing import Any
 
 import numpy as np
 
 from snugpack.attach.model import stock_model
 from snugpack.attach.trial import inspecting
+from snugpack.data.held_out import named_sets
 from snugpack.data.store import Store
 from snugpack.models import length_limit
 from snugpack.plan.sample import IGNORE, TokenPath
@@ -37,9 +38,9 @@ class BeforeAndAfter:
         self._job, self._trainer = job, trainer
         self.held_out = job.eval is not None
         self._limit = length_limit(stock_model(job.model).config) or _LONGEST_PROMPT + _LONGEST_ANSWER
-        rows = job.eval if self.held_out else job.train
+        stores = [rows for rows in named_sets(job.eval).values() or [job.train] if isinstance(rows, Store)]  # no stream
         distinct: dict[tuple[object, ...], _Question] = {}
-        for question in self._candidates(rows) if isinstance(rows, Store) else ():  # a stream is read only once
+        for question in filter(None, chain(*zip_longest(*map(self._candidates, stores)))):  # the sets take turns
             digests = (picture.digest for picture in question.prompt.pictures)
             distinct.setdefault((question.prompt.tokens.tobytes(), *digests), question)
         self._questions = list(distinct.values())[:count]

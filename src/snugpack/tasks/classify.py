@@ -3,12 +3,14 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 from transformers import AutoModelForSequenceClassification, TrainingArguments
 
 from snugpack.data.classes import NO_LABEL, as_classes, as_numbers, class_ids, find_classes, is_scale
+from snugpack.data.held_out import named_sets
 from snugpack.data.store import Store
 from snugpack.errors import SnugpackError
 from snugpack.losses.classification import Classification
@@ -24,7 +26,6 @@ from snugpack.trainer import Trainer
 from snugpack.trainer.scoring import score_rows
 
 PREDICTIONS = "predictions.jsonl"
-_SPLITS = ("train", "eval")
 _START_BARE = "Start from a model without a classification head."
 
 
@@ -42,8 +43,8 @@ def job(recipe: Recipe, args: TrainingArguments) -> Job:
 
     def finish(trainer: Trainer, folder: Path) -> dict[str, Any]:
         summary: dict[str, Any] = {"classes": classes} if classes else {}
-        if sets.eval is not None:
-            predictions = _predictions(trainer, objective, sets.eval, classes)
+        if held := named_sets(sets.eval):
+            predictions = {name: list(_predictions(trainer, objective, rows, classes)) for name, rows in held.items()}
             summary |= _write_predictions(predictions, trainer, folder, classes)
         return summary
 
@@ -74,7 +75,8 @@ def _load(recipe: Recipe, args: TrainingArguments) -> tuple[Datasets, list[str]]
         has_own = _has_head(recipe, config) or "num_labels" in recipe.model.config
         own = [config.id2label[index] for index in range(config.num_labels)] if has_own else []
         if not _minus_one_is_class(sets[0], own):
-            sets = [_labelled(rows, recipe.data.name(split)) for rows, split in zip(sets, _SPLITS, strict=False)]
+            names = [data.name(), *(own.name("eval") for own in data.eval_sets().values())]
+            sets = list(map(_labelled, sets, names))
         elif not own and set(sets[0].facts["labels"]) == {NO_LABEL, "0", "1"}:
             say_once(
                 "The label -1 is trained as a class, as on a scale of -1, 0, 1. If it marks rows without a label, "
@@ -176,12 +178,14 @@ def _predictions(
 
 
 def _write_predictions(
-    predictions: Iterator[dict[str, Any]], trainer: Trainer, folder: Path, classes: list[str]
+    predictions: dict[str, list[dict[str, Any]]], trainer: Trainer, folder: Path, classes: list[str]
 ) -> dict[str, Any]:
-    entries = list(predictions)
+    entries = [({"set": name} if name else {}) | entry for name, own in predictions.items() for entry in own]
     with whole_files(folder) as staging:
         if trainer.args.should_save:
             lines = (json.dumps(entry, ensure_ascii=False) + "\n" for entry in entries)
             (staging / PREDICTIONS).write_text("".join(lines), encoding="utf-8")
-    right = sum(entry["prediction"] == entry["label"] for entry in entries)
-    return {**({"eval_accuracy": right / len(entries)} if classes else {}), "predictions": str(folder / PREDICTIONS)}
+    right = {name: fmean(one["prediction"] == one["label"] for one in own) for name, own in predictions.items()}
+    named = {f"eval_{name}_accuracy": share for name, share in right.items() if name}
+    scores = {"eval_accuracy": fmean(right.values()), **named} if classes else {}
+    return scores | {"predictions": str(folder / PREDICTIONS)}

@@ -1,6 +1,8 @@
 """The tokenizer and the data sets of a task on tokens."""
 
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,8 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING, TrainingArguments
 from snugpack import models
 from snugpack.data.causal_reading import CausalReading
 from snugpack.data.encoder_reading import EncoderReading
+from snugpack.data.held_out import hold_out, note_overlap
+from snugpack.data.mixing import mixed
 from snugpack.data.pictures.processor import PictureProcessor
 from snugpack.data.reading import Stream
 from snugpack.data.store import Store
@@ -18,6 +22,7 @@ from snugpack.models.chat import choose_template, stop_ids
 from snugpack.notices import say_once
 from snugpack.settings.data import Data
 from snugpack.settings.recipe import Recipe
+from snugpack.trainer.checkpoint import STATE, read_note
 from snugpack.trainer.order import order_seed
 
 PROMPT_STYLE = "snugpack_prompt"
@@ -28,7 +33,7 @@ PROMPT_STYLE = "snugpack_prompt"
 class Datasets:
     tokenizer: Any
     train: Any  # a Store, or a Stream
-    eval: Any
+    eval: Any  # None, a data set, or several by name
     facts: dict[str, Any]
     processor: PictureProcessor | None = None
 
@@ -73,17 +78,19 @@ def causal_datasets(recipe: Recipe, args: TrainingArguments, *, pairs: bool = Fa
     """Read, check and tokenise the data. No weights are loaded."""
     _require_data(recipe)
     _, tokenizer, data = open_model(recipe)
-    reading = CausalReading(data, tokenizer, pairs=pairs)
-    held = [CausalReading(data, tokenizer, "eval", pairs=pairs).store()] if data.eval else []
+    episodes = _keeps_episodes(recipe, args)
+    read = partial(CausalReading, tokenizer=tokenizer, pairs=pairs, episodes=episodes)
+    reading = read(data)
+    held = {name: read(own, split="eval").store() for name, own in data.eval_sets().items()}
     if data.streaming:
         if args.max_steps < 1 or data.eval_share:
             raise SnugpackError("A stream has no known length: set training.max_steps, and data.eval to evaluate.")
-        sets = Datasets(tokenizer.stock, Stream(reading), next(iter(held), None), reading.facts())
+        sets = Datasets(tokenizer.stock, Stream(reading), held.get("", held or None), reading.facts())
     else:
         train = reading.store()
         if not train.totals()["supervised_tokens"]:
             raise SnugpackError(f"{data.name()} has no supervised token, so there is nothing to learn.")
-        sets = with_held_out(recipe, args, tokenizer.stock, [train, *held])
+        sets = with_held_out(recipe, args, tokenizer.stock, [train, *held.values()])
     if sets.facts["chat"] or data.template_args:
         _amend_template(tokenizer, sets)
     if data.chat_template and (foreign := tokenizer.chats.template.markers - sets.tokenizer.get_vocab().keys()):
@@ -92,7 +99,7 @@ def causal_datasets(recipe: Recipe, args: TrainingArguments, *, pairs: bool = Fa
         say_once("These rows are not chats, so data.chat_template and data.template_args are only saved.")
     if sets.tokenizer is not None:
         sets.tokenizer.init_kwargs[PROMPT_STYLE] = {"format": 1, "chat": sets.facts["chat"]}
-    return replace(sets, processor=tokenizer.processor)
+    return replace(sets, facts=sets.facts | {"episodes": episodes}, processor=tokenizer.processor)
 
 
 def open_encoder(recipe: Recipe) -> tuple[Any, ExampleTokenizer, Data]:
@@ -103,18 +110,31 @@ def open_encoder(recipe: Recipe) -> tuple[Any, ExampleTokenizer, Data]:
 
 
 def encoder_stores(data: Data, tokenizer: ExampleTokenizer, *, labelled: bool) -> list[Store]:
-    """The samples of ``data.train``, and of ``data.eval`` if there is one. Each knows its ``number`` in its file."""
-    splits = ["train", "eval"] if data.eval else ["train"]
-    stores = [EncoderReading(data, tokenizer, split, labelled=labelled).store() for split in splits]
+    """The samples of ``data.train``, and of each set in ``data.eval``. Each knows its ``number`` in its file."""
+    splits = [(data, "train"), *((own, "eval") for own in data.eval_sets().values())]
+    stores = [EncoderReading(own, tokenizer, split, labelled=labelled).store() for own, split in splits]
     for store in stores:
         store.extras["number"] = np.arange(len(store))
     return stores
 
 
 def with_held_out(recipe: Recipe, args: TrainingArguments, tokenizer: Any, stores: list[Store]) -> Datasets:
-    share = recipe.data.eval_share
-    train, *held = stores[0].hold_out(share, order_seed(args)) if share else stores
-    return Datasets(tokenizer, train, next(iter(held), None), train.facts)
+    """``stores`` are those of ``data.train`` and of each set in ``data.eval``. Weights apply after holding out."""
+    data, seed = recipe.data, order_seed(args)
+    train, held = stores[0], dict(zip(data.eval_sets(), stores[1:], strict=True))
+    if data.eval_share:
+        train, held = hold_out(train, data, seed)
+    train, sources = mixed(train, data, seed)
+    note_overlap(train, held, data)
+    return Datasets(tokenizer, train, held.get("", held or None), train.facts | {"sources": sources})
+
+
+def _keeps_episodes(recipe: Recipe, args: TrainingArguments) -> bool:
+    """A run that goes on splits episodes as it began to, or its steps would hold other samples."""
+    saved = Path(args.resume_from_checkpoint or args.output_dir or "")
+    if not recipe.training.get("resume_from_checkpoint") or not (saved / STATE).is_file():
+        return True
+    return bool((read_note(saved).get("run") or {}).get("episodes"))
 
 
 def _amend_template(tokenizer: ExampleTokenizer, sets: Datasets) -> None:

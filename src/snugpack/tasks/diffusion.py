@@ -131,6 +131,10 @@ def _for_text(recipe: Recipe) -> list[str]:
         "packing.weighting=token": recipe.packing.weighting == "token",
         "data.bad_rows=skip": recipe.data.bad_rows == "skip",
         "data.streaming": recipe.data.streaming,
+        "data.split_by": recipe.data.split_by is not None,
+        "data.weights": bool(recipe.data.weights),
+        "data.train.NAME": isinstance(recipe.data.train, dict),
+        "data.eval.NAME": isinstance(recipe.data.eval, dict),
         "data.max_length": recipe.data.max_length is not None,
         "data.too_long=split": recipe.data.too_long == "split",
     }

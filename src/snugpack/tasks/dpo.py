@@ -14,6 +14,7 @@ from torch import nn
 from transformers import TrainerCallback, TrainingArguments
 
 from snugpack.attach.trial import without_dropout
+from snugpack.data.held_out import named_sets
 from snugpack.errors import SnugpackError
 from snugpack.files import check_version, replacing
 from snugpack.losses.dpo import Dpo
@@ -77,7 +78,8 @@ class DpoTrainer(Trainer):
     def __init__(self, *args: Any, origin: str, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._processor = kwargs["_objective"].processor
-        self._sets = {"train": self.train_dataset} | ({} if self.eval_dataset is None else {"eval": self.eval_dataset})
+        held = enumerate(named_sets(self.eval_dataset).values())  # stored by place, since names may change
+        self._sets = {"train": self.train_dataset} | {f"eval{place or ''}": pairs for place, pairs in held}
         digest = hashlib.sha256(origin.encode())
         for pairs in self._sets.values():
             digest.update(pairs.fingerprint().encode())

@@ -43,6 +43,7 @@ def identity(recipe: Recipe, args: TrainingArguments, job: Job) -> dict[str, Any
         "data": {"name": recipe.data.name(), "content": job.facts.get("content")},
         "tokens": job.train.fingerprint() if hasattr(job.train, "fingerprint") else None,
         "template": recipe.data.chat_template,
+        "episodes": job.facts.get("episodes"),  # whether data.too_long=split cuts between calls
         "kept": {
             "per_device_train_batch_size": args.per_device_train_batch_size,
             **({"num_train_epochs": args.num_train_epochs} if args.max_steps < 0 else {}),
@@ -139,7 +140,11 @@ def _settings(fields: dict[str, Any]) -> dict[str, Any]:
     training["optim"] = str(getattr(training["optim"], "value", training["optim"])).removesuffix("_fused")
     starts = sum(_DIFFERENCES.values(), ())
     every = _flat(fields | {"training": {name: training[name] for name in _TRAINING}})
-    return {key: value for key, value in every if key.startswith(starts) and key not in _FREE}
+    return {key: value for key, value in every if key.startswith(starts) and not _is_free(key)}
+
+
+def _is_free(key: str) -> bool:
+    return key in _FREE or key.startswith(("data.train.", "data.eval."))
 
 
 def _flat(fields: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

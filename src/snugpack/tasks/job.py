@@ -22,7 +22,7 @@ class Job:
     model: nn.Module
     objective: Objective
     train: Any
-    eval: Any = None
+    eval: Any = None  # a data set, or several by name
     tokenizer: Any = None
     facts: Mapping[str, Any] = field(default_factory=dict)  # what reading the data found
     callbacks: Sequence[TrainerCallback] = ()

@@ -41,7 +41,7 @@ def total_steps(args: TrainingArguments, per_epoch: int) -> int:
 
 
 def data_overview(facts: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: facts[name] for name in ("format", "form", "pictures", "skipped_rows") if facts.get(name)}
+    return {name: facts[name] for name in ("format", "form", "pictures", "skipped_rows", "sources") if facts.get(name)}
 
 
 def _warn_of_idle_card(recipe: Recipe, args: TrainingArguments) -> None:

@@ -18,6 +18,7 @@ from snugpack.attach.pictures.probe import foresee_pictures
 from snugpack.attach.pictures.vision import picture_token
 from snugpack.attach.probe import probe
 from snugpack.attention.rule import Unpackable
+from snugpack.data.held_out import named_sets
 from snugpack.data.store import Store
 from snugpack.errors import SnugpackError
 from snugpack.notices import say_once
@@ -87,8 +88,10 @@ def token_preview(recipe: Recipe, args: TrainingArguments, sets: Datasets, objec
     }
     if scale > 1:
         summary["counts_scaled_from_steps"] = len(planned)
-    if sets.eval is not None:
-        summary["eval_samples"] = sets.eval.totals()["samples"]
+    if held := {name: own.totals() for name, own in named_sets(sets.eval).items()}:
+        summary["eval_samples"] = sum(own["samples"] for own in held.values())
+        if "" not in held:
+            summary["eval_sets"] = [{"name": name, **own} for name, own in held.items()]
     if sets.facts["too_long"]["samples_touched"]:
         summary["too_long"] = sets.facts["too_long"]
     size = measure(recipe, pictures=bool(sets.facts.get("pictures")))

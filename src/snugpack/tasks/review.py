@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
+from snugpack.data.held_out import named_sets
 from snugpack.data.reading import Stream
 from snugpack.files import replacing
 from snugpack.notices import logger
@@ -48,9 +49,13 @@ class Review(TrainerCallback):
         skipped = job.train.reading.findings.bad if isinstance(job.train, Stream) else job.facts.get("skipped_rows")
         if skipped:
             summary["skipped_rows"] = skipped
+        if sources := job.facts.get("sources"):
+            summary["sources"] = sources
         if not self._trainer.is_world_process_zero():
             return summary
-        curves = Curves.of(self._trainer.state, kept_best=self._trainer.args.load_best_model_at_end)
+        curves = Curves.of(
+            self._trainer.state, kept_best=self._trainer.args.load_best_model_at_end, sets=named_sets(job.eval)
+        )
         if curves.training:
             with _optional("The picture of the loss"):
                 with replacing(folder / PICTURE) as draft:

@@ -7,6 +7,7 @@ from typing import Any
 from transformers import TrainingArguments
 
 from snugpack import models
+from snugpack.data.held_out import named_sets
 from snugpack.data.reading import Stream
 from snugpack.objective import TokenObjective
 from snugpack.settings.recipe import Recipe
@@ -27,7 +28,8 @@ def token_job(
     **loading: Any,
 ) -> Job:
     """Check the data against the budget, then load the model. ``adapt`` and ``loading`` are ``load_for_training``'s."""
-    for rows in filter(None, (sets.train, sets.eval)):
+    held = named_sets(sets.eval).values()
+    for rows in filter(None, (sets.train, *held)):
         objective.bounds(rows, args.device.type).check(recipe.packing.budget, objective.unit)
 
     def finish_and_merge(trainer: Trainer, folder: Path) -> dict[str, Any]:
@@ -41,8 +43,8 @@ def token_job(
                 models.save_merged(recipe.model, folder, staging / "merged")
         return summary | {"merged": str(folder / "merged")}
 
-    held = getattr(sets.eval, "facts", {})  # its tokens need rows too
-    facts = sets.facts | {"largest_id": max(one.get("largest_id", 0) for one in (sets.facts, held))}
+    known = [sets.facts, *(getattr(rows, "facts", {}) for rows in held)]  # held-out tokens need embeddings too
+    facts = sets.facts | {"largest_id": max(one.get("largest_id", 0) for one in known)}
     return Job(
         model=models.load_for_training(
             recipe.model, args, tokenizer=sets.tokenizer, facts=facts, adapt=adapt, **loading

@@ -1,6 +1,7 @@
 """The ``transformers.Trainer`` subclass."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
@@ -145,6 +146,7 @@ class Trainer(Evaluating, Resuming):
         self._step_metrics.add(steps=1 / step.processes, **outcome.metrics)
         self._step_loss = outcome.loss
         self._count(step, plan)
+        self._step_metrics.add(**_source_counts(step))
         inputs.update(_counted(plan.real))
         return outcome.loss.to(self.args.device) * step.processes  # the stock loop logs the mean over processes
 
@@ -172,3 +174,12 @@ class Trainer(Evaluating, Resuming):
 def _counted(tokens: int) -> dict[str, Tensor]:
     """What the stock loop reads to count tokens and operations."""
     return {"input_ids": torch.empty(tokens, device="meta"), "attention_mask": torch.tensor(tokens)}
+
+
+def _source_counts(step: Step) -> Counter[str]:
+    """This process's share of the step's samples and tokens from each named source."""
+    counts: Counter[str] = Counter()
+    for sample in step.samples[step.process :: step.processes]:
+        if name := getattr(sample, "extras", {}).get("source"):
+            counts.update({f"{name}_samples": 1, f"{name}_tokens": sum(map(len, sample.paths))})
+    return counts

@@ -26,19 +26,24 @@ def find_source(name: str, *, split: str = "train", streaming: bool = False, con
 
 def source_of(data: Data, split: str = "train", *, streaming: bool = False) -> Source:
     """``split`` is ``train`` or ``eval``. It also chooses among the parts of a folder or a data set."""
-    if not (names := data.paths(split)):
+    if not data.paths(split):
         raise SnugpackError("Name the data, as in data.train=rows.jsonl.")
     parts: dict[str, File | Table] = {}
-    for name in map(os.path.expanduser, names):
-        found = _parts(name, data, split, streaming)
-        for part in _without_evaluation(found, name, data) if split == "train" else found:
-            if isinstance(part, File):
-                part = replace(part, encoding=data.encoding, split=split, sheet=data.config_name)
-            if parts.setdefault(os.path.realpath(part.name), part) is not part:
-                say_once(f"data.{split} names {part.name} more than once, and it is read once.")
+    owners: dict[str, str] = {}
+    named = data.sources() if split == "train" else {}
+    for owner, names in (named or {"": data.paths(split)}).items():
+        for name in map(os.path.expanduser, names):
+            found = _parts(name, data, split, streaming)
+            for part in _without_evaluation(found, name, data) if split == "train" else found:
+                if isinstance(part, File):
+                    part = replace(part, encoding=data.encoding, split=split, sheet=data.config_name)
+                if (first := owners.setdefault(real := os.path.realpath(part.name), owner)) != owner:
+                    raise SnugpackError(f"{part.name} is in two sources, {first} and {owner}. Keep it in one.")
+                if parts.setdefault(real, part) is not part:
+                    say_once(f"data.{split} names {part.name} more than once, and it is read once.")
     if split == "eval":
         _check_held_out(data, parts)
-    return Source(data.name(split), list(parts.values()))
+    return Source(data.name(split), list(parts.values()), list(owners.values()) if named else [])
 
 
 def _check_held_out(data: Data, parts: dict[str, File | Table]) -> None:
@@ -48,7 +53,7 @@ def _check_held_out(data: Data, parts: dict[str, File | Table]) -> None:
         return
     try:
         local = [name for name in map(os.path.expanduser, data.paths("train")) if _local(name)]
-        trained = {os.path.realpath(file) for file in source_of(replace(data, train=local)).files}
+        trained = {os.path.realpath(file) for file in source_of(replace(data, train=local, weights=None)).files}
     except SnugpackError:  # a command that only evaluates does not need the training data
         return
     if both := [parts[real].name for real in unnamed if real in trained and kind_of(real) != "workbook"]:

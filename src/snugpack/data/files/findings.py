@@ -54,10 +54,13 @@ class _Group:
 
 
 class Findings:
-    """``name`` and ``files`` are the source's. With ``skip``, bad rows are counted and do not stop the reading."""
+    """``name`` and ``files`` are the source's. With ``skip``, bad rows are counted and do not stop the reading.
 
-    def __init__(self, name: str, files: Sequence[str], *, skip: bool = False) -> None:
-        self.name, self.skip, self._with_files = name, skip, len(files) > 1
+    ``used`` is a column that serves a purpose whether or not it is trained.
+    """
+
+    def __init__(self, name: str, files: Sequence[str], *, skip: bool = False, used: str = "") -> None:
+        self.name, self.skip, self._with_files, self._used = name, skip, len(files) > 1, used
         self.rows = self.bad = 0
         self.watched: set[str] = set()  # files, such as a missing picture, whose change may mend a bad row
         self._causes: dict[str, tuple[BadRow, _Group]] = {}  # the first row, and the others
@@ -84,7 +87,7 @@ class Findings:
         self._doubts.setdefault((column, loss), _Group()).add(place)
 
     def leave_unused(self, what: str, place: Place) -> None:
-        if len(self._unused) <= _MOST_NAMED:
+        if len(self._unused) <= _MOST_NAMED and what != self._used:
             self._unused.setdefault(what, place)
 
     def refusal(self, *, whole: bool = True) -> BadFile:
@@ -109,7 +112,7 @@ class Findings:
         notices += [
             f"{self.name}: {column} {loss} ({group.count:,}, first in {self._named(group.runs[0][:2])})."
             for (column, loss), group in self._doubts.items()
-            if column not in self._unused and column not in labels
+            if column not in self._unused and column not in (*labels, self._used)
         ]
         if unused := self.unused():
             notices.append(unused)

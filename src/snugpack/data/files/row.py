@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NoReturn
 
+import xxhash
+
 from snugpack.data.files.findings import BadFile, BadRow, Findings
 from snugpack.data.files.reprs import Elided, from_repr
 from snugpack.errors import SnugpackError, nearest
@@ -137,6 +139,13 @@ class Row:
 
     def text(self, name: str) -> str:
         return self.as_text(self.value(name))
+
+    def group(self, column: str) -> int:
+        """A number for the row's value in ``data.split_by``, which is the same in every kind of file."""
+        if not (text := self.text(column).strip()):
+            self.fail(f"{column} is empty. Fill it in, or remove the row.")
+        text = re.sub(r"^(-?\d+)\.0$", r"\1", text)  # pandas writes 7 as 7.0
+        return xxhash.xxh3_64_intdigest(text.encode()) >> 1
 
     def as_text(self, value: Any) -> str:
         """A string as it is, and anything else as its JSON text."""

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -33,6 +33,9 @@ class Table:
 class Source:
     name: str
     parts: list[File | Table]
+    names: list[str] = field(
+        default_factory=list
+    )  # for each part, the named source that it belongs to, if there are any
 
     @property
     def files(self) -> list[str]:

@@ -16,5 +16,6 @@ class Case:
     dialogue: str
     answer: str
     forms: dict[str, list[Any]]  # what counts as right for each argument, by its real name
+    group: int | None = None  # for its row's value in data.split_by
     service: str | None = None
     seen: bool | None = None  # whether the service is among those of training

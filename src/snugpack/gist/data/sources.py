@@ -53,15 +53,16 @@ def read_cases(name: str | list[str], data: Data, *, split: str, seed: int) -> l
     tools = column_name(data.columns.tools or "tools")
     cases: list[Case] = []
     silent = 0
-    source = source_of(replace(data, train=name) if split == "train" else replace(data, eval=name, eval_share=0), split)
-    findings = Findings(source.name, source.files, skip=data.bad_rows == "skip")
+    data = replace(data, train=name) if split == "train" else replace(data, eval=name, eval_share=0, split_by=None)
+    source, split_by = source_of(data, split), column_name(data.split_by or "")
+    findings = Findings(source.name, source.files, skip=data.bad_rows == "skip", used=split_by)
     for row in source.rows([*columns, tools, "instruction", "input", "output"], findings=findings):
         with row:
             try:
                 made, without_call = _cases(row, columns, tools, findings.rows, seed)
             except RecursionError:
                 row.fail("it is nested too deeply.")
-            cases += made
+            cases += [replace(case, group=row.group(split_by)) for case in made] if split_by else made
             silent += without_call
     if findings.bad and not (findings.skip and cases):
         raise findings.refusal()
@@ -105,7 +106,7 @@ def some(cases: Sequence[Case], count: int | None) -> list[Case]:
 
 def held_out(cases: Sequence[Case], share: float, seed: int) -> tuple[list[Case], list[Case]]:
     """Training and evaluation cases. A dialogue's turns repeat each other, so they stay on one side."""
-    names = [_dialogue(case) for case in cases]
+    names = [_dialogue(case) if case.group is None else str(case.group) for case in cases]
     dialogues = sorted(set(names), key=lambda name: _lot(f"{seed} {name}"))
     held = set(dialogues[: max(1, round(share * len(dialogues)))])
     if len(held) == len(dialogues):

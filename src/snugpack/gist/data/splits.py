@@ -33,30 +33,31 @@ def evaluation_cases(recipe: Recipe, seed: int) -> tuple[str, list[Case]]:
     name, cases = _held(recipe, seed)
     cases = some(cases, recipe.gist.eval_samples)
     if any(case.seen is None and case.service for case in cases):
-        known = converted_file(recipe.data.train or recipe.data.eval or "", "train", recipe.data.config_name)
-        source = str(known) if known and known.is_file() else None if known else recipe.data.train
+        train = _given(recipe.data, "train")
+        known = converted_file(train or _given(recipe.data, "eval"), "train", recipe.data.config_name)
+        source = str(known) if known and known.is_file() else None if known else train
         cases = with_seen(cases, read_cases(source, recipe.data, split="train", seed=seed)) if source else cases
     return name, cases
 
 
 def _training(recipe: Recipe, seed: int) -> list[Case]:
     data = recipe.data
-    if not data.train:
+    if not (given := _given(data, "train")):
         if not recipe.gist.toy:
             raise SnugpackError("Set data.train to what `snugpack gist convert` wrote, or to messages with tool calls.")
         say_once("There is no data.train, so this run learns a small generated task.")
         return _toy("train")
     file = Path(data.paths()[0]).expanduser()
     # A file that is named is used as it is, unless a variant of SGD-X is asked for.
-    found = converted_file(data.train, file.stem if file.is_file() else "train", data.config_name)
+    found = converted_file(given, file.stem if file.is_file() else "train", data.config_name)
     if found and found.parent.name in VARIANTS:
         say_once(f"Training on {found}, although SGD-X is meant for evaluation only.")
-    return read_cases(str(found) if found else data.train, data, split="train", seed=seed)
+    return read_cases(str(found) if found else given, data, split="train", seed=seed)
 
 
 def _held(recipe: Recipe, seed: int) -> tuple[str, list[Case]]:
     data, split = recipe.data, "test" if recipe.gist.eval_on_test else "dev"
-    source = data.eval or data.train
+    source = _given(data, "eval") or _given(data, "train")
     if not source:
         if not recipe.gist.toy:
             raise SnugpackError(
@@ -74,6 +75,13 @@ def _held(recipe: Recipe, seed: int) -> tuple[str, list[Case]]:
             f"{path} comes with no {split}.json. Set data.eval to the file to score, or data.eval_share."
         )
     return Data(train=source).stem, read_cases(source, data, split="eval", seed=seed)
+
+
+def _given(data: Data, split: str) -> str | list[str]:
+    given = data.train if split == "train" else data.eval
+    if isinstance(given, dict) or data.weights:
+        raise SnugpackError("Gists take neither data.weights nor names below data.train and data.eval. Give a list.")
+    return given or ""
 
 
 def _toy(split: str) -> list[Case]:
