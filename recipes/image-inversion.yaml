@@ -4,7 +4,7 @@ task: diffusion
 model:
   name: stable-diffusion-v1-5/stable-diffusion-v1-5
 data:
-  max_pixels: 262144 # 512x512
+  max_pixels: 512x512
 diffusion:
   token: <my-thing>
   vectors: 2

@@ -5,7 +5,7 @@ model:
   name: stabilityai/stable-diffusion-xl-base-1.0
   lora: {rank: 16, alpha: 16}
 data:
-  max_pixels: 1048576 # 1024x1024
+  max_pixels: 1024x1024
   snap: 32
 training:
   per_device_train_batch_size: 8

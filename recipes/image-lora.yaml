@@ -5,7 +5,7 @@ model:
   name: stable-diffusion-v1-5/stable-diffusion-v1-5
   lora: {rank: 16, alpha: 16}
 data:
-  max_pixels: 393216 # 512x768
+  max_pixels: 512x768
   snap: 32
 training:
   per_device_train_batch_size: 8

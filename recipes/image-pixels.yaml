@@ -4,7 +4,7 @@ task: diffusion
 model:
   name: google/ddpm-cifar10-32
 data:
-  max_pixels: 1024 # 32x32
+  max_pixels: 32x32
   eval_share: 0.2
 training:
   per_device_train_batch_size: 8

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin
 
 from snugpack.errors import SnugpackError, nearest
+from snugpack.settings.diffusion import parse_size
 from snugpack.settings.recipe import Recipe
 from snugpack.settings.yaml_values import parse_yaml, read_assignments
 
@@ -35,6 +36,8 @@ ALIASES: dict[str, Callable[[Any], dict[str, Any]]] = {
     "model.lora.target_modules": lambda value: {"model.lora.targets": value},
     "model.lora.rslora": lambda value: {"model.lora.use_rslora": value},
     "model.lora.dora": lambda value: {"model.lora.use_dora": value},
+    "data.max_pixels": lambda value: {"data.max_pixels": _area(value)},
+    "data.regularization": lambda value: {"data.regularisation": value},
     "tools": lambda value: {"gist.tools": value},
     "function": lambda value: {"gist.function": value},
     "dialogue": lambda value: {"gist.dialogue": value},
@@ -44,11 +47,12 @@ ALIASES: dict[str, Callable[[Any], dict[str, Any]]] = {
 # A leading ~ is expanded in these. model.name is expanded where it is opened: stored DPO scores are keyed on its text.
 _PATHS = {
     "model.cache_dir",
-    *(f"data.{name}" for name in ("train", "eval", "chat_template")),
+    *(f"data.{name}" for name in ("train", "eval", "chat_template", "regularisation")),
     *(f"training.{name}" for name in ("output_dir", "resume_from_checkpoint", "deepspeed", "fsdp_config")),
     "training.accelerator_config",
     *(f"gist.{name}" for name in ("predictions", "tools", "file", "dialogue")),
     "generate.image",
+    *("generate.out", "model.pipeline", "model.lora.weights", "diffusion.embedding"),
     "pack.out",
 }
 _NULLS = ("null", "~")
@@ -76,6 +80,15 @@ def read_recipe(arguments: Sequence[str]) -> Recipe:
 
 def boolean(value: Any, key: str) -> bool:
     return _convert(value, bool, key)
+
+
+def _area(value: Any) -> Any:
+    """``1024x1024`` stands for its area."""
+    if isinstance(value, str) and (size := parse_size(value)):
+        return str(size[0] * size[1])
+    if isinstance(value, str) and _number(value) is None and value.strip().lower() not in ("null", "none", "~"):
+        raise SnugpackError(f"data.max_pixels={value} is not valid: it takes a size, as in 512x768, or an area.")
+    return value
 
 
 def _assignments(arguments: Sequence[str]) -> Iterator[tuple[str, Any]]:

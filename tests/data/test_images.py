@@ -1,5 +1,6 @@
 import json
 import struct
+import time
 import unicodedata
 import zlib
 
@@ -8,7 +9,9 @@ import pytest
 from PIL import Image, ImageOps
 
 from snugpack import SnugpackError
+from snugpack.data.images import pixels
 from snugpack.data.images.folder import Rules, read_folder
+from snugpack.data.images.memory import Allowance
 from snugpack.data.images.pixels import frame
 
 RULES = Rules(snap=8, least_side=8)
@@ -219,3 +222,53 @@ def test_a_bad_caption_file_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(SnugpackError, match=message):
         read_folder(tmp_path, RULES)
+
+
+def test_masks_thumbnails_and_caches_are_left_out_and_named(tmp_path, caplog):
+    kept = ["a.jpg", "b.png", "b_mask.png", "gas-mask.png", "masks/venice.png"]
+    strays = [
+        "a-masklabel.png",
+        "gone-condlabel.png",
+        "A_Mask.png",
+        "a.jpg.preview.png",
+        ".trashed-a.jpg",
+        "masks/b.png",
+    ]
+    (tmp_path / "masks").mkdir()
+    for name in *kept, *strays:
+        noise().save(tmp_path / name)
+    for name in "b_mask.txt", "a.npz", "b_0032x0016_sdxl.npz", "a.xmp", "a.jpg~":
+        (tmp_path / name).write_text("a mask")
+    assert sorted(photo.path.relative_to(tmp_path).as_posix() for photo in read_folder(tmp_path, RULES)) == kept
+    assert "6 image(s) look like masks" in caplog.text and "(2 .npz, 1 .jpg~, 1 .xmp)" in caplog.text
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "P", "I;16"])
+def test_strips_give_the_pixels_of_the_whole(tmp_path, monkeypatch, mode):
+    image = (
+        Image.fromarray(np.asarray(noise())[..., 0].astype(np.uint16) * 255)
+        if mode == "I;16"
+        else noise().convert(mode)
+    )
+    image.save(tmp_path / "a.png", **{"P": {"transparency": image.getpixel((3, 9))}}.get(mode, {}))
+    whole = only(tmp_path)
+    monkeypatch.setattr(pixels, "_STRIP_PIXELS", 100)
+    assert np.array_equal(only(tmp_path), whole)
+
+
+@pytest.mark.parametrize(("allowed", "at_once"), [(100, 1), (1100, 2)])
+def test_threads_hold_no_more_pixels_than_allowed(tmp_path, monkeypatch, allowed, at_once):
+    for seed in range(8):
+        noise(seed=seed).save(tmp_path / f"{seed}.png")
+    held, seen = [], []
+
+    def slowly(image, background):
+        held.append(image)
+        time.sleep(0.01)
+        seen.append(len(held))
+        return held.pop()
+
+    monkeypatch.setattr("os.cpu_count", lambda: 8)
+    monkeypatch.setattr(pixels, "DECODED_PIXELS", Allowance(allowed))
+    monkeypatch.setattr(pixels, "_to_rgb", slowly)
+    assert len(read_folder(tmp_path, RULES)) == 8 and max(seen) <= at_once

@@ -1,4 +1,4 @@
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -6,16 +6,17 @@ import pytest
 import torch
 
 from snugpack.diffusion.denoiser import load_denoiser
-from snugpack.diffusion.examples import read_examples
 from snugpack.diffusion.latents import Latents
 from snugpack.diffusion.objective import DiffusionObjective
+from snugpack.diffusion.opening import open_model
 from snugpack.diffusion.pretrained import Pretrained
-from snugpack.diffusion.prompts import Prompts
+from snugpack.diffusion.reading import read_examples
 from snugpack.settings.data import Data
 from snugpack.settings.diffusion import Diffusion
 from snugpack.settings.model import Lora, Model
 from snugpack.settings.recipe import Recipe
 from tests.diffusion import tiny
+from tests.diffusion.kit import snugpack
 
 
 @pytest.fixture(scope="session")
@@ -39,9 +40,11 @@ class Rig:
     train: Any
     latents: Latents
     model: Any
+    settings: Diffusion
 
     def objective(self, **options):
         options = {"step_size": len(self.train), "seed": 0, "cpu_budget": self.source.cpu_budget} | options
+        options |= {"settings": self.settings, "prompts": self.prompts}
         return DiffusionObjective(self.train, self.latents, self.source.scheduler(), **options)
 
 
@@ -49,16 +52,11 @@ class Rig:
 def rig(saved, tmp_path):
     """The parts of a run, with the trained weights moved off their start so that every one of them matters."""
 
-    def build(family, lora=Lora(), **settings):  # noqa: B008
+    def build(family, lora=Lora(), data=None, **settings):  # noqa: B008
         model = Model(name=str(saved(family)), lora=lora)
-        recipe = Recipe(task="diffusion", model=model, data=Data(train=str(tiny.write_images(tmp_path / "images"))))
-        recipe = replace(recipe, diffusion=Diffusion(**settings))
-        source = Pretrained.open(model)
-        prompts = (
-            Prompts(source.tokenizers(), recipe.diffusion.token, recipe.diffusion.vectors)
-            if source.vae_config
-            else None
-        )
+        data = data or Data(train=str(tiny.write_images(tmp_path / "images")))
+        recipe = Recipe(task="diffusion", model=model, data=data, diffusion=Diffusion(**settings))
+        source, _, prompts = open_model(recipe)
         train, _ = read_examples(recipe, source, prompts, 0)
         vae = source.vae()
         latents = Latents(tmp_path / "cache", vae, source.unet_config["in_channels"])
@@ -66,8 +64,22 @@ def rig(saved, tmp_path):
         denoiser = load_denoiser(source, recipe.diffusion, prompts, torch.float32)
         torch.manual_seed(1)
         for weight in denoiser.parameters():
-            if weight.requires_grad and (lora.rank or settings):
+            if weight.requires_grad and (lora.rank or recipe.diffusion.token):
                 weight.data += 0.1 * torch.randn_like(weight)
-        return Rig(source, prompts, vae, train, latents, denoiser)
+        return Rig(source, prompts, vae, train, latents, denoiser, recipe.diffusion)
 
     return build
+
+
+@pytest.fixture
+def images(tmp_path):
+    return tiny.write_images(tmp_path / "images")
+
+
+@pytest.fixture
+def train(saved, images, tmp_path):
+    def run(family, out, *words):
+        paths = f"model.name={saved(family)}", f"data.train={images}", f"training.output_dir={tmp_path / out}"
+        return snugpack("train", *paths, "training.per_device_train_batch_size=4", "packing.budget=1200", *words)
+
+    return run

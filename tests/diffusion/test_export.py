@@ -2,15 +2,16 @@ import re
 
 import numpy as np
 import pytest
-import torch
 from diffusers import DiffusionPipeline
 from safetensors.torch import load_file
 
 from snugpack import SnugpackError
-from snugpack.diffusion.export import LORA, save_additions, save_pipeline
+from snugpack.diffusion.export import save_additions, save_pipeline
 from snugpack.diffusion.pictures import Painter
+from snugpack.diffusion.tensor_file import LORA
 from snugpack.settings.diffusion import Pictures
 from snugpack.settings.model import Lora
+from tests.diffusion.kit import stock_picture
 
 WIDE = [
     "to_q",
@@ -33,21 +34,15 @@ def ours(rig):
     return np.asarray(painter.paint(rig.model, "a cat", (24, 16), 7)).astype(int)
 
 
-def theirs(pipe):
-    pipe.set_progress_bar_config(disable=True)
-    options = {"negative_prompt": "", "width": 24, "height": 16, "num_inference_steps": 2, "guidance_scale": 7.0}
-    return np.asarray(pipe("a cat", generator=torch.Generator().manual_seed(7), **options).images[0]).astype(int)
-
-
 @pytest.mark.parametrize(
     ("family", "targets"), [("sd1", None), ("sd1", WIDE), ("sd2", ["to_v", "fc1"]), ("sdxl", WIDE)]
 )
 def test_diffusers_draws_our_picture_from_the_lora_file(rig, saved, tmp_path, family, targets):
     rig, pipe = rig(family, Lora(rank=2, alpha=7.5, targets=targets)), DiffusionPipeline.from_pretrained(saved(family))
     save_additions(rig.model, None, tmp_path)
-    before = theirs(pipe)
+    before = stock_picture(pipe)
     pipe.load_lora_weights(tmp_path, weight_name=LORA)
-    assert abs(theirs(pipe) - ours(rig)).max() <= 1
+    assert abs(stock_picture(pipe) - ours(rig)).max() <= 1
     assert abs(before - ours(rig)).max() > 10
 
 
@@ -71,7 +66,7 @@ def test_a_merged_pipeline_draws_our_picture_and_leaves_the_model_alone(rig, tmp
     rig = rig(family, Lora(rank=2, alpha=7.5))
     picture = ours(rig)
     save_pipeline(rig.model, rig.source, rig.vae, tmp_path / "merged")
-    assert abs(theirs(DiffusionPipeline.from_pretrained(tmp_path / "merged")) - picture).max() <= 1
+    assert abs(stock_picture(DiffusionPipeline.from_pretrained(tmp_path / "merged")) - picture).max() <= 1
     assert np.array_equal(ours(rig), picture)
 
 

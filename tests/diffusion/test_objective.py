@@ -8,7 +8,8 @@ from diffusers import DDPMScheduler, DiffusionPipeline
 from PIL import Image
 from safetensors.torch import load_file
 
-from snugpack.diffusion.export import EMBEDDING, save_additions
+from snugpack.diffusion.export import save_additions
+from snugpack.diffusion.tensor_file import EMBEDDING
 from snugpack.plan.planner import Step
 from snugpack.settings.model import Lora
 

@@ -11,49 +11,10 @@ import torch
 from diffusers import DiffusionPipeline
 from PIL import Image
 from safetensors.torch import load_file
-from typer.testing import CliRunner
 
-from snugpack.cli import app
-from snugpack.diffusion.export import EMBEDDING, LORA
+from snugpack.diffusion.tensor_file import EMBEDDING, LORA
 from tests.diffusion import tiny
-
-UNET = "unet/diffusion_pytorch_model.safetensors"
-# Adam would hide a wrong scale of the gradient, and so would clipping.
-PLAIN = ["training.optim=sgd", "training.learning_rate=0.5", "training.max_grad_norm=0", "training.use_cpu=true"]
-QUICK = ["task=diffusion", "training.num_train_epochs=2", "diffusion.pictures.count=0"]
-
-
-def snugpack(command, *words):
-    result = CliRunner().invoke(app, [command, *QUICK, *words, "--json"], catch_exceptions=False)
-    return json.loads(result.stdout) if result.exit_code == 0 else result.stderr
-
-
-@pytest.fixture
-def images(tmp_path):
-    return tiny.write_images(tmp_path / "images")
-
-
-@pytest.fixture
-def train(saved, images, tmp_path):
-    def run(family, out, *words):
-        paths = f"model.name={saved(family)}", f"data.train={images}", f"training.output_dir={tmp_path / out}"
-        return snugpack("train", *paths, "training.per_device_train_batch_size=4", "packing.budget=1200", *words)
-
-    return run
-
-
-def distance(first, second, start=None):
-    """Between two files of weights, against how far the second has moved from the start."""
-    vectors = [torch.cat([t.flatten() for _, t in sorted(load_file(p).items())]) for p in (first, second, start) if p]
-    return ((vectors[0] - vectors[1]).norm() / (vectors[1] - (vectors[2] if start else 0)).norm()).item()
-
-
-def losses(folder):
-    return [
-        entry["loss"]
-        for entry in json.loads((folder / "trainer_state.json").read_text())["log_history"]
-        if "loss" in entry
-    ]
+from tests.diffusion.kit import PLAIN, QUICK, UNET, distance, losses, snugpack
 
 
 def test_a_run_equals_one_image_at_a_time_with_accumulation(train, saved, tmp_path):

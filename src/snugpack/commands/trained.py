@@ -1,6 +1,8 @@
 """The model that a command works on after training, and the form in which it was taught."""
 
+import re
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from snugpack import models
@@ -9,7 +11,7 @@ from snugpack.files import check_version
 from snugpack.settings.data import Data
 from snugpack.settings.recipe import Recipe
 from snugpack.tasks.datasets import PROMPT_STYLE
-from snugpack.tasks.folder import trained_weights
+from snugpack.tasks.folder import named_folder, stored_recipe, trained_weights
 
 
 def with_trained_model(recipe: Recipe, *, named: bool) -> Recipe:
@@ -17,6 +19,21 @@ def with_trained_model(recipe: Recipe, *, named: bool) -> Recipe:
     if not (name := recipe.model.name if named else trained_weights(recipe)):
         return recipe
     return replace(recipe, model=replace(recipe.model, name=str(name), init="pretrained"))
+
+
+def image_run(path: Path) -> Path | None:
+    """The folder of the run of ``task=diffusion`` that ``path`` is, or is a checkpoint of."""
+    folder = path.parent if re.fullmatch(r"checkpoint-\d+", path.name) else path
+    return folder if (stored_recipe(folder) or {}).get("task") == "diffusion" else None
+
+
+def draws_pictures(recipe: Recipe) -> bool:
+    """An image model, or a run of one, gives that away without ``task`` being set."""
+    path = Path(recipe.model.name).expanduser() if recipe.model.name else named_folder(recipe)
+    if recipe.task != "sft" or path is None:
+        return recipe.task == "diffusion"
+    single = path.is_file() and path.suffix.lower() in (".safetensors", ".ckpt")
+    return single or (path / "model_index.json").is_file() or image_run(path) is not None
 
 
 def saved_task(recipe: Recipe) -> str:

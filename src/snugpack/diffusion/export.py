@@ -1,6 +1,5 @@
 """Trained weights, in the files that diffusers, AUTOMATIC1111 and ComfyUI read."""
 
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +11,10 @@ from torch import Tensor, nn
 from transformers import logging
 
 from snugpack.diffusion.denoiser import Denoiser
+from snugpack.diffusion.lora_names import lora_layers
 from snugpack.diffusion.pretrained import Pretrained
+from snugpack.diffusion.tensor_file import EMBEDDING, LORA
 from snugpack.files import replacing
-
-# The names that diffusers looks for when it is given a folder.
-LORA = "pytorch_lora_weights.safetensors"
-EMBEDDING = "learned_embeds.safetensors"
 
 
 def save_additions(model: Denoiser, token: str | None, folder: Path) -> None:
@@ -29,11 +26,23 @@ def save_additions(model: Denoiser, token: str | None, folder: Path) -> None:
 
 
 def save_pipeline(model: Denoiser, source: Pretrained, vae: Any, folder: Path) -> None:
-    """Write a whole pipeline, with any LoRA merged into its weights."""
+    """Write a whole pipeline in float32, with any LoRA merged into its weights.
+
+    Frozen weights may have trained rounded to 16 bits, so they are read again.
+    """
+    random, whole = source.settings.init == "random", not source.settings.uses_lora
     kind = getattr(diffusers, source.scheduler_config["_class_name"])
-    parts = {"unet": _merged(model.unet), "scheduler": kind.from_config(source.scheduler_config)}
-    for name, encoder, tokenizer in zip(source.encoder_names, model.encoders, source.tokenizers(), strict=True):
-        parts |= {"vae": vae, name: _merged(encoder), name.replace("text_encoder", "tokenizer"): tokenizer}
+    unet = model.unet if whole else _merged(model.unet, source.unet(torch.float32), random)
+    parts = {"unet": unet, "scheduler": kind.from_config(source.scheduler_config)}
+    encoders = zip(
+        source.encoder_names, model.encoders, source.encoders(torch.float32), source.tokenizers(), strict=True
+    )
+    for name, trained, base, tokenizer in encoders:
+        parts |= {
+            "vae": vae,
+            name: _merged(trained, base, random),
+            name.replace("text_encoder", "tokenizer"): tokenizer,
+        }
     if len(model.encoders) == 1:
         parts |= {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
     verbosity = logging.get_verbosity()
@@ -46,17 +55,11 @@ def save_pipeline(model: Denoiser, source: Pretrained, vae: Any, folder: Path) -
 
 def _lora(model: Denoiser) -> dict[str, Tensor]:
     """Kohya's names. ``alpha`` is stored as it is, and readers scale by alpha over rank."""
-    encoders = ["lora_te1", "lora_te2"] if len(model.encoders) == 2 else ["lora_te"]
     tensors = {}
-    for prefix, part in ("lora_unet", model.unet), *zip(encoders, model.encoders, strict=False):
-        for name, layer in part.named_modules():
-            if isinstance(layer, LoraLayer):
-                # transformers 5 dropped the text_model level from CLIPTextModel, but the other tools expect it.
-                path = name if part is model.unet else "text_model." + name.removeprefix("text_model.")
-                key = f"{prefix}_{path.replace('.', '_')}"
-                tensors[f"{key}.lora_down.weight"] = layer.lora_A["default"].weight
-                tensors[f"{key}.lora_up.weight"] = layer.lora_B["default"].weight
-                tensors[f"{key}.alpha"] = torch.tensor(float(layer.lora_alpha["default"]))
+    for key, layer in lora_layers([model.unet, *model.encoders]):
+        tensors[f"{key}.lora_down.weight"] = layer.lora_A["default"].weight
+        tensors[f"{key}.lora_up.weight"] = layer.lora_B["default"].weight
+        tensors[f"{key}.alpha"] = torch.tensor(float(layer.lora_alpha["default"]))
     return tensors
 
 
@@ -67,15 +70,15 @@ def _embedding(model: Denoiser, token: str | None) -> dict[str, Tensor]:
     return {name: encoder.get_input_embeddings().vectors for name, encoder in zip(names, model.encoders, strict=True)}
 
 
-def _merged(part: nn.Module) -> nn.Module:
-    if not any(isinstance(layer, LoraLayer) for layer in part.modules()):
-        return part
-    # The copy shares every weight but those that merging changes, so it costs little memory.
-    changed = {id(layer.get_base_layer().weight) for layer in part.modules() if isinstance(layer, LoraLayer)}
-    part = deepcopy(part, {id(weight): weight for weight in part.parameters() if id(weight) not in changed})
-    for name, layer in list(part.named_modules()):
+@torch.no_grad()
+def _merged(trained: nn.Module, base: nn.Module, random: bool) -> nn.Module:
+    """``base`` with the updates of ``trained``. Weights that began at random cannot be read again, and are copied."""
+    if random:
+        state = trained.state_dict()
+        base.load_state_dict({key.replace(".base_layer.", "."): state[key] for key in state if ".lora_" not in key})
+    for name, layer in trained.named_modules():
         if isinstance(layer, LoraLayer):
-            layer.merge()
-            part.set_submodule(name, layer.get_base_layer())
-    del part.peft_config
-    return part
+            up, down = (side["default"].weight.cpu().flatten(1) for side in (layer.lora_B, layer.lora_A))
+            weight = base.get_parameter(f"{name}.weight")
+            weight.data = weight + layer.scaling["default"] * (up @ down).reshape(weight.shape)
+    return base

@@ -14,12 +14,15 @@ from torch import Tensor, nn
 
 from snugpack.data.images.pixels import Frame
 from snugpack.devices import to_device
+from snugpack.diffusion.captions import varied
 from snugpack.diffusion.examples import Example, Examples
 from snugpack.diffusion.latents import Latents
+from snugpack.diffusion.prompts import Ids, Prompts
 from snugpack.losses.base import Outcome
 from snugpack.objective import BudgetBounds, Schedule
 from snugpack.plan.planner import Step, StepPlan
 from snugpack.plan.superbatches import Leftovers, split_evenly, superbatches
+from snugpack.settings.diffusion import Diffusion
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +36,10 @@ class ImagePass:
 
 
 class DiffusionObjective:
-    """Every image's loss is its own mean squared error, so a large image weighs no more than a small one."""
+    """Every image's loss is its own mean squared error, so a large image weighs no more than a small one.
+
+    Evaluation measures that error plainly: captions as they are written, ordinary noise, and no weights.
+    """
 
     unit = "pixels"
 
@@ -48,7 +54,10 @@ class DiffusionObjective:
         cpu_budget: int,
         leftovers: Leftovers = "mix",
         one_at_a_time: bool = False,
+        settings: Diffusion | None = None,
+        prompts: Prompts | None = None,
     ) -> None:
+        self._settings, self._prompts = settings or Diffusion(), prompts
         self._latents, self._seed, self._leftovers, self._one_at_a_time = latents, seed, leftovers, one_at_a_time
         self._signal: Tensor = scheduler.alphas_cumprod
         self._velocity = scheduler.config.prediction_type == "v_prediction"
@@ -111,21 +120,44 @@ class DiffusionObjective:
     def run(self, model: nn.Module, one_pass: ImagePass) -> Outcome:
         examples, on_device = one_pass.examples, partial(to_device, device=self._device, pin=True)
         drawn = [self.noised(example, one_pass.epoch) for example in examples]
-        noisy, timesteps, target = (on_device(torch.stack(parts)) for parts in zip(*drawn, strict=True))
-        ids = on_device(torch.tensor([example.ids for example in examples], dtype=torch.long))
-        frames = on_device(torch.stack([describe(example.photo.frame) for example in examples]))
-        errors = (model(noisy, timesteps, ids, frames).float() - target).square().mean((1, 2, 3)).sum()
-        return Outcome(errors.detach() * one_pass.share + (errors - errors.detach()) * one_pass.weight)
+        noisy, timesteps, target = (torch.stack(parts) for parts in zip(*drawn, strict=True))
+        ids = torch.tensor([self._caption(example, one_pass.epoch) for example in examples], dtype=torch.long)
+        frames = torch.stack([describe(example.photo.frame) for example in examples])
+        guess = model(*map(on_device, (noisy, timesteps, ids, frames)))
+        errors = (guess.float() - on_device(target)).square().mean((1, 2, 3))
+        if one_pass.epoch is not None:
+            errors = errors * on_device(self._weights(examples, timesteps))
+        total = errors.sum()
+        return Outcome(total.detach() * one_pass.share + (total - total.detach()) * one_pass.weight)
 
     def noised(self, example: Example, epoch: int | None) -> tuple[Tensor, Tensor, Tensor]:
         """The UNet's input, timestep and target. Drawn on the CPU, so that every device and batch size agrees."""
-        key = f"{self._seed} {epoch} {example.photo.digest} {example.photo.copy} {example.draw}"
+        key = self._key(example, epoch)
         generator = torch.Generator().manual_seed(int.from_bytes(sha256(key.encode()).digest()[:7]))
         timestep = torch.randint(len(self._signal), (), generator=generator)
         clean = self._latents.draw(example.photo, generator)
         noise = torch.randn(clean.shape, generator=generator)
+        if self._settings.noise_offset and epoch is not None:
+            noise += self._settings.noise_offset * torch.randn((len(clean), 1, 1), generator=generator)
         kept, lost = self._signal[timestep].sqrt(), (1 - self._signal[timestep]).sqrt()
         return kept * clean + lost * noise, timestep, kept * noise - lost * clean if self._velocity else noise
+
+    def _key(self, example: Example, epoch: int | None) -> str:
+        """All that a sample's random draws depend on."""
+        return f"{self._seed} {epoch} {example.photo.digest} {example.photo.copy} {example.draw}"
+
+    def _caption(self, example: Example, epoch: int | None) -> Ids:
+        if epoch is None or self._prompts is None:
+            return example.ids
+        return varied(example, self._key(example, epoch), self._settings, self._prompts)
+
+    def _weights(self, examples: Sequence[Example], timesteps: Tensor) -> Tensor:
+        """Prior preservation, and min-SNR (Hang et al., 2023), which caps the weight of nearly clean inputs."""
+        weights = torch.tensor([self._settings.prior_loss_weight if example.prior else 1.0 for example in examples])
+        if (gamma := self._settings.min_snr_gamma) is None:
+            return weights
+        snr = self._signal[timesteps] / (1 - self._signal[timesteps])
+        return weights * (snr.clamp(max=gamma) / (snr + 1) if self._velocity else (gamma / snr).clamp(max=1))
 
 
 def describe(frame: Frame) -> Tensor:

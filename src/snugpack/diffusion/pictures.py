@@ -14,7 +14,7 @@ from snugpack.diffusion.denoiser import Denoiser
 from snugpack.diffusion.examples import Examples
 from snugpack.diffusion.objective import describe
 from snugpack.diffusion.pretrained import Pretrained
-from snugpack.diffusion.prompts import Prompts
+from snugpack.diffusion.prompts import Ids, Prompts
 from snugpack.settings.diffusion import Pictures
 
 _GAP = 4
@@ -31,21 +31,31 @@ class Painter:
     def sheet(self, model: Denoiser, train: Examples, seed: int) -> Image.Image:
         """The pictures side by side, in the sizes of the fullest buckets."""
         sizes = [size for size, _ in Counter(example.size for example in train).most_common()]
-        texts = self.settings.prompts or list(dict.fromkeys(example.photo.caption or "" for example in train))
+        texts = self.settings.prompts or list(dict.fromkeys(each.caption for each in train if not each.prior))
         count = max(self.settings.count, len(self.settings.prompts or ()))
+        room = self.prompts.room if self.prompts else None
         return _tile(
-            [self.paint(model, texts[at % len(texts)], sizes[at % len(sizes)], seed + at) for at in range(count)]
+            [
+                self.paint(model, texts[at % len(texts)], sizes[at % len(sizes)], seed + at, room=room)
+                for at in range(count)
+            ]
         )
 
     @torch.no_grad()
-    def paint(self, model: Denoiser, text: str, size: Size, seed: int) -> Image.Image:
+    def paint(
+        self, model: Denoiser, text: str, size: Size, seed: int, negative: str = "", room: int | None = None
+    ) -> Image.Image:
+        """Texts take as many chunks as the longer one needs, and are cut only at ``room`` tokens."""
         device, side = model.unet.device, self.source.latent_side
         config = self.source.scheduler_config
         scheduler = DDIMScheduler.from_config(config, clip_sample=self.vae is None and config.get("clip_sample", True))
         scheduler.set_timesteps(min(self.settings.steps, scheduler.config.num_train_timesteps - 1))
         shape = 1, model.unet.config.in_channels, size[1] // side, size[0] // side
         noisy = torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device)
-        rows = [self.prompts.ids(""), self.prompts.ids(text)] if self.prompts else [()]
+        rows: list[Ids] = [()]
+        if prompts := self.prompts:
+            longest = max(map(prompts.length, (negative, text)))
+            rows = [prompts.ids(each, min(longest, room or longest)) for each in (negative, text)]
         ids = torch.tensor(rows, dtype=torch.long, device=device)
         frames = describe(Frame(size, size, size)).to(device).expand(len(rows), -1)
         for timestep in scheduler.timesteps:

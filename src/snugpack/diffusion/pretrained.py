@@ -1,9 +1,10 @@
-"""A diffusers pipeline on disk or on the hub, read one part at a time."""
+"""A diffusers pipeline on disk or on the hub, or a single-file checkpoint, read one part at a time."""
 
+import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,7 +12,12 @@ import diffusers
 import torch
 import transformers
 
+from snugpack.data.images.pixels import Size
+from snugpack.diffusion.prediction import check_scheduler
+from snugpack.diffusion.single_file import SingleFile
+from snugpack.diffusion.tensor_file import EMBEDDING, LORA, is_file_name
 from snugpack.errors import SnugpackError, nearest
+from snugpack.settings.diffusion import parse_size
 from snugpack.settings.model import Model
 
 _CPU_FLOATS = 3 * 2**18
@@ -28,6 +34,8 @@ class Pretrained:
     """Opening one reads configurations only; weights are loaded by the methods that return a network."""
 
     settings: Model
+    configs: str  # the pipeline's folder or hub name
+    single: SingleFile | None  # where the weights are, if not there
     pipeline: str
     unet_folder: str | None
     unet_config: dict[str, Any]
@@ -36,19 +44,21 @@ class Pretrained:
 
     @classmethod
     def open(cls, settings: Model) -> Self:
-        name = str(settings.name)
-        if Path(name).is_file():
-            raise SnugpackError(
-                f"model.name={name} is one file, but a diffusers folder is needed. Convert it once, as in "
-                "StableDiffusionPipeline.from_single_file(FILE).save_pretrained(FOLDER)."
-            )
+        name, single = os.path.expanduser(str(settings.name)), None
         if settings.quantize:
             raise SnugpackError("model.quantize is not available for task=diffusion. Try training.bf16=true.")
+        if is_file_name(name):
+            single = SingleFile.open(settings)
+            name = str(single.configs)
+        elif settings.pipeline:
+            raise SnugpackError(f"model.pipeline is for a single-file checkpoint, and {name} is not one. Remove it.")
+        else:
+            _refuse_additions(name)
 
         def config(kind: Any, folder: str | None) -> dict[str, Any]:
             return dict(kind.load_config(name, subfolder=folder, cache_dir=settings.cache_dir))
 
-        with _loading(name):
+        with _loading(name, single):
             index = config(diffusers.DiffusionPipeline, None)
             pipeline = str(index.get("_class_name"))
             if pipeline not in _ENCODERS:
@@ -61,23 +71,34 @@ class Pretrained:
                     raise
                 # The first pixel models were published with all their files in one folder.
                 folder, unet = "", config(diffusers.UNet2DModel, None)
+            scheduler = config(diffusers.DDPMScheduler, "scheduler" if folder else None)
             source = cls(
                 settings=settings,
+                configs=name,
+                single=single,
                 pipeline=pipeline,
                 unet_folder=folder or None,
                 unet_config=unet | settings.config,
                 vae_config=config(diffusers.AutoencoderKL, "vae") if latent else None,
-                scheduler_config=config(diffusers.DDPMScheduler, "scheduler" if folder else None),
+                scheduler_config=scheduler,
             )
         if unknown := sorted(settings.config.keys() - unet.keys() - {"dropout"}):
             raise SnugpackError(f"model.config.{unknown[0]} is not a setting of the UNet.{nearest(unknown[0], unet)}")
+        for kind in filter(None, (scheduler.get("_class_name"), (index.get("scheduler") or [None])[-1])):
+            check_scheduler(f"model.name={settings.name}", kind, scheduler)
         source._check()
-        return source
+        return source.scheduled(**single.scheduler_changes()) if single else source
+
+    def scheduled(self, **changes: Any) -> Self:
+        """With other values in the scheduler's configuration. ``None`` changes nothing."""
+        changes = {key: value for key, value in changes.items() if value is not None}
+        if changes.get("rescale_betas_zero_snr"):  # not every scheduler can, and drawing must start from pure noise
+            changes |= {"_class_name": "DDIMScheduler", "timestep_spacing": "trailing"}
+            changes |= {"clip_sample": False} if self.vae_config else {}
+        return replace(self, scheduler_config=self.scheduler_config | changes)
 
     def _check(self) -> None:
         name, unet = self.settings.name, self.unet_config
-        if self.prediction not in ("epsilon", "v_prediction"):
-            raise SnugpackError(f"{name} predicts {self.prediction!r}. Only epsilon and v_prediction can be trained.")
         channels = (self.vae_config.get("latent_channels", 4),) if self.vae_config else (1, 3)
         if unet["in_channels"] != unet["out_channels"] or unet["in_channels"] not in channels:
             raise SnugpackError(
@@ -95,6 +116,17 @@ class Pretrained:
     def latent_side(self) -> int:
         """The pixels along one side of a latent."""
         return 2 ** (len(self.vae_config["block_out_channels"]) - 1) if self.vae_config else 1
+
+    @property
+    def trained_at(self) -> Size | None:
+        if self.single and (size := parse_size(self.single.file.metadata.get("modelspec.resolution", ""))):
+            return size
+        if (cells := self.unet_config.get("sample_size")) is None:
+            return None
+        if self.single and (self.single.family, self.prediction, cells) == ("v2", "epsilon", 96):
+            cells = 64  # Stable Diffusion 2's base model, described by the configuration of the larger one
+        height, width = (cells, cells) if isinstance(cells, int) else cells
+        return width * self.latent_side, height * self.latent_side
 
     @property
     def least_side(self) -> int:
@@ -115,6 +147,18 @@ class Pretrained:
     def encoder_names(self) -> list[str]:
         return list(_ENCODERS[self.pipeline])
 
+    def unread_layers(self, clip_skip: int | None) -> list[int]:
+        """For each text encoder, how many of its last layers the UNet gets nothing from."""
+        if len(self.encoder_names) == 2:
+            if clip_skip not in (None, 2):
+                raise SnugpackError("SDXL always reads the layer before the last. Remove diffusion.clip_skip.")
+            return [1, 0]  # the second one's last layer gives the pooled embedding
+        if clip_skip and clip_skip > (
+            depth := self._load(transformers.CLIPTextConfig, "text_encoder").num_hidden_layers
+        ):
+            raise SnugpackError(f"diffusion.clip_skip={clip_skip} must be 1 to {depth}, the text encoder's layers.")
+        return [(clip_skip or 1) - 1] * len(self.encoder_names)
+
     def scheduler(self) -> Any:
         return diffusers.DDPMScheduler.from_config(self.scheduler_config)
 
@@ -130,7 +174,7 @@ class Pretrained:
         kind = diffusers.UNet2DConditionModel if self.vae_config else diffusers.UNet2DModel
         if self.settings.init == "random":
             return kind.from_config(self.unet_config).type(dtype)
-        return self._load(kind, self.unet_folder, use_safetensors=True, torch_dtype=dtype, **self.settings.config)
+        return self._network(kind, self.unet_folder, dtype, **self.settings.config)
 
     def vae(self) -> Any:
         """Always in float32: SDXL's overflows in float16."""
@@ -138,28 +182,58 @@ class Pretrained:
             return None
         if self.settings.init == "random":
             return diffusers.AutoencoderKL.from_config(self.vae_config).eval()
-        return self._load(diffusers.AutoencoderKL, "vae", use_safetensors=True, torch_dtype=torch.float32)
+        return self._network(diffusers.AutoencoderKL, "vae", torch.float32)
 
     def encoders(self, dtype: torch.dtype) -> list[Any]:
         kinds = {folder: getattr(transformers, kind) for folder, kind in _ENCODERS[self.pipeline].items()}
         if self.settings.init == "random":
             return [kind(self._load(transformers.CLIPTextConfig, folder)).to(dtype) for folder, kind in kinds.items()]
-        return [self._load(kind, folder, use_safetensors=True, dtype=dtype) for folder, kind in kinds.items()]
+        return [self._network(kind, folder, dtype) for folder, kind in kinds.items()]
+
+    def _network(self, kind: Any, folder: str | None, dtype: torch.dtype, **changes: Any) -> Any:
+        """From the ordinary files, or else from those of the ``fp16`` variant."""
+        if self.single:
+            return self.single.load(kind, str(folder), dtype, **changes)
+        options = {
+            "dtype" if "text_encoder" in str(folder) else "torch_dtype": dtype,
+            "use_safetensors": True,
+            **changes,
+        }
+        if os.path.isdir(self.configs):
+            halves = ["fp16" in file.name for file in Path(self.configs, folder or "").glob("*.safetensors")]
+            return self._load(kind, folder, variant="fp16" if halves and all(halves) else None, **options)
+        try:
+            return self._load(kind, folder, **options)
+        except SnugpackError as error:
+            with suppress(SnugpackError):
+                return self._load(kind, folder, variant="fp16", **options)
+            raise error
 
     def _load(self, kind: Any, folder: str | None, **options: Any) -> Any:
-        name = str(self.settings.name)
-        with _loading(name):
-            return kind.from_pretrained(name, subfolder=folder, cache_dir=self.settings.cache_dir, **options)
+        with _loading(self.configs, self.single):
+            return kind.from_pretrained(self.configs, subfolder=folder, cache_dir=self.settings.cache_dir, **options)
+
+
+def _refuse_additions(name: str) -> None:
+    """A run that trained a LoRA or a word has left only those."""
+    for file, kind, key in (LORA, "a LoRA", "model.lora.weights"), (EMBEDDING, "an embedding", "diffusion.embedding"):
+        if Path(name, file).is_file() and not Path(name, "model_index.json").exists():
+            raise SnugpackError(
+                f"model.name={name} holds {kind}. Set model.name to the model that it was trained on, "
+                f"and go on from it with {key}={name}."
+            )
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def _loading(name: str, single: SingleFile | None) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*local_dir_use_symlinks")  # diffusers passes it, not the user
             yield
     except OSError as error:
         reason = str(error).strip().splitlines()[0]
+        if single:
+            raise SnugpackError(f"{name} lacks a file that {single.file.named} needs: {reason}") from error
         raise SnugpackError(
             f"model.name={name} is not a diffusers pipeline with safetensors weights: {reason}"
         ) from error

@@ -14,9 +14,27 @@ from snugpack.diffusion.pictures import Painter
 from snugpack.files import replacing
 from snugpack.notices import say_once
 from snugpack.trainer import Trainer
+from snugpack.trainer.resuming import OWN_RATE
 
 
 class ImageTrainer(Trainer):
+    def __init__(self, *args: Any, text_encoder_lr: float | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._text_rate = text_encoder_lr
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        """With a rate of their own, the text encoders' weights move to groups after the stock ones."""
+        new, optimizer = self.optimizer is None, super().create_optimizer(*args, **kwargs)
+        if new and self._text_rate is not None:
+            text = set(self.model.encoders.parameters())
+            for group in list(optimizer.param_groups):
+                if moved := [weight for weight in group["params"] if weight in text]:
+                    group["params"] = [weight for weight in group["params"] if weight not in text]
+                    optimizer.add_param_group(
+                        group | {"params": moved, "lr": self._text_rate, OWN_RATE: self._text_rate}
+                    )
+        return optimizer
+
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Only checkpoints get the raw state. Beside the exported files, it would be mistaken for one of them."""
         if _internal_call:

@@ -44,10 +44,16 @@ class Survey:
     batch_size: int
     budget: int
     held_out: int
+    regularisation: int = 0  # how many of the samples preserve the prior
+    trained_at: Size | None = None  # the model's own size
 
     @property
     def images(self) -> int:
         return sum(map(len, self.buckets.values()))
+
+    @property
+    def files(self) -> int:
+        return len({photo.path for photos in self.buckets.values() for photo in photos})
 
     @property
     def cropped(self) -> float:
@@ -56,6 +62,9 @@ class Survey:
     def summary(self) -> dict[str, Any]:
         return {
             "samples": self.images,
+            "images": self.files,
+            "regularisation_samples": self.regularisation,
+            "trained_at": self.trained_at and "{}x{}".format(*self.trained_at),
             "eval_samples": self.held_out,
             "steps": self.methods[self.chosen].steps,
             "passes": self.methods[self.chosen].passes,
@@ -81,7 +90,10 @@ class Survey:
         return Group(Text(self._sentence()), "", buckets, "", methods)
 
     def page(self) -> str:
-        shown = list(self.buckets.items())[:_BUCKETS_ON_PAGE]
+        shown = [
+            (size, list({photo.path: photo for photo in photos}.values()))  # without repeats
+            for size, photos in list(self.buckets.items())[:_BUCKETS_ON_PAGE]
+        ]
         most = max(range(1, _THUMBNAILS + 1), key=lambda n: n * (sum(min(n, len(p)) for _, p in shown) <= _THUMBNAILS))
         with ThreadPoolExecutor(4) as pool:
             sheets = [
@@ -98,9 +110,12 @@ class Survey:
 
     def _sentence(self) -> str:
         held = f" {self.held_out:,} more held out." if self.held_out else ""
+        repeats = f" With repeats, an epoch has {self.images:,}." if self.images > self.files else ""
+        prior = f" Regularisation images make up {self.regularisation:,} of the epoch." if self.regularisation else ""
+        own = " The model was trained at {}x{}.".format(*self.trained_at) if self.trained_at else ""
         return (
-            f"{_count(self.images, 'image')} in {_count(len(self.buckets), 'bucket')}, "
-            f"with {self.cropped:.1%} of the average image cropped.{held} "
+            f"{_count(self.files, 'image')} in {_count(len(self.buckets), 'bucket')}, "
+            f"with {self.cropped:.1%} of the average image cropped.{repeats}{prior}{held}{own} "
             f"A step holds {_count(self.batch_size, 'image')}, and a pass up to {self.budget:,} pixels."
         )
 
@@ -161,8 +176,7 @@ def _table(first: str, *numbers: str) -> Table:
 
 
 def _thumbnail(photo: Photo) -> dict[str, Any]:
-    image, file = photo.render(), BytesIO()
-    image.thumbnail((4 * _THUMBNAIL_HEIGHT, _THUMBNAIL_HEIGHT))
+    image, file = photo.render(within=(4 * _THUMBNAIL_HEIGHT, _THUMBNAIL_HEIGHT)), BytesIO()
     image.save(file, "JPEG", quality=85)
     name, caption = printable(photo.path.name), printable(photo.caption or "")
     return {"frame": photo.frame, "name": name, "caption": caption, "jpeg": b64encode(file.getvalue()).decode()}

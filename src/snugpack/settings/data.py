@@ -50,6 +50,8 @@ class Data:
     bad_rows: Literal["error", "skip"] = "error"
     snap: int | None = None  # what the model needs
     max_pixels: int | None = None
+    folders: Literal["plain", "kohya"] | None = None  # plain, with a notice if they look like kohya's
+    regularisation: str | list[str] | None = None  # folders of images for prior preservation
 
     def __post_init__(self) -> None:
         for split in "train", "eval":

@@ -15,6 +15,7 @@ class Lora:
     alpha: float | None = None  # twice the rank
     targets: list[str] | None = None  # every linear layer of the language model but the head
     merge: bool = False
+    weights: str | None = None  # for images: the LoRA to go on from
     dropout: float | None = None  # none, or that of the adapter that goes on
     use_rslora: bool = False
     use_dora: bool = False
@@ -40,6 +41,7 @@ class Model:
     init: Literal["pretrained", "random"] = "pretrained"
     quantize: Literal["4bit"] | None = None
     config: dict[str, Any] = field(default_factory=dict)  # replaces fields of the model's configuration
+    pipeline: str | None = None  # for a single-file checkpoint: whose configurations and tokenizers to use
     cache_dir: str | None = None
     trust_remote_code: bool = False
     train_towers: bool | None = None  # on pictures: without a LoRA they train, and with one they do not
@@ -55,5 +57,5 @@ class Model:
 
     @property
     def uses_lora(self) -> bool:
-        """Whether a run trains an adapter: a new one, or the one that ``name`` leads to."""
-        return self.lora.rank > 0 or self.is_adapter
+        """Whether a run trains an adapter: a new one, or the one that ``name`` or ``lora.weights`` leads to."""
+        return self.lora.rank > 0 or bool(self.lora.weights) or self.is_adapter

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from snugpack.errors import SnugpackError
 from snugpack.settings.data import Data
-from snugpack.settings.diffusion import Diffusion
+from snugpack.settings.diffusion import Diffusion, parse_size
 from snugpack.settings.gist import Gist
 from snugpack.settings.mlm import Mlm
 from snugpack.settings.model import Model
@@ -29,8 +29,17 @@ class Generate:
     rows: int = 5  # how many of a file's prompts to answer
     image: str | list[str] | None = None  # pictures that go with prompt
     before_and_after: int = 3  # prompts answered before and after training; 0 for none
+    size: str | None = None  # of a picture, as in 512x768; the size that the model was trained at
+    seed: int | None = None  # of the first picture; training.seed
+    count: int = 1  # how many pictures
+    negative_prompt: str = ""
+    out: str | None = None  # a picture's file, or a folder for them
 
     def __post_init__(self) -> None:
+        if self.size is not None and parse_size(self.size) is None:
+            raise SnugpackError(f"generate.size={self.size} must be a width and a height, as in 512x768.")
+        if not 1 <= self.count <= 1000 or not 0 <= (self.seed or 0) < 2**63:
+            raise SnugpackError("generate.count must be 1 to 1,000, and generate.seed at least 0 and below 2**63.")
         if min(self.max_new_tokens, self.rows) < 1 or self.temperature < 0:
             raise SnugpackError("generate.max_new_tokens and rows must be 1 or more, and temperature 0 or more.")
         if self.before_and_after < 0:
@@ -74,3 +83,13 @@ class Recipe:
     prompt: str | None = None
     generate: Generate = field(default_factory=Generate)
     wandb: Wandb = field(default_factory=Wandb)
+
+    def __post_init__(self) -> None:
+        for_images = {
+            "model.pipeline": self.model.pipeline,
+            "model.lora.weights": self.model.lora.weights,
+            "data.folders": self.data.folders,
+            "data.regularisation": self.data.regularisation,
+        }
+        if self.task != "diffusion" and (key := next(filter(for_images.get, for_images), None)):
+            raise SnugpackError(f"{key} is for image models. Set task=diffusion, or remove it.")

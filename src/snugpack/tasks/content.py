@@ -18,7 +18,7 @@ _SAMPLED = 4096  # values of each tensor
 def model_content(name: str, settings: Model) -> str | None:
     """A hash of the start of every tensor, so a large model needs no more time than a small one. ``None`` if absent."""
     folder = Path(name).expanduser()
-    if not folder.is_dir():
+    if not folder.exists():
         try:
             found = [try_to_load_from_cache(name, file, settings.cache_dir) for file in _CONFIGS]
         except ValueError:  # a path, and no name on the hub
@@ -27,8 +27,8 @@ def model_content(name: str, settings: Model) -> str | None:
             return None
         folder = paths[0].parent
     parts = []
-    weights = [*folder.glob("*.safetensors"), *folder.glob("unet/*.safetensors")] * (settings.init != "random")
-    for file in weights:
+    weights = [folder] if folder.is_file() else [*folder.glob("*.safetensors"), *folder.glob("unet/*.safetensors")]
+    for file in weights * (settings.init != "random"):
         try:
             with safe_open(file, "pt") as stored:
                 parts += [_tensor_start(stored, key) for key in stored.keys()]  # noqa: SIM118

@@ -21,17 +21,21 @@ from snugpack.trainer.checkpoint import STATE, read_note
 from snugpack.trainer.order import step_size
 
 _TRAINING = ("seed", "data_seed", "train_sampling_strategy", "dataloader_drop_last", "optim")
+_CAPTIONS = ("max_token_length", "shuffle_caption", "keep_tokens", "caption_dropout_rate", "clip_skip")
+_DENOISING = ("prediction", "zero_terminal_snr", "min_snr_gamma", "noise_offset", "prior_loss_weight")
 _DIFFERENCES = {
     "on another task": ("task",),
     "with other weights": ("model.lora.", "diffusion.token", "diffusion.vectors"),
     "from another model": ("model.",),
     "on other data": ("data.", "gist.toy", "diffusion.background"),
-    "with another optimiser": ("training.optim",),
+    "on other captions": tuple(f"diffusion.{name}" for name in _CAPTIONS),
+    "with another loss": tuple(f"diffusion.{name}" for name in _DENOISING),
+    "with another optimiser": ("training.optim", "diffusion.text_encoder_lr"),
     "on other steps": ("packing.order", "diffusion.leftovers", *(f"training.{name}" for name in _TRAINING)),
 }
 """The keys that a resumed run must keep, by their first words."""
 _FREE = {"model.name", "model.cache_dir", "model.trust_remote_code", "model.lora.merge"}
-_FREE |= {"data.train", "data.eval", "data.bad_rows", "data.chat_template"}
+_FREE |= {"data.train", "data.eval", "data.bad_rows", "data.chat_template", "data.regularisation", "model.pipeline"}
 
 
 def identity(recipe: Recipe, args: TrainingArguments, job: Job) -> dict[str, Any]:

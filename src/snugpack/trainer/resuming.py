@@ -30,6 +30,7 @@ from snugpack.trainer.checkpoint import (
 )
 
 _FIRST_DEPTH = 1024  # the tokens that order=grouped compared, where a checkpoint's note does not say
+OWN_RATE = "own_rate"  # in a group of parameters that does not follow ``learning_rate``
 
 
 class Resuming(transformers.Trainer):
@@ -158,7 +159,9 @@ class NewRate(transformers.TrainerCallback):
         if not isinstance(scheduler, LambdaLR):
             raise SnugpackError(f"This schedule cannot change its rate. Resume with training.learning_rate={before:g}.")
         logger.info(f"Going on with training.learning_rate={rate:g} in place of {before:g}.")
-        scheduler.base_lrs = [rate] * len(scheduler.base_lrs)
-        for group, shape in zip(parts["optimizer"].param_groups, scheduler.lr_lambdas, strict=True):
-            group["initial_lr"], group["lr"] = rate, rate * shape(scheduler.last_epoch)
+        scheduler.base_lrs = [group.get(OWN_RATE, rate) for group in parts["optimizer"].param_groups]
+        for group, own, shape in zip(
+            parts["optimizer"].param_groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True
+        ):
+            group["initial_lr"], group["lr"] = own, own * shape(scheduler.last_epoch)
         scheduler._last_lr = [group["lr"] for group in parts["optimizer"].param_groups]

@@ -1,0 +1,154 @@
+"""A recipe's folders into the samples of an epoch, and those held out."""
+
+import glob
+import os
+from dataclasses import replace
+from itertools import cycle, islice
+from math import isqrt
+from pathlib import Path
+
+import numpy as np
+from PIL import ImageColor
+
+from snugpack.data.images import kohya
+from snugpack.data.images.folder import Photo, Rules, number_copies, read_folder
+from snugpack.diffusion.captions import captioned
+from snugpack.diffusion.examples import Example, Examples
+from snugpack.diffusion.pretrained import Pretrained
+from snugpack.diffusion.prompts import Prompts
+from snugpack.errors import SnugpackError
+from snugpack.notices import say_once
+from snugpack.settings.data import Data
+from snugpack.settings.recipe import Recipe
+
+_USUAL_SNAP = 8
+_LARGEST_SIDE = 2048  # that anyone would give for data.max_pixels
+_MOST_REPEATED = 1_000_000  # samples that repeats may add to an epoch
+
+
+def read_examples(
+    recipe: Recipe, source: Pretrained | None, prompts: Prompts | None, seed: int, *, keep_strays: bool = False
+) -> tuple[Examples, Examples]:
+    """The samples of an epoch, repeats and regularisation images among them, and the images that are held out."""
+    data, rules = recipe.data, replace(rules_for(recipe, source), keep_strays=keep_strays)
+    if not data.train:
+        raise SnugpackError("Set data.train to a folder of images.")
+    counted, prior_folders = data.folders == "kohya", regularisation_folders(data)
+    apart = [Path(os.path.abspath(folder)) for folder in prior_folders]
+
+    def for_training(files: list[Path]) -> list[Path]:
+        files = [path for path in files if not any(map(Path(os.path.abspath(path)).is_relative_to, apart))]
+        return kohya.in_counted_folders(files) if counted else files
+
+    def read(folders: list[Path], split: str) -> list[Example]:
+        photos = read_folder(
+            folders, rules, data.columns.text, data.encoding, for_training if split == "train" else list
+        )
+        if counted or split == "prior":
+            photos = [replace(photo, caption=photo.caption or kohya.caption(photo.path)) for photo in photos]
+        if prompts is None:
+            return [Example(photo, prior=split == "prior") for photo in photos]
+        return captioned(photos, recipe, prompts, prior=split == "prior")
+
+    train = read(image_folders(data.paths("train")), "train")
+    if data.folders is None:
+        kohya.suggest({example.photo.path.parent: example.photo.path for example in train}.values())
+    train, held = _hold_out(train, read(image_folders(data.paths("eval")), "eval") if data.eval else [], data, seed)
+    if counted:
+        train = _repeated(train)
+    if prior_folders:
+        train += _matched(read(prior_folders, "prior"), len(train), {example.photo.digest for example in held})
+    elif recipe.diffusion.prior_loss_weight != 1:
+        raise SnugpackError("diffusion.prior_loss_weight needs regularisation images. Set data.regularisation.")
+    if counted or prior_folders:  # A repeat is one more copy of the file, and so has noise of its own.
+        train.sort(key=lambda example: (example.photo.digest, example.caption, example.prior))
+        photos: list[Photo] = number_copies(example.photo for example in train)
+        train = [replace(example, photo=photo) for example, photo in zip(train, photos, strict=True)]
+    return Examples(train), Examples(held)
+
+
+def image_folders(names: list[str]) -> list[Path]:
+    folders = []
+    for name in map(os.path.expanduser, names):
+        matches = [] if os.path.exists(name) else sorted(filter(os.path.isdir, glob.glob(name)))
+        folders += matches or [name]
+    return list(map(Path, folders))
+
+
+def regularisation_folders(data: Data) -> list[Path]:
+    """Those that are named, and in kohya's layout any ``reg`` in ``data.train``."""
+    given, train = data.regularisation or [], image_folders(data.paths("train"))
+    folders = image_folders([given] if isinstance(given, str) else given)
+    if data.folders != "kohya":
+        return folders
+    if not (folders := folders + [one for folder in train for one in kohya.regularisation_folders(folder)]):
+        for beside in (one for folder in train for one in kohya.regularisation_folders(folder.absolute().parent)):
+            say_once(f"{beside} is not used. For prior preservation, set data.regularisation={beside}.")
+    return list({os.path.abspath(folder): folder for folder in folders}.values())
+
+
+def rules_for(recipe: Recipe, source: Pretrained | None) -> Rules:
+    snap = recipe.data.snap or (source.snap if source else _USUAL_SNAP)
+    if source and source.vae_config is None and snap % source.snap:
+        raise SnugpackError(f"data.snap={snap} must be a multiple of {source.snap} for {recipe.model.name}.")
+    try:
+        red, green, blue = ImageColor.getrgb(recipe.diffusion.background)[:3]
+    except ValueError as error:
+        raise SnugpackError(
+            f"diffusion.background={recipe.diffusion.background} is not a colour, such as white or '#808080'."
+        ) from error
+    _question_area(recipe.data.max_pixels, source)
+    least = max(snap, source.least_side if source else 1)
+    return Rules(snap=snap, max_pixels=recipe.data.max_pixels, least_side=least, background=(red, green, blue))
+
+
+def _question_area(area: int | None, source: Pretrained | None) -> None:
+    size = source.trained_at if source else None
+    own = size[0] * size[1] if size else 0
+    if area and area != own and (area <= _LARGEST_SIDE or 64 * area <= own):
+        advice = " The model was trained at {}x{}.".format(*size) if size else ""
+        say_once(
+            f"data.max_pixels={area} is an area, so images shrink to about {isqrt(area)}x{isqrt(area)}. "
+            f"Did you mean data.max_pixels={area}x{area}?{advice}"
+        )
+
+
+def _hold_out(train: list[Example], held: list[Example], data: Data, seed: int) -> tuple[list[Example], list[Example]]:
+    if data.eval_share:
+        count = max(1, round(len(train) * data.eval_share))
+        chosen = set(np.random.default_rng(seed).permutation(len(train))[:count].tolist())
+        held = [train[at] for at in sorted(chosen)]
+    # This also covers a data.eval folder inside data.train, and copies of a held-out file.
+    digests = {example.photo.digest for example in held}
+    kept = [example for example in train if example.photo.digest not in digests]
+    if data.eval and not kept:
+        say_once("data.eval holds the training images themselves, so its loss is not a held-out loss.")
+        kept = train
+    if not kept:
+        raise SnugpackError(f"data.eval_share={data.eval_share} leaves none of {len(train)} image(s) to train on.")
+    if twins := len(train) - len(kept) - (len(held) if data.eval_share else 0):
+        say_once(f"{twins:,} image(s) in {data.name()} are also held out, and are left out of training.")
+    return kept, held
+
+
+def _repeated(examples: list[Example]) -> list[Example]:
+    """Every image's first use, then the second of those that have one, and so on."""
+    counts = [1 if (count := kohya.repeats(example.photo.path)) is None else count for example in examples]
+    if sum(counts) - len(counts) > _MOST_REPEATED:
+        folder = examples[counts.index(max(counts))].photo.path.parent
+        raise SnugpackError(
+            f"{folder} asks for {max(counts):,} repeats. "
+            f"In all, repeats may add {_MOST_REPEATED:,} samples to an epoch. Rename it."
+        )
+    return [examples[at] for _, at in sorted((use, at) for at, count in enumerate(counts) for use in range(count))]
+
+
+def _matched(prior: list[Example], count: int, held: set[str]) -> list[Example]:
+    """As many regularisation samples as training samples, by going round them."""
+    chosen = list(islice(cycle(_repeated([each for each in prior if each.photo.digest not in held])), count))
+    if unused := len(prior) - len({example.photo for example in chosen}):
+        say_once(
+            f"{unused:,} of {len(prior):,} regularisation image(s) are not used, since an epoch takes no more of them "
+            f"than its {count:,} training samples, and none that is held out. More repeats would use more."
+        )
+    return chosen
