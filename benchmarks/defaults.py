@@ -109,16 +109,14 @@ def trial(name: str, rows: int, rank: int, rate: float, epochs: int, step: int) 
     samples = [encoded(pair, tokenizer, task.chat) for pair in pairs[: task.held_out + rows]]
     held, train = samples[: task.held_out], samples[task.held_out :]
     transformers.set_seed(0)
-    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16 if rank else torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     if rank:
         model = get_peft_model(model, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
-    args = arguments(
-        step, step, learning_rate=rate, num_train_epochs=epochs, train_sampling_strategy="random", bf16=True
-    )
+    args = arguments(step, step, learning_rate=rate, num_train_epochs=epochs, train_sampling_strategy="random")
     trainer = snugpack.Trainer(model=model, args=args, train_dataset=train, packing=snugpack.Packing(budget=2048))
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
-    model = (model.merge_and_unload() if rank else model).to(torch.bfloat16).eval()
+    model = (model.merge_and_unload() if rank else model).eval()
     loss, right = scores(model, held)
     settings = {"task": name, "rows": rows, "rank": rank, "rate": rate, "epochs": epochs, "step": step}
     result = {"steps": trainer.state.global_step, "loss": round(loss, 3), "right": round(right, 2)}
@@ -126,11 +124,11 @@ def trial(name: str, rows: int, rank: int, rate: float, epochs: int, step: int) 
 
 
 PUBLISHED = """
-    units,50,16,2e-4,3,8 units,50,16,1e-3,3,8
+    units,50,16,2e-4,3,8 units,50,16,1e-3,3,2
     orders,50,16,2e-4,3,8 orders,50,16,1e-3,3,8 orders,50,16,1e-3,9,8 orders,50,16,1e-3,3,2
-    orders,50,0,3e-4,3,8 orders,50,0,1.5e-4,3,2
-    replies,2,16,0,1,2 replies,50,16,2e-4,3,8 replies,50,16,1e-3,9,8 replies,50,16,1e-3,3,2
-    replies,500,16,1e-3,1,8
+    orders,50,0,5e-5,3,8 orders,50,0,1.5e-4,3,2
+    replies,2,16,0,1,2 replies,50,16,2e-4,3,8 replies,50,16,1e-3,3,8 replies,50,16,1e-3,9,8 replies,50,16,1e-3,3,2
+    replies,500,16,2e-4,1,8 replies,500,16,1e-3,1,8
 """
 
 if __name__ == "__main__":
