@@ -1,9 +1,9 @@
 """Decoding from compressed documentation: batches against one at a time, cache bytes, and time to the first token.
 
-    python benchmarks/gist_decoding.py batch CHECKPOINT FOLDER/dev.json
-    python benchmarks/gist_decoding.py request CHECKPOINT FOLDER/dev.json
+    python -m benchmarks.gist_decoding batch CHECKPOINT FOLDER/dev.json
+    python -m benchmarks.gist_decoding request CHECKPOINT FOLDER/dev.json
 
-CHECKPOINT was trained in the mode hd, as the folder `hd` that gist_accuracy.py leaves.
+CHECKPOINT was trained in the mode hd, without gist.keep_names.
 """
 
 import argparse
@@ -11,10 +11,10 @@ import sys
 import time
 from dataclasses import replace
 
-import harness
 import numpy as np
 import torch
 
+from benchmarks import harness
 from snugpack.gist.data.sources import read_cases, some
 from snugpack.gist.formatter import Formatter
 from snugpack.gist.inference.decoding import Decoder, DecodingBatch

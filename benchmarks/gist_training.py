@@ -1,7 +1,7 @@
 """HD-Gist training on SGD: packed passes against one sample a pass, which is how the method was published.
 
-    python benchmarks/gist_training.py FOLDER/train.json              # SmolLM2's shape, cut to --layers
-    python benchmarks/gist_training.py FOLDER/train.json --layers 30 --steps 20 --gpu
+    python -m benchmarks.gist_training FOLDER/train.json              # SmolLM2's shape, cut to --layers
+    python -m benchmarks.gist_training FOLDER/train.json --layers 30 --steps 20 --gpu
 
 FOLDER comes from `snugpack gist convert --use_index --json_instruction --add_prompt=v1`.
 """
@@ -10,8 +10,7 @@ import argparse
 import sys
 from functools import partial
 
-import harness
-
+from benchmarks import harness
 from snugpack import Packing, Trainer
 from snugpack.gist.data.sources import read_cases, some
 from snugpack.gist.formatter import Formatter

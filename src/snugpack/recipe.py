@@ -40,6 +40,7 @@ ALIASES: dict[str, Callable[[Any], dict[str, Any]]] = {
     "data.regularization": lambda value: {"data.regularisation": value},
     "tools": lambda value: {"gist.tools": value},
     "function": lambda value: {"gist.function": value},
+    "offer": lambda value: {"gist.offer": value},
     "dialogue": lambda value: {"gist.dialogue": value},
 }
 """Other names that users type: for the value given, the keys and values that they stand for."""

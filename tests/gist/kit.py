@@ -43,7 +43,7 @@ CASES = [read_record(record, f"row {n}", n) for n, record in enumerate(RECORDS, 
 
 def make_tokenizer(style="bytes"):
     """Byte-level as GPT-2 and SmolLM2, or with SentencePiece's leading space and byte fallback as LLaMA."""
-    corpus = [text for case in CASES for text in (case.documentation.as_line(), case.dialogue, case.answer)] * 2
+    corpus = [text for case in CASES for text in (case.tool.documentation.as_line(), case.dialogue, case.answer)] * 2
     specials = ["<s>", "</s>"]
     if style == "bytes":
         inner = Tokenizer(models.BPE())
@@ -79,7 +79,7 @@ def make_model(vocabulary, kind="llama", seed=0, **changes):
 
 
 def path_of(formatter, case):
-    (prefix,) = formatter.prefixes([case.documentation])
+    (prefix,) = formatter.prefixes([case.tool.documentation])
     return formatter.path(prefix, formatter.dialogues([case.dialogue])[0], formatter.answers([case.answer])[0])
 
 

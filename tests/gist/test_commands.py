@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from snugpack import SnugpackError
 from snugpack.gist import GistModel, Gists
 from snugpack.gist.data.tools import read_tool
-from snugpack.gist.inference.model import _call
+from snugpack.gist.inference.calls import checked, read_answer
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TOOLS = EXAMPLES / "gist-tools.json"
@@ -48,8 +48,10 @@ def test_call_prints_real_names_values_and_types(cli, fluent, gist_file, tmp_pat
     assert "Name one with function=NAME" in cli.refusal(*words, "prompt=a")
     assert "Did you mean book_table" in cli.refusal(*words, "prompt=a", "function=booktable")
     assert "Leave out early turns" in cli.refusal(*words, f"prompt={'z ' * 2000}", "function=book_table")
-    cut = cli(*words, "function=book_table", "prompt=a", "generate.max_new_tokens=3")
-    assert (cut["arguments"], cut["fault"]) == (None, "it is not valid JSON")
+    short = [*words, "function=book_table", "prompt=a", "generate.max_new_tokens=3"]
+    cut = cli(*short)
+    assert (cut["arguments"], cut["missing"], cut["cut"]) == ({}, ["city"], True) and "was cut" in cli.notices
+    assert "no valid call (it is not valid JSON)" in cli.refusal(*short, "gist.constrain=false")
 
 
 def test_python_calls_different_tools_in_one_batch(fluent, gist_file):
@@ -84,7 +86,8 @@ def test_convert_takes_the_shuffle_as_a_flag_or_as_a_setting(cli, tmp_path):
 
 def test_no_preference_leaves_an_argument_out_and_missing_ones_are_listed():
     tool = read_tool(json.loads(TOOLS.read_text())[0]["function"], "")
-    call = _call(tool.signature, json.dumps(dict.fromkeys(tool.signature.arguments, "dontcare")))
+    text = json.dumps(dict.fromkeys(tool.signature.arguments, "dontcare"))
+    call = checked(read_answer(text, [tool.signature], named=False, constrained=False), [tool.signature])
     assert (call.arguments, call.missing) == ({}, ["city"])
 
 
@@ -96,11 +99,11 @@ def test_the_gist_file_holds_no_descriptions_and_serves_only_its_own_model(cli, 
 
 def test_a_file_that_is_newer_cut_short_or_something_else_is_refused_and_not_replaced(cli, fluent, gist_file, tmp_path):
     with safe_open(gist_file, "pt") as file:
-        save_file(load_file(gist_file), tmp_path / "newer", file.metadata() | {"version": "2"})
+        save_file(load_file(gist_file), tmp_path / "newer", file.metadata() | {"version": "3"})
     (tmp_path / "short").write_bytes(gist_file.read_bytes()[:-9])
     save_file({"weight": torch.zeros(1)}, tmp_path / "weights")
     for name, message in (
-        ("newer", "of version 2"),
+        ("newer", "of version 3"),
         ("short", "damaged"),
         ("weights", "not a gist file"),
         ("no", "no gist"),

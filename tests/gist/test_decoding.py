@@ -12,7 +12,7 @@ from tests.gist.kit import CASES, MODES, make_formatter, make_model, masked_logi
 
 
 def requests_for(decoder, cases):
-    prefixes = decoder.formatter.prefixes([case.documentation for case in cases])
+    prefixes = decoder.formatter.prefixes([case.tool.documentation for case in cases])
     distinct = list(dict.fromkeys(prefixes))
     compressed = dict(zip(distinct, decoder.compress(distinct), strict=True))
     dialogues = decoder.formatter.dialogues([case.dialogue for case in cases])
@@ -38,7 +38,7 @@ def test_logits_from_the_compressed_cache_equal_the_full_masked_pass(mode, style
     paths = [path_of(formatter, case) for case in CASES]
     with torch.no_grad():
         expected = [
-            masked_logits(model, p.tokens, table_mask(formatter, case.documentation, p.tokens, p.at[0] + 1))[p.at]
+            masked_logits(model, p.tokens, table_mask(formatter, case.tool.documentation, p.tokens, p.at[0] + 1))[p.at]
             for p, case in zip(paths, CASES, strict=True)
         ]
     decoder = Decoder(model.to(device), formatter, 512)
@@ -58,7 +58,7 @@ def test_logits_from_the_compressed_cache_equal_the_full_masked_pass(mode, style
 @pytest.mark.parametrize(("mode", "kept"), [("gist", 3), ("slots", 3), ("hd", 8), ("blind", 0)])
 def test_only_the_gists_are_kept_and_positions_run_on(mode, kept):
     formatter = make_formatter(mode)
-    (prefix,) = formatter.prefixes([CASES[0].documentation])
+    (prefix,) = formatter.prefixes([CASES[0].tool.documentation])
     (compressed,) = Decoder(make_model(len(formatter.tokenizer)), formatter, 512).compress([prefix])
     held = sum(tensor.untyped_storage().nbytes() for pair in compressed.states for tensor in pair)
     assert held == compressed.nbytes == kept * 2 * 2 * 2 * 8 * 4  # layers, keys and values, heads, dim, bytes

@@ -19,10 +19,12 @@ def mask_of(path):
 def test_each_token_sees_what_the_table_says(mode, style):
     formatter = make_formatter(mode, style)
     for case in CASES:
-        (prefix,) = formatter.prefixes([case.documentation])
-        rewrite = formatter.rewrite(prefix, formatter.answers([case.documentation.as_line()])[0])
+        (prefix,) = formatter.prefixes([case.tool.documentation])
+        rewrite = formatter.rewrite(prefix, formatter.answers([case.tool.documentation.as_line()])[0])
         for path in path_of(formatter, case), rewrite:
-            assert torch.equal(mask_of(path), table_mask(formatter, case.documentation, path.tokens, path.at[0] + 1))
+            assert torch.equal(
+                mask_of(path), table_mask(formatter, case.tool.documentation, path.tokens, path.at[0] + 1)
+            )
 
 
 @pytest.mark.parametrize(

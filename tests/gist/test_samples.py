@@ -25,16 +25,16 @@ def one_at_a_time(model, formatter, reconstruct):
     """The stock model under the table's mask: the mean over a sample's tokens, then over samples."""
     total = 0.0
     for case in CASES:
-        start = formatter.prefixes([case.documentation])[0].tokens.tolist()
+        start = formatter.prefixes([case.tool.documentation])[0].tokens.tolist()
         parts = [(formatter.dialogues([case.dialogue])[0].tolist(), case.answer)]
-        parts += [([formatter.scheme.separator], case.documentation.as_line())] * reconstruct
+        parts += [([formatter.scheme.separator], case.tool.documentation.as_line())] * reconstruct
         losses = []
         for given, text in parts:
             tokens, first = (
                 [*start, *given, *formatter.encode([text])[0].tolist(), formatter.end],
                 len(start) + len(given),
             )
-            logits = masked_logits(model, tokens, table_mask(formatter, case.documentation, tokens, first))
+            logits = masked_logits(model, tokens, table_mask(formatter, case.tool.documentation, tokens, first))
             losses.append(-logits[first - 1 : -1].log_softmax(-1).gather(1, torch.tensor(tokens[first:])[:, None]))
         total += torch.cat(losses).mean() / len(CASES)
     total.backward()

@@ -53,7 +53,7 @@ def test_scores_are_means_over_the_samples_they_apply_to():
         ({"instruction": '{"slots": []}'}, "neither JSON"),
         ({"input": None}, '"input" is missing'),
         ({"output": '{"s2": "x"}'}, "'s2' is not the id of an argument"),
-        ({"format": 2}, "Upgrade"),
+        ({"format": 3}, "Upgrade"),
     ],
 )
 def test_a_record_that_cannot_be_read_says_why(change, message):

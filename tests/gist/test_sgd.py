@@ -39,7 +39,7 @@ def test_ids_are_listed_in_order_and_map_back_to_the_state(tmp_path):
     for named, record in zip(plain, converted(tmp_path, use_index=True, json_instruction=True), strict=True):
         slots = json.loads(record["instruction"])["slot_values"]
         assert list(slots) == sorted(slots) and all(re.fullmatch(r"s\d", slot) for slot in slots)
-        assert read_record(record, "", 1).signature.read(record["output"]) == json.loads(named["output"])
+        assert read_record(record, "", 1).tool.signature.read(record["output"]) == json.loads(named["output"])
         for slot, value in json.loads(record["output"]).items():
             assert value in slots[slot].get("categorical_values", [value]) or value == "dontcare"
     assert json.loads(plain[0]["output"])["price"] == "dontcare"
@@ -130,4 +130,6 @@ def test_real_sgd_gives_the_known_number_of_dev_samples(tmp_path):
     assert len(records) == 16_627
     for record in records:
         case = read_record(record, "", 1)
-        assert case.forms == record["parameters"] and case.documentation.as_line() == record["instruction"]
+        assert (
+            case.calls[0].forms == record["parameters"] and case.tool.documentation.as_line() == record["instruction"]
+        )

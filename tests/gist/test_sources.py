@@ -20,10 +20,10 @@ def cases_of(path, seed=0):
 def test_each_call_is_a_sample_with_the_dialogue_before_it():
     first, second, third = cases_of(CALLS)
     assert first.dialogue == "USER: I need a table for two. SYSTEM: In which city? USER: York, on the terrace."
-    assert first.signature.read(first.answer) == {"city": "York", "seats": 2, "area": "terrace"}
-    assert (second.signature.name, third.signature.name, third.uid) == ("order_shirt", "book_table", "2:5")
+    assert first.tool.signature.read(first.answer) == {"city": "York", "seats": 2, "area": "terrace"}
+    assert (second.tool.signature.name, third.tool.signature.name, third.uid) == ("order_shirt", "book_table", "2:5")
     assert 'CALL: order_shirt {"colour": "red", "size": "large"} TOOL: Ordered.' in third.dialogue
-    assert len({cases_of(CALLS, seed)[0].documentation for seed in range(5)}) > 1
+    assert len({cases_of(CALLS, seed)[0].tool.documentation for seed in range(5)}) > 1
 
 
 def test_calls_made_together_each_see_the_ones_before(tmp_path):
@@ -46,7 +46,7 @@ def test_real_sharegpt_conversations_give_a_sample_for_every_call(shared_data, c
     path = shared_data / "tool-calls-sharegpt.json"
     turns = [turn for row in json.loads(path.read_text()) for turn in row["conversations"]]
     calls = [json.loads(turn["value"]) for turn in turns if turn["from"] == "function_call"]
-    assert [(c.signature.name, c.forms) for c in cases_of(path)] == [
+    assert [(c.tool.signature.name, c.calls[0].forms) for c in cases_of(path)] == [
         (call["name"], {name: [value] for name, value in call["arguments"].items()}) for call in calls
     ]
     assert "row 260: in the call of track_calories, [150, 350, 800] is not of type number" in caplog.text

@@ -4,7 +4,7 @@ import pytest
 
 from snugpack import SnugpackError
 from snugpack.gist.data.signature import Malformed
-from snugpack.gist.data.tools import definitions, read_tool
+from snugpack.gist.data.tools import listed, read_tool
 
 PARAMETERS = {
     "type": "object",
@@ -76,7 +76,7 @@ def test_output_that_is_no_call_is_malformed(text):
 
 @pytest.mark.parametrize("tools", [FUNCTION, [FUNCTION], {"tools": [{"type": "function", "function": FUNCTION}]}])
 def test_tools_may_come_bare_wrapped_or_in_a_request(tools):
-    assert definitions(tools) == {"book": FUNCTION}
+    assert listed(tools) == listed({"jsonrpc": "2.0", "result": {"tools": [FUNCTION]}}) == [FUNCTION]
 
 
 def of_one(schema):
@@ -87,10 +87,10 @@ def of_one(schema):
     ("function", "message"),
     [
         ({"parameters": {"type": "array"}}, '"type": "object"'),
-        ({"parameters": {"oneOf": [{"type": "object"}]}}, '"oneOf"'),
+        ({"parameters": {"oneOf": [{"type": "object"}]}}, "name each argument"),
         ({"parameters": PARAMETERS["properties"] | {"area": {"type": "string"}}}, 'name each argument in "properties"'),
         ({"Parameters": PARAMETERS}, 'where "parameters" belongs'),
-        (of_one({"$ref": "#"}), "refers to itself"),
+        (of_one({"$ref": "#/properties/x"}), "refers to itself"),
         (of_one({"$ref": "other.json#/Area"}), "does not point into"),
         (of_one({"enum": []}), "one value or more"),
         (of_one({"enum": list(range(5000))}), "5,000 values, over the limit"),

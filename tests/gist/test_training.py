@@ -98,5 +98,5 @@ def test_the_debug_recipe_makes_its_own_data(cli, bases, tmp_path, monkeypatch):
 
 def test_plan_counts_calls_and_reports_turns_without_one(cli, bases):
     figures = cli("plan", "task=gist", f"model.name={bases['tied']}", f"data.train={EXAMPLES}/gist-calls.jsonl")
-    assert figures["samples"] == 3 and "3 calls become samples; 2 assistant turns make no call" in cli.notices
+    assert figures["samples"] == 3 and "3 samples; 2 assistant turns make no call" in cli.notices
     assert figures["computed_tokens"]["tree"] < figures["computed_tokens"]["flat"] == figures["tokens"]

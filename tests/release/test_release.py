@@ -35,7 +35,14 @@ def test_a_dpo_reference_of_other_tokens_is_scored_again_from_the_original_weigh
     assert logged(Path("dpo")) == pytest.approx(EXPECTED["dpo"], rel=1e-5)
 
 
-@pytest.mark.parametrize("name", USES)
+def test_a_gist_file_gives_the_same_text_freely_and_a_valid_call_under_constraints():
+    free = command(*USES["gist file"], "gist.constrain=false", "--json")
+    assert free.exit_code == 1 and json.loads(free.stdout).items() >= EXPECTED["gist file"].items()
+    call = use("gist file")
+    assert call["fault"] is None and call["arguments"].keys() <= {"city", "seats", "area"}
+
+
+@pytest.mark.parametrize("name", [name for name in USES if name != "gist file"])
 def test_a_stored_file_gives_the_same_result(name):
     actual = use(name)
     for key, value in EXPECTED[name].items():

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from snugpack.cli.common import DASHED_OVERRIDES, AsJson, Overrides, command, expanded, is_typed, recipe_after_training
+from snugpack.errors import SnugpackError
 from snugpack.notices import logger
 from snugpack.report.terminal import printable, summary_table
 
@@ -34,6 +35,13 @@ def convert(
     ] = None,
     shuffle: Annotated[Literal["dialogue", "sample"], typer.Option(help="How often ids are drawn.")] = "dialogue",
     seed: Annotated[int, typer.Option(help="Seeds the ids.")] = 0,
+    other_functions: Annotated[
+        int, typer.Option("--other_functions", min=0, max=64, help="Offer the service's functions and this many more.")
+    ] = 0,
+    no_calls: Annotated[bool, typer.Option("--no_calls", help="Also write turns that need no call.")] = False,
+    meaningless_names: Annotated[
+        float, typer.Option("--meaningless_names", min=0, max=1, help="The share of dialogues with numbers for names.")
+    ] = 0.0,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that are already there.")] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -48,6 +56,9 @@ def convert(
             add_prompt=add_prompt,
             shuffle="sample" if word == "shuffle=sample" else shuffle,
             seed=seed,
+            other_functions=other_functions,
+            no_calls=no_calls,
+            meaningless_names=meaningless_names,
         )
         counts = sgd.convert(source, out, how, overwrite=overwrite)
         output.show(counts, printable("\n".join(f"{count:>9,} samples in {path}" for path, count in counts.items())))
@@ -79,19 +90,26 @@ def compress(overrides: Overrides = None, as_json: AsJson = False) -> None:
 
 @app.command(context_settings=DASHED_OVERRIDES)
 def call(overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Write the call of function=NAME for prompt="..." or dialogue=FILE.json, from gist.file=FILE.safetensors."""
+    """Write the calls, or that of function=NAME, for prompt="..." or dialogue=FILE.json, from gist.file=FILE."""
     with command(as_json) as output:
         recipe = _recipe(overrides or [])
 
         from snugpack.commands import gist
 
         written = gist.call(recipe)
+        for one in written.calls:
+            if one.left_out:
+                logger.warning(
+                    f"Left out of {one.name}, as unfinished or against its schema: {', '.join(one.left_out)}."
+                )
+            if one.missing:
+                logger.warning(f"The call of {one.name} lacks required arguments: {', '.join(one.missing)}.")
+        if written.cut and not written.fault:
+            logger.warning("The answer was cut after its last whole argument. Raise generate.max_new_tokens.")
+        calls = [{"name": one.name, "arguments": one.arguments} for one in written.calls or [written]]
+        output.show(asdict(written), printable("\n".join(json.dumps(one, ensure_ascii=False) for one in calls)))
         if written.fault:
-            logger.warning(f"The model wrote no valid call ({written.fault}): {written.text}")
-        elif written.missing:
-            logger.warning(f"The call lacks required arguments: {', '.join(written.missing)}.")
-        line = json.dumps({"name": written.name, "arguments": written.arguments}, ensure_ascii=False)
-        output.show(asdict(written), printable(line))
+            raise SnugpackError(f"The model wrote no valid call ({written.fault}): {written.text}")
 
 
 def _recipe(overrides: list[str]) -> "Recipe":

@@ -13,9 +13,10 @@ from accelerate import PartialState
 from snugpack.errors import SnugpackError
 from snugpack.files import read_json, replacing
 from snugpack.gist.data.splits import evaluation_cases
+from snugpack.gist.inference.calls import Call
 from snugpack.gist.inference.decoding import Decoder
 from snugpack.gist.inference.evaluation import evaluate
-from snugpack.gist.inference.model import Call, GistModel, load_checkpoint
+from snugpack.gist.inference.model import GistModel, load_checkpoint, trained_scheme
 from snugpack.gist.inference.store import Gists
 from snugpack.gist.training import TokenizedCases, find_limit
 from snugpack.report.progress import progress_bar
@@ -35,7 +36,12 @@ def score(recipe: Recipe) -> dict[str, Any]:
     size = (defaults(recipe) | recipe.training)["per_device_eval_batch_size"]
     if size < 1:
         raise SnugpackError(f"training.per_device_eval_batch_size={size} must be 1 or more.")
-    name, cases = evaluation_cases(recipe, recipe.training.get("seed", 42))
+    _, scheme = trained_scheme(recipe.model, recipe.gist)
+    gist = replace(recipe.gist, keep_names=scheme.keep_names)
+    constrain = scheme.keep_names if gist.constrain is None else gist.constrain
+    name, cases = evaluation_cases(replace(recipe, gist=gist), recipe.training.get("seed", 42))
+    # A question is put as `gist call` would put it.
+    cases = [replace(c, dialogue=scheme.quoted(c.dialogue)) if c.category else c for c in cases]
     state = PartialState(cpu=_device(recipe) == "cpu")
     model, formatter = load_checkpoint(recipe.model, recipe.gist, state.device)
     rows = TokenizedCases(cases, formatter, find_limit(model.config, recipe.data), recipe.data.too_long)
@@ -53,6 +59,7 @@ def score(recipe: Recipe) -> dict[str, Any]:
             rows,
             batch_size=size,
             max_new_tokens=recipe.generate.max_new_tokens,
+            constrain=constrain,
             process=state.process_index,
             processes=state.num_processes,
             advance=lambda count: bar.advance(task, count),
@@ -60,7 +67,7 @@ def score(recipe: Recipe) -> dict[str, Any]:
         if draft:
             draft.write_text("".join(json.dumps(line) + "\n" for line in lines), encoding="utf-8")
     over = {"dropped" if recipe.data.too_long == "drop" else "truncated": rows.over} if rows.over else {}
-    about = {"model": recipe.model.name, "mode": formatter.scheme.mode, "split": name}
+    about = {"model": recipe.model.name, "mode": scheme.mode, "split": name, "constrained": constrain}
     work = {"processes": state.num_processes, "seconds": time.perf_counter() - start}
     return about | scores | over | work | {"predictions": str(path)}
 
@@ -77,7 +84,7 @@ def compress(recipe: Recipe) -> dict[str, Any]:
             raise SnugpackError(
                 f"{path} exists and is no gist file that can be replaced. Choose another gist.file."
             ) from None
-    gists = _model(recipe).compress(tools)
+    gists = _model(recipe).compress(tools, bad_tools=recipe.gist.bad_tools)
     gists.save(path)
     functions = gists.functions.values()
     return {
@@ -96,9 +103,12 @@ def call(recipe: Recipe) -> Call:
     if (recipe.prompt is None) == (gist.dialogue is None):
         raise SnugpackError('Give either prompt="what the user said", or dialogue=FILE.json with a list of messages.')
     gists = Gists.load(Path(gist.file).expanduser())
-    gists.choose(gist.function)
+    gists = gists if gist.offer is None else gists.offer(gist.offer)
+    if gist.function is not None or not gists.keep_names:
+        gists.choose(gist.function)
     dialogue: Any = recipe.prompt if gist.dialogue is None else read_json(Path(gist.dialogue).expanduser())
-    return _model(recipe).call(gists, dialogue, function=gist.function, max_new_tokens=recipe.generate.max_new_tokens)
+    most, constrain = recipe.generate.max_new_tokens, gist.constrain is not False
+    return _model(recipe).call(gists, dialogue, function=gist.function, max_new_tokens=most, constrain=constrain)
 
 
 def _model(recipe: Recipe) -> GistModel:

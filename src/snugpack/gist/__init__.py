@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from snugpack.gist.inference.model import Call as Call
+    from snugpack.gist.inference.calls import Call as Call
     from snugpack.gist.inference.model import GistModel as GistModel
     from snugpack.gist.inference.store import Gists as Gists
 
 # Names load on first use, so that converting SGD does not wait for torch.
-_HOMES = {"Call": "inference.model", "GistModel": "inference.model", "Gists": "inference.store"}
+_HOMES = {"Call": "inference.calls", "GistModel": "inference.model", "Gists": "inference.store"}
 
 __all__ = list(_HOMES)
 

@@ -4,20 +4,28 @@ In ``hd``, with ``S`` and ``V`` for the gists of a slot and of its values::
 
     tokens    Book . "s3": "Seats { 4 V , 1 V }" S | USER: two { "s3": " s3.1 " }
     sees      ordinary causal text                 | S and what follows it; while s3 is open, both V too
+
+With names kept, several tools can be on offer. Each is read as if it came first, and the dialogue follows the longest::
+
+    tokens     <s> book . . S | move . S | USER: two
+    positions  0   1    2 3 4 | 1    2 3 | 5     6
 """
 
 import re
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import repeat
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from snugpack.errors import SnugpackError
-from snugpack.gist.data.documentation import Documentation
+from snugpack.gist.data.documentation import Documentation, Piece
 from snugpack.gist.scheme import Scheme
-from snugpack.gist.window import Spelling, Window
-from snugpack.plan.sample import IGNORE, Ints, TokenPath, View
+from snugpack.gist.window import Owners, Spelling, Window, visible
+from snugpack.plan.sample import IGNORE, POSITION, Ints, TokenPath, View
 
 _BATCH = 1024
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -32,14 +40,39 @@ class Prefix:
 
     tokens: Ints
     kept: Ints
-    owners: tuple[str | None, ...]
+    owners: Owners
     slots: tuple[str, ...]
     text_tokens: int
+    tools: Owners = ()  # with names, the tool of each kept token. The start token has none
+    parts: tuple["Prefix", ...] = ()  # if several tools are on offer
 
-    def hidden(self, slot: str | None) -> Ints:
+    @property
+    def position(self) -> int:
+        """Of the next token."""
+        return max(len(part.tokens) for part in self.parts or (self,))
+
+    def hidden(self, slot: str | None, tool: str | None = None) -> Ints:
         hide = np.ones(len(self.tokens), dtype=bool)
-        hide[self.kept] = [owner not in (None, slot) for owner in self.owners]
+        hide[self.kept] = np.logical_not(visible(self.owners, self.tools, slot, tool))
         return np.flatnonzero(hide)
+
+
+def offer(prefixes: Sequence[Prefix]) -> Prefix:
+    """Several tools end to end, behind one start token. They are sorted, so that samples share them in any order."""
+    if len(prefixes) == 1:
+        return prefixes[0]
+    first, *rest = parts = sorted(prefixes, key=lambda prefix: str(prefix.tools[-1]))
+    shared = first.tools.count(None)
+    shifts = np.cumsum([len(part.tokens) - shared for part in parts[:-1]])
+    return Prefix(
+        np.concatenate([first.tokens, *(part.tokens[shared:] for part in rest)]),
+        np.concatenate([first.kept, *(part.kept[shared:] + shift for part, shift in zip(rest, shifts, strict=True))]),
+        first.owners + tuple(owner for part in rest for owner in part.owners[shared:]),
+        tuple(dict.fromkeys(slot for part in parts for slot in part.slots)),
+        sum(part.text_tokens for part in parts),
+        first.tools + tuple(tool for part in rest for tool in part.tools[shared:]),
+        tuple(parts),
+    )
 
 
 class Formatter:
@@ -54,16 +87,16 @@ class Formatter:
         self.end: int = tokenizer.eos_token_id
 
     def encode(self, texts: Sequence[str]) -> list[Ints]:
+        return [np.array(ids, dtype=np.int64) for batch in self._batches(texts) for ids in batch["input_ids"]]
+
+    def _batches(self, texts: Sequence[str], **more: bool) -> Iterator[Any]:
         """Text that spells a gist or any other special token stays text."""
         options = {"add_special_tokens": False, "split_special_tokens": True, "return_attention_mask": False}
         for text in texts:
             if not text.isascii() and (half := _SURROGATE.search(text)):
                 raise SnugpackError(f"This text holds half of a surrogate pair: {text[: half.end()][-60:]!a}")
-        return [
-            np.array(ids, dtype=np.int64)
-            for start in range(0, len(texts), _BATCH)
-            for ids in self.tokenizer(list(texts[start : start + _BATCH]), verbose=False, **options)["input_ids"]
-        ]
+        for start in range(0, len(texts), _BATCH):
+            yield self.tokenizer(list(texts[start : start + _BATCH]), verbose=False, **options, **more)
 
     def dialogues(self, texts: Sequence[str]) -> list[Ints]:
         return self.encode([f"\n{text}\n" for text in texts])
@@ -72,39 +105,57 @@ class Formatter:
         return [np.append(tokens, self.end) for tokens in self.encode(texts)]
 
     def prefixes(self, documentations: Sequence[Documentation]) -> list[Prefix]:
-        distinct = dict.fromkeys(documentations)
-        texts = list({piece.text for documentation in distinct for piece in documentation.pieces()})
-        encoded = {text: ids.tolist() for text, ids in zip(texts, self.encode(texts), strict=True)}
-        made = {documentation: self._prefix(documentation, encoded) for documentation in distinct}
+        deleting = self.scheme.keep_names and self.scheme.mode == "blind"
+        pieces = {
+            one: list((one.without_descriptions() if deleting else one).pieces())
+            for one in dict.fromkeys(documentations)
+        }
+        encoded = self._encode_pieces(list({piece for some in pieces.values() for piece in some}))
+        made = {one: self._prefix(one, [(piece, *encoded[piece]) for piece in some]) for one, some in pieces.items()}
         return [made[documentation] for documentation in documentations]
 
-    def _prefix(self, documentation: Documentation, encoded: dict[str, list[int]]) -> Prefix:
+    def _encode_pieces(self, pieces: list[Piece]) -> dict[Piece, tuple[list[int], dict[int, str | None]]]:
+        """Each piece's tokens, and the owners of those that spell a name."""
+        found: list[tuple[list[int], Any]] = []
+        for batch in self._batches([piece.text for piece in pieces], return_offsets_mapping=self.scheme.keep_names):
+            found += zip(batch["input_ids"], batch.get("offset_mapping") or repeat(()), strict=False)
+        return {
+            piece: (ids, {n: name.slot for name in piece.names for n in _overlapping(offsets, name.start, name.end)})
+            for piece, (ids, offsets) in zip(pieces, found, strict=True)
+        }
+
+    def _prefix(
+        self, documentation: Documentation, pieces: list[tuple[Piece, list[int], dict[int, str | None]]]
+    ) -> Prefix:
         scheme, start = self.scheme, self.tokenizer.bos_token_id
+        mode = "hd" if scheme.keep_names and scheme.mode == "blind" else scheme.mode
         tokens = [] if start is None else [start]
-        owners: dict[int, str | None] = {}
-        text_tokens = 0
-        for piece in documentation.pieces():
-            tokens += encoded[piece.text]
-            text_tokens += len(encoded[piece.text])
-            if piece.gist == "slot" and scheme.mode in ("slots", "hd"):
+        first = len(tokens)
+        # Models lean on their first token, and all the tools on offer can share it.
+        owners: dict[int, str | None] = dict.fromkeys(range(first * scheme.keep_names))
+        for piece, ids, names in pieces:
+            owners |= {len(tokens) + n: slot for n, slot in names.items() if slot is None or mode == "hd"}
+            tokens += ids
+            if piece.gist == "slot" and mode in ("slots", "hd"):
                 owners[len(tokens)] = None
                 tokens.append(scheme.slot_gist)
-            elif piece.gist == "value" and scheme.mode == "hd":
+            elif piece.gist == "value" and mode == "hd":
                 owners[len(tokens)] = piece.slot
                 tokens.append(scheme.value_gist)
-        if scheme.mode == "off":
+        if mode == "off":
             owners = dict.fromkeys(range(len(tokens)))
-        elif scheme.mode in ("gist", "blind"):
-            k = scheme.k or len(documentation.slots)
-            if scheme.mode == "gist":
-                owners = dict.fromkeys(range(len(tokens), len(tokens) + k))
+        elif mode in ("gist", "blind"):
+            k = scheme.k or len(documentation.slots) + scheme.keep_names
+            if mode == "gist":
+                owners |= dict.fromkeys(range(len(tokens), len(tokens) + k))
             tokens += [scheme.slot_gist] * k
         return Prefix(
             np.array(tokens, dtype=np.int64),
             np.array(list(owners), dtype=np.int64),
             tuple(owners.values()),
             tuple(slot.id for slot in documentation.slots),
-            text_tokens,
+            sum(len(ids) for _, ids, _ in pieces),
+            tuple(documentation.name if place >= first else None for place in owners if scheme.keep_names),
         )
 
     def path(self, prefix: Prefix, given: Ints, written: Ints) -> TokenPath:
@@ -112,18 +163,34 @@ class Formatter:
         tokens = np.concatenate([prefix.tokens, given, written])
         first = len(tokens) - len(written)
         labels = np.concatenate([np.full(first, IGNORE), written])
-        if self.scheme.mode == "off":
+        if self.scheme.mode == "off" and not prefix.parts:
             return TokenPath(tokens, labels)
-        views = [View(len(prefix.tokens), prefix.hidden(None))]
-        if any(owner is not None for owner in prefix.owners):
-            window, showing = Window(prefix.slots), None
+        views, columns = _apart(prefix, len(tokens)) if prefix.parts else ([], {})
+        views.append(View(len(prefix.tokens), prefix.hidden(None)))
+        if prefix.parts or any(owner is not None for owner in prefix.owners):
+            window, owning = Window(prefix.slots, prefix.tools), set(prefix.owners)
+            showing: tuple[str | None, str | None] = None, None
             for position, token in enumerate(written.tolist(), first):
                 slot = window.read(self.spelling[token])
-                if (slot := slot if slot in prefix.owners else None) != showing:
-                    views.append(View(position, prefix.hidden(slot)))
-                    showing = slot
-        return TokenPath(tokens, labels, tuple(views))
+                if (now := (slot if slot in owning else None, window.tool if prefix.parts else None)) != showing:
+                    views.append(View(position, prefix.hidden(*now)))
+                    showing = now
+        return TokenPath(tokens, labels, tuple(views), columns)
 
     def rewrite(self, prefix: Prefix, text: Ints) -> TokenPath:
         """The path that reconstructs a documentation's ``text``. It branches off after the last gist."""
         return self.path(prefix, np.array([self.scheme.separator]), text)
+
+
+def _overlapping(offsets: Sequence[tuple[int, int]], start: int, end: int) -> range:
+    """The tokens that hold any of these characters."""
+    return range(bisect_right(offsets, start, key=itemgetter(1)), bisect_left(offsets, end, key=itemgetter(0)))
+
+
+def _apart(prefix: Prefix, length: int) -> tuple[list[View], dict[str, Ints]]:
+    """The views and positions under which each tool on offer is read alone."""
+    shared = prefix.tools.count(None)
+    positions = [np.arange(shared), *(np.arange(shared, len(part.tokens)) for part in prefix.parts)]
+    starts = np.cumsum([len(some) for some in positions])[1:-1].tolist()
+    positions.append(prefix.position + np.arange(length - len(prefix.tokens)))
+    return [View(start, np.arange(shared, start)) for start in starts], {POSITION: np.concatenate(positions)}

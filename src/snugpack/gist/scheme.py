@@ -13,7 +13,7 @@ from snugpack.notices import say_once
 from snugpack.settings.gist import Gist, GistMode
 
 KEY = "snugpack_gist"
-VERSION = 1
+VERSION = 2  # which adds keep_names. A record without that is still written as version 1
 TOKENS = ("<|slot_gist|>", "<|value_gist|>", "<|rewrite|>")
 
 
@@ -25,17 +25,23 @@ class Scheme:
     value_gist: int
     separator: int
     cue: str | None = None  # what followed the quoted dialogue in training; None if it was not quoted
+    keep_names: bool = False
 
     @property
     def tokens(self) -> list[int]:
         return [self.slot_gist, self.value_gist, self.separator]
 
+    def quoted(self, dialogue: str) -> str:
+        return dialogue if self.cue is None else f'"{dialogue}"{self.cue}'
+
     def check(self, settings: Gist, model: str) -> None:
         """Refuse settings that ask for another mask."""
         asked: list[tuple[str, object, object]] = [("mode", settings.mode, self.mode)]
         asked += [("k", settings.k, self.k)] if self.mode in ("gist", "blind") else []
+        asked += [("keep_names", settings.keep_names, self.keep_names)]
         for name, wanted, trained in asked:
             if wanted is not None and wanted != trained:
+                wanted, trained = str(wanted).lower(), str(trained).lower()
                 raise SnugpackError(
                     f"{model} was trained with gist.{name}={trained}, so it cannot run with gist.{name}={wanted}. "
                     f"Leave gist.{name} out, or train a model that way."
@@ -62,10 +68,13 @@ def add_scheme(tokenizer: Any, settings: Gist, cue: str | None = None) -> Scheme
     """Give the tokenizer the gist tokens and the record."""
     tokenizer.add_tokens(list(TOKENS), special_tokens=True)
     slot, value, separator = tokenizer.convert_tokens_to_ids(list(TOKENS))
-    mode = settings.mode or "hd"
-    k = (settings.k or 0) if mode in ("gist", "blind") else 0
+    mode, keep_names = settings.mode or "hd", bool(settings.keep_names)
+    k = (settings.k or 0) if mode == "gist" or (mode == "blind" and not keep_names) else 0
     if settings.k and not k:
         say_once(f"gist.k={settings.k} has no effect under gist.mode={mode}. It serves the modes gist and blind.")
-    scheme = Scheme(mode=mode, k=k, slot_gist=slot, value_gist=value, separator=separator, cue=cue)
-    tokenizer.init_kwargs[KEY] = {"version": VERSION, **asdict(scheme)}
+    scheme = Scheme(
+        mode=mode, k=k, slot_gist=slot, value_gist=value, separator=separator, cue=cue, keep_names=keep_names
+    )
+    record = {name: field for name, field in asdict(scheme).items() if keep_names or name != "keep_names"}
+    tokenizer.init_kwargs[KEY] = {"version": VERSION if keep_names else 1, **record}
     return scheme

@@ -13,7 +13,7 @@ from snugpack.attach.layout import Layout
 from snugpack.data.too_long import LengthPolicy
 from snugpack.errors import SnugpackError
 from snugpack.gist.data.case import Case
-from snugpack.gist.formatter import Formatter, Prefix
+from snugpack.gist.formatter import Formatter, Prefix, offer
 from snugpack.losses.cross_entropy import CrossEntropy
 from snugpack.notices import logger
 from snugpack.plan.prefixes import Prefixes, sort_keys
@@ -47,11 +47,21 @@ class TokenizedCase:
     prefix: Prefix
     dialogue: Ints
     answer: Ints
-    rewrite: Ints | None  # the documentation's text, if this sample may have to reconstruct it
+    rewrite: Ints | None  # the text of one tool's documentation, if this sample may have to reconstruct it
+    rewritten: Prefix  # that tool
 
     def __len__(self) -> int:
-        rewrite = 0 if self.rewrite is None else 1 + len(self.rewrite)
-        return len(self.prefix.tokens) + max(len(self.dialogue) + len(self.answer), rewrite)
+        """The positions that it takes. Tools that are on offer together share theirs."""
+        return self._after(self.prefix.position)
+
+    @property
+    def tokens(self) -> int:
+        """Of its longest path."""
+        return self._after(len(self.prefix.tokens))
+
+    def _after(self, prefix: int) -> int:
+        rewrite = 0 if self.rewrite is None else len(self.rewritten.tokens) + 1 + len(self.rewrite)
+        return max(prefix + len(self.dialogue) + len(self.answer), rewrite)
 
 
 class TokenizedCases(Sequence[TokenizedCase]):
@@ -70,17 +80,21 @@ class TokenizedCases(Sequence[TokenizedCase]):
             raise SnugpackError(
                 "A call cannot be split, so gists do not take data.too_long=split. Use truncate or drop."
             )
-        documentations = [case.documentation for case in cases]
-        distinct = list(dict.fromkeys(documentations)) if rewrite else []
+        every = list(dict.fromkeys(tool.documentation for case in cases for tool in case.tools))
+        alone = dict(zip(every, formatter.prefixes(every), strict=True))
+        distinct = every if rewrite else []
         rewrites = dict(zip(distinct, formatter.answers([one.as_line() for one in distinct]), strict=True))
-        prefixes = formatter.prefixes(documentations)
+        offers = [frozenset(alone[tool.documentation] for tool in case.tools) for case in cases]
+        together = {some: offer(list(some)) for some in set(offers)}
+        prefixes = [together[some] for some in offers]
         dialogues = formatter.dialogues([case.dialogue for case in cases])
         answers = formatter.answers([case.answer for case in cases])
         self.cases: list[Case] = []
         self._rows: list[TokenizedCase] = []
         policy = LengthPolicy(limit.tokens, too_long, limit.source)
         for case, prefix, dialogue, answer in zip(cases, prefixes, dialogues, answers, strict=True):
-            row = TokenizedCase(case.uid, prefix, dialogue, answer, rewrites[case.documentation] if rewrite else None)
+            own = case.tool.documentation
+            row = TokenizedCase(case.uid, prefix, dialogue, answer, rewrites.get(own), alone[own])
             try:
                 if too_long != "drop" and len(row) > limit.tokens:
                     _check_documentation(row, limit)
@@ -88,14 +102,14 @@ class TokenizedCases(Sequence[TokenizedCase]):
             except SnugpackError as error:
                 raise SnugpackError(f"{case.where}: {error}") from None
             self.cases += [case] * len(kept)
-            self._rows += [own for (own,) in kept]
+            self._rows += [one for (one,) in kept]
         self.over = policy.account.samples_touched
         if not self._rows:
             raise SnugpackError(f"{cases[0].where} and all other samples are over {limit.source}.")
         if self.over:
             done = "Dropped" if too_long == "drop" else "Cut the dialogue's beginning from"
             logger.warning(f"{done} {self.over:,} of {len(cases):,} samples, which were over {limit.source}.")
-        self.lengths = np.array([len(row) for row in self._rows])
+        self.lengths = np.array([row.tokens for row in self._rows])
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -118,13 +132,13 @@ class TokenizedCases(Sequence[TokenizedCase]):
 def _check_documentation(row: TokenizedCase, limit: Limit) -> None:
     if len(replace(row, dialogue=row.dialogue[-1:])) > limit.tokens:
         raise SnugpackError(
-            f"{len(row):,} tokens, over {limit.source}. The documentation alone has {len(row.prefix.tokens):,} and is "
+            f"{len(row):,} tokens, over {limit.source}. The documentation alone has {row.prefix.position:,} and is "
             "never cut. Shorten it, allow more tokens, or set data.too_long=drop."
         )
 
 
 def _cut_dialogue(rows: list[TokenizedCase], limit: int) -> list[TokenizedCase]:
-    return [replace(row, dialogue=row.dialogue[-(limit - len(row.prefix.tokens) - len(row.answer)) :]) for row in rows]
+    return [replace(row, dialogue=row.dialogue[-(limit - row.prefix.position - len(row.answer)) :]) for row in rows]
 
 
 class GistLoss(CrossEntropy):
@@ -158,5 +172,11 @@ class GistLoss(CrossEntropy):
         paths = [self.formatter.path(row.prefix, row.dialogue, row.answer)]
         drawn = training and random.Random(f"{self.seed} {epoch} {row.uid}").random() < self.reconstruct
         if drawn and row.rewrite is not None:
-            paths.append(self.formatter.rewrite(row.prefix, row.rewrite))
+            paths.append(self.formatter.rewrite(row.rewritten, row.rewrite))
         return Sample(tuple(paths))
+
+
+class ChoosingLoss(GistLoss):
+    """With names, every token weighs the same. Otherwise the one token that declines would outweigh a call's first."""
+
+    weighting = "token"

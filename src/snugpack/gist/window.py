@@ -1,35 +1,54 @@
-"""Which slot's value is being written. Training and decoding both ask this scanner."""
+"""Which tool's call and which slot's value are being written. Training and decoding both ask this scanner."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
+
+Owners = tuple[str | None, ...]
 
 
 class Window:
     """Reads an answer piece by piece. A slot is open from ``"s3": "`` until that JSON string ends::
 
-    text    Jose  ",  _"  s  3  ":  _"  s   3   .   3   ",
-    open    s4    -   -   -  -  -   s3  s3  s3  s3  s3  -
+        text    Jose  ",  _"  s  3  ":  _"  s   3   .   3   ",
+        open    s4    -   -   -  -  -   s3  s3  s3  s3  s3  -
+
+    Where names are kept, a tool is open from ``"name":`` at the start of a line until that line ends.
     """
 
-    def __init__(self, slots: Iterable[str]) -> None:
+    def __init__(self, slots: Iterable[str], tools: Iterable[str | None] = ()) -> None:
         self._openers = {f'{json.dumps(slot)}: "': slot for slot in slots}
+        self._tools = {f"{json.dumps(tool)}:": tool for tool in set(tools) if tool is not None}
         self._outside = ""
         self._escaped = False
         self.open: str | None = None
+        self.tool: str | None = None
 
     def read(self, text: str) -> str | None:
         """The slot that is open after ``text``."""
         for character in text:
-            if self.open is None:
+            if self._tools and character == "\n":
+                self.open, self.tool, self._outside, self._escaped = None, None, "", False
+            elif self.open is None:
                 self._outside += character
-                if self._outside.endswith(': "'):
+                if character == ":" and self.tool is None:
+                    self.tool = self._tools.get(self._outside.lstrip())
+                elif self._outside.endswith(': "'):
                     self.open = next((s for o, s in self._openers.items() if self._outside.endswith(o)), None)
             elif self._escaped or character == "\\":
                 self._escaped = not self._escaped
             elif character == '"':
                 self.open, self._outside = None, ""
         return self.open
+
+
+def visible(
+    owners: Sequence[str | None], tools: Sequence[str | None], slot: str | None, tool: str | None
+) -> list[bool]:
+    """Of the kept tokens, one with an owner is seen only while that slot is open, and an open tool hides the others."""
+    if tool is None:
+        return [owner in (None, slot) for owner in owners]
+    return [owner in (None, slot) and own in (None, tool) for owner, own in zip(owners, tools, strict=True)]
 
 
 class Spelling(dict[int, str]):

@@ -14,6 +14,7 @@ MOST_GISTS = 1024
 class Gist:
     mode: GistMode | None = None  # the checkpoint's; hd for a model that has none
     k: int | None = None  # gists in the modes gist and blind: the checkpoint's, or 0, which means one for each slot
+    keep_names: bool | None = None  # the checkpoint's; false for a model that has none
     reconstruct: float = 0.0  # the chance that a sample also rewrites its documentation
     toy: bool = False  # without data, use a small generated task
     eval_on_test: bool = False
@@ -21,7 +22,10 @@ class Gist:
     predictions: str | None = None  # beside the checkpoint
     tools: str | None = None
     file: str | None = None
+    bad_tools: Literal["error", "skip"] = "error"
+    constrain: bool | None = None  # true, except in scoring a model without names, which is done as in the paper
     function: str | None = None
+    offer: str | list[str] | None = None  # all the file's tools
     dialogue: str | None = None
 
     def __post_init__(self) -> None:

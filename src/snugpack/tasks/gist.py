@@ -16,7 +16,7 @@ from snugpack.gist.embeddings import add_rows, lora_options
 from snugpack.gist.formatter import Formatter
 from snugpack.gist.inference.evaluation import compression
 from snugpack.gist.scheme import add_scheme, read_scheme
-from snugpack.gist.training import GistLoss, TokenizedCases, find_limit
+from snugpack.gist.training import ChoosingLoss, GistLoss, TokenizedCases, find_limit
 from snugpack.models import load_config, load_tokenizer
 from snugpack.objective import TokenObjective
 from snugpack.settings.gist import Gist
@@ -45,7 +45,7 @@ def job(recipe: Recipe, args: TrainingArguments) -> Job:
         trained = read_scheme(load_tokenizer(Model(name=checkpoint)), checkpoint)
         if trained is None:
             raise SnugpackError(f"{checkpoint} was not trained with gists, so task=gist cannot resume it.")
-        trained.check(Gist(mode=scheme.mode, k=scheme.k), checkpoint)
+        trained.check(Gist(mode=scheme.mode, k=scheme.k, keep_names=scheme.keep_names), checkpoint)
 
     def adapt(base: Any) -> dict[str, Any]:
         if new or recipe.model.init == "random":
@@ -63,26 +63,28 @@ def _load(recipe: Recipe, args: TrainingArguments) -> tuple[Datasets, GistLoss, 
     """The data, the loss, and whether the gist tokens are new to the model."""
     gist = recipe.gist
     tokenizer, limit = load_tokenizer(recipe.model), find_limit(load_config(recipe.model), recipe.data)
-    cases, held = training_cases(recipe, args.seed, evaluating=args.do_eval or gist.eval_on_test)
-    before = read_scheme(tokenizer, str(recipe.model.name))
-    if before:
-        gist = Gist(mode=gist.mode or before.mode, k=before.k if gist.k is None else gist.k)
+    if before := read_scheme(tokenizer, str(recipe.model.name)):
+        inherited = {name: getattr(before, name) for name in ("mode", "k", "keep_names") if getattr(gist, name) is None}
+        gist = replace(gist, **inherited)
+    cases, held = training_cases(replace(recipe, gist=gist), args.seed, evaluating=args.do_eval or gist.eval_on_test)
     formatter = Formatter(tokenizer, add_scheme(tokenizer, gist, _common_cue(cases)))
     chance, too_long = recipe.gist.reconstruct, recipe.data.too_long
     train = TokenizedCases(cases, formatter, limit, too_long, rewrite=chance > 0)
     facts = {
-        "format": f"gist, mode {formatter.scheme.mode}",
+        "format": f"gist, mode {formatter.scheme.mode}" + ", with names" * formatter.scheme.keep_names,
         "too_long": {"samples_touched": train.over},
         "content": _content(cases),
     }
     sets = Datasets(tokenizer, train, TokenizedCases(held, formatter, limit, too_long) if held else None, facts)
-    return sets, GistLoss(formatter, reconstruct=chance, seed=args.seed), before is None
+    loss = ChoosingLoss if gist.keep_names else GistLoss
+    return sets, loss(formatter, reconstruct=chance, seed=args.seed), before is None
 
 
 def _content(cases: Sequence[Case]) -> str:
     digest = hashlib.sha256()
     for case in cases:
-        digest.update(json.dumps([case.documentation.as_line(), case.dialogue, case.answer]).encode())
+        lines = (tool.documentation.as_line() for tool in case.tools)
+        digest.update(json.dumps([*lines, case.dialogue, case.answer]).encode())
     return digest.hexdigest()
 
 

@@ -1,14 +1,20 @@
-"""Conversations with tool calls into dialogues and cases."""
+"""Conversations with tool calls, and questions in BFCL's layout, into dialogues and cases."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from snugpack.data.chat.messages import Message, read_messages
 from snugpack.data.files.row import Row, json_text
 from snugpack.errors import SnugpackError
-from snugpack.gist.data.case import Case
-from snugpack.gist.data.signature import Malformed
-from snugpack.gist.data.tools import Tool, definitions, read_tool
+from snugpack.gist.data.case import Case, Expected
+from snugpack.gist.data.documentation import write_calls
+from snugpack.gist.data.signature import Malformed, read_calls
+from snugpack.gist.data.tools import Tool
 from snugpack.notices import logger
+
+LEFT_OUT = ""
+"""Among the values that BFCL accepts, this one means that the argument need not be given."""
 
 # SGD calls the assistant SYSTEM, and a model that learned there has to recognise it.
 _SPEAKERS = {"user": "USER:", "assistant": "SYSTEM:", "system": "CONTEXT:", "tool": "TOOL:"}
@@ -22,48 +28,101 @@ def dialogue_text(dialogue: Any, number: int) -> str:
         text = text if not text or text.startswith(tuple(_SPEAKERS.values())) else f"USER: {text}"
     else:
         given = dialogue.get("messages", dialogue) if isinstance(dialogue, dict) else dialogue
-        text = " ".join(line for message in read_messages(row, given, "a dialogue") for line in _lines(message))
+        text = _said(read_messages(row, given, "a dialogue"))
     if not text:
         raise SnugpackError("The dialogue is empty.")
     return text
 
 
-def read_conversation(messages: list[Message], tools: Any, *, uid: str, where: str, seed: int) -> list[Case]:
-    """A case for each call."""
-    functions = definitions(tools)
-    read: dict[str, Tool] = {}
-    cases: list[Case] = []
+def called(messages: list[Message]) -> set[str]:
+    return {name for message in messages for name, _ in _calls(message)}
+
+
+def read_conversation(
+    messages: list[Message], tools: dict[str, Tool], *, uid: str, where: str, keep_names: bool
+) -> Iterator[Case]:
+    """With names, a case for each of the assistant's turns, with all tools on offer. Without, one for each call."""
     said: list[str] = []
     for number, message in enumerate(messages):
         lines, calls = _lines(message), _calls(message)
-        for place, (name, arguments) in enumerate(calls):
-            if name not in functions:
-                raise SnugpackError(f"message {number + 1} calls {name}, which is not among the row's tools.")
-            if not isinstance(arguments, dict):
-                raise SnugpackError(f"the arguments in message {number + 1} must be a JSON object.")
-            if name not in read:
-                read[name] = read_tool(functions[name], f"{seed} {uid} {name}")
-            tool = read[name]
-            answer = tool.answer(arguments)
-            try:
-                arguments = tool.signature.read(answer)
-            except Malformed as error:
-                logger.warning(f"{where}: in the call of {name}, {error}. It is kept as written.")
-            # Calls made together follow one another, so that two of the same function have different dialogues.
-            before = lines[: len(lines) - len(calls) + place]
-            case = Case(
-                uid=f"{uid}:{number}" + (f".{place}" if place else ""),
+        written = [_written(tools, name, arguments, number, where) for name, arguments in calls]
+        if not keep_names:
+            for place, (answer, call) in enumerate(written):
+                # Calls made together follow one another, so that two of the same function have different dialogues.
+                yield Case(
+                    uid=f"{uid}:{number}" + (f".{place}" if place else ""),
+                    where=where,
+                    tools=(tools[call.name],),
+                    dialogue=" ".join(said + lines[: len(lines) - len(calls) + place]),
+                    answer=answer,
+                    calls=[call],
+                    service=call.name,
+                )
+        elif message["role"] == "assistant" and tools and said:
+            # What the assistant says beside its calls is not there when it has to choose them.
+            yield Case(
+                uid=f"{uid}:{number}",
                 where=where,
-                documentation=tool.documentation,
-                signature=tool.signature,
-                dialogue=" ".join(said + before),
-                answer=answer,
-                forms={key: [value] for key, value in arguments.items()},
-                service=name,
+                tools=tuple(tools.values()),
+                dialogue=" ".join(said),
+                answer=write_calls([answer for answer, _ in written]),
+                calls=[call for _, call in written],
+                service=calls[0][0] if calls else None,
             )
-            cases.append(case)
         said += lines
-    return cases
+
+
+def read_question(
+    messages: list[Message], tools: dict[str, Tool], accepted: Any, *, keep_names: bool, **about: Any
+) -> Iterator[Case]:
+    """A model without names cannot choose, so it gets only a question with one call, and that call's tool."""
+    calls = []
+    for entry in accepted if isinstance(accepted, list) else [None]:
+        name, forms = next(iter(entry.items())) if isinstance(entry, dict) and len(entry) == 1 else ("", None)
+        if not isinstance(forms, dict) or not all(isinstance(some, list) for some in forms.values()):
+            raise SnugpackError('"accepted" must list calls such as {"move": {"to": ["York"], "speed": [1, ""]}}.')
+        if name not in tools:
+            raise SnugpackError(f'"accepted" calls {name}, which is not among the row\'s tools.')
+        calls.append(Expected(name, forms))
+    if tools and (keep_names or len(calls) == 1):
+        offered = tuple(tools.values()) if keep_names else (tools[calls[0].name],)
+        answer = write_calls([_first_accepted(tools[call.name], call.forms) for call in calls])
+        yield Case(tools=offered, dialogue=_said(messages), answer=answer, calls=calls, **about)
+
+
+def _written(tools: dict[str, Tool], name: str, arguments: Any, number: int, where: str) -> tuple[str, Expected]:
+    if name not in tools:
+        raise SnugpackError(f"message {number + 1} calls {name}, which is not among the row's tools.")
+    if not isinstance(arguments, dict):
+        raise SnugpackError(f"the arguments in message {number + 1} must be a JSON object.")
+    tool = tools[name]
+    answer = tool.answer(arguments)
+    try:
+        ((_, arguments),) = read_calls(answer, [tool.signature], named=tool.documentation.name is not None)
+    except Malformed as error:
+        logger.warning(f"{where}: in the call of {name}, {error}. It is kept as written.")
+    return answer, Expected(name, {key: [value] for key, value in arguments.items()})
+
+
+def _first_accepted(tool: Tool, forms: dict[str, list[Any]]) -> str:
+    """The call whose loss is reported. BFCL accepts a few values that the tool's own schema does not."""
+    arguments = {}
+    for name, value in _first_values(forms).items():
+        with suppress(SnugpackError):
+            tool.answer({name: value})
+            arguments[name] = value
+    return tool.answer(arguments)
+
+
+def _first_values(accepted: Any) -> Any:
+    if isinstance(accepted, dict):
+        firsts = {key: some[:1] if isinstance(some, list) else [some] for key, some in accepted.items()}
+        return {key: _first_values(first[0]) for key, first in firsts.items() if first not in ([], [LEFT_OUT])}
+    return [_first_values(item) for item in accepted] if isinstance(accepted, list) else accepted
+
+
+def _said(messages: list[Message]) -> str:
+    return " ".join(line for message in messages for line in _lines(message))
 
 
 def _calls(message: Message) -> list[tuple[str, Any]]:

@@ -2,24 +2,39 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any, Literal
 
 from snugpack.errors import SnugpackError
 
-_STRING = r'"(?:[^"\\]|\\.)*"'
-_LINE = re.compile(rf'((?:[^"\\]|\\.)*) ((?:{_STRING}: {_STRING}, )*{_STRING}: {_STRING})')
+NO_CALL = "none"
+STRING = r'"(?:[^"\\]|\\.)*"'
+_LINE = re.compile(rf'((?:[^"\\]|\\.)*)(?: ((?:{STRING}: {STRING}, )*{STRING}: {STRING}))?')
 _CUE = " Today is 2019-03-01. The call:"
 
 
 @dataclass(frozen=True)
 class Slot:
-    """An argument. ``values`` pairs the id of each allowed value with its text."""
+    """An argument. ``values`` pairs the id of each allowed value with its text.
+
+    Where names are kept, the ids are the real name and values. A value's text is then its title, if it has one.
+    """
 
     id: str
     description: str
     values: tuple[tuple[str, str], ...] = ()
+    value_descriptions: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Name:
+    """Characters of a piece that stay visible: always, or if they spell a value, while its ``slot`` is open."""
+
+    start: int
+    end: int
+    slot: str | None = None
 
 
 @dataclass(frozen=True)
@@ -29,12 +44,19 @@ class Piece:
     text: str
     gist: Literal["slot", "value"] | None = None
     slot: str | None = None
+    names: tuple[Name, ...] = ()
+
+    def then(self, before: str, name: str = "", slot: str | None = None) -> "Piece":
+        start = len(self.text) + len(before)
+        names = (*self.names, Name(start, start + len(name), slot)) if name else self.names
+        return replace(self, text=self.text + before + name, names=names)
 
 
 @dataclass(frozen=True)
 class Documentation:
     description: str
     slots: tuple[Slot, ...]
+    name: str | None = None  # the tool's, if names are kept
 
     def pieces(self) -> Iterator[Piece]:
         """The text, cut at each gist. With ``<S>`` and ``<V>`` for the gists::
@@ -43,6 +65,9 @@ class Documentation:
 
         All text is escaped as JSON, so no description can end its own string or open another slot.
         """
+        if self.name is not None:
+            yield from self._named_pieces(self.name)
+            return
         yield Piece(_escaped(self.description) + ("" if self.description.endswith((".", "!", "?")) else "."))
         for number, slot in enumerate(self.slots):
             text = f'{"," if number else ""} {json.dumps(slot.id)}: "{_escaped(slot.description)}'
@@ -50,6 +75,27 @@ class Documentation:
                 listed = value if name == value else f"{name}: {value}"
                 yield Piece(f", {_escaped(listed)}" if place else f"{text} {{ {_escaped(listed)}", "value", slot.id)
             yield Piece(' }"' if slot.values else f'{text}"', "slot", slot.id)
+
+    def _named_pieces(self, name: str) -> Iterator[Piece]:
+        """Only a value that has a description has a gist::
+
+        "book": "Book a table"<S>, "time": "When"<S>, "area": "Where" { "bar", "2" Terrace: Outside<V> }<S>
+        """
+        yield Piece('"', "slot").then("", json.dumps(name)[1:-1]).then(f'": "{_escaped(self.description)}"')
+        for slot in self.slots:
+            piece = Piece(', "').then("", json.dumps(slot.id)[1:-1]).then(f'": "{_escaped(slot.description)}"')
+            for place, (pair, description) in enumerate(zip_longest(slot.values, slot.value_descriptions)):
+                value, title = map(_escaped, pair)
+                piece = piece.then(', "' if place else ' { "', value, slot.id).then('"')
+                piece = piece.then(" ", title, slot.id) if title else piece
+                if description:
+                    yield replace(piece.then(f": {_escaped(description)}"), gist="value", slot=slot.id)
+                    piece = Piece("")
+            yield replace(piece.then(" }" if slot.values else ""), gist="slot", slot=slot.id)
+
+    def without_descriptions(self) -> "Documentation":
+        slots = tuple(replace(slot, description="", value_descriptions=()) for slot in self.slots)
+        return replace(self, description="", slots=slots)
 
     def as_line(self) -> str:
         return "".join(piece.text for piece in self.pieces())
@@ -77,10 +123,14 @@ def read_instruction(instruction: str) -> Documentation:
         ) from None
 
 
-def write_answer(arguments: Mapping[str, Any]) -> str:
-    """The arguments as the model writes them. Keys are ASCII, which the window relies on."""
+def write_answer(arguments: Mapping[str, Any], name: str | None = None) -> str:
+    """A call as the model writes it. Keys and the name are ASCII, which the window relies on."""
     pairs = ",".join(f" {json.dumps(k)}: {json.dumps(v, ensure_ascii=False)}" for k, v in arguments.items())
-    return f"{{{pairs} }}"
+    return f"{{{pairs} }}" if name is None else f"{json.dumps(name)}: {{{pairs} }}"
+
+
+def write_calls(calls: Sequence[str]) -> str:
+    return "\n".join(calls) or NO_CALL
 
 
 def with_cue(dialogue: str) -> str:
@@ -108,10 +158,10 @@ def _from_json(content: dict[str, Any]) -> Documentation:
 
 def _from_line(line: str) -> Documentation:
     match = _LINE.fullmatch(line)
-    if not match:
+    if not match or not (match[2] or line.endswith((".", "!", "?"))):
         raise ValueError(line)
     slots = []
-    for name, text in json.loads(f"{{{match[2]}}}").items():
+    for name, text in json.loads(f"{{{match[2] or ''}}}").items():
         description, brace, listed = text.partition(" { ")
         if not brace or not listed.endswith(" }"):
             slots.append(Slot(name, text))

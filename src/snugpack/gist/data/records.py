@@ -6,22 +6,43 @@ from typing import Any
 
 from snugpack.errors import SnugpackError
 from snugpack.files import check_version
-from snugpack.gist.data.case import Case
-from snugpack.gist.data.documentation import Documentation, read_instruction, write_answer
-from snugpack.gist.data.sgd import FORMAT
+from snugpack.gist.data.case import Case, Expected
+from snugpack.gist.data.documentation import NO_CALL, read_instruction, write_answer
+from snugpack.gist.data.sgd_turns import FORMAT
 from snugpack.gist.data.signature import Argument, Malformed, Signature
+from snugpack.gist.data.tools import Tool, with_names
 
 _NEEDED = ("instruction", "input", "output")
 
 
-def read_record(row: dict[str, Any], where: str, number: int) -> Case:
+def read_record(row: dict[str, Any], where: str, number: int, *, keep_names: bool = False) -> Case:
     if isinstance(version := row.get("format"), int):
         check_version(version, FORMAT, "the record")
-    instruction, dialogue, output = (_text(row, key) for key in _NEEDED)
-    names = _mapping(row.get("names"))
-    documentation, signature = _function(instruction, str(row.get("function") or ""), json.dumps(names))
+    dialogue, output = _text(row, "input"), _text(row, "output")
+    others = row.get("others") or []
+    if not isinstance(others, list) or not all(isinstance(other, dict) for other in others):
+        raise SnugpackError('"others" must list functions, each with its "function" and "instruction".')
+    if not keep_names and (others or output == NO_CALL):
+        raise SnugpackError("it offers other functions, or needs no call. That takes gist.keep_names=true.")
+    tools = tuple(_tool(one, keep_names) for one in (row, *others))
+    if len({tool.signature.name for tool in tools}) < len(tools):
+        raise SnugpackError("two of its functions have the same name.")
+    answer, calls = (NO_CALL, []) if output == NO_CALL else _call(row, output, tools[0])
+    return Case(
+        uid=str(row.get("uid") or number),
+        where=where,
+        tools=tools,
+        dialogue=dialogue,
+        answer=answer,
+        calls=calls,
+        service=str(row["service"]) if row.get("service") else None,
+        seen=row["seen"] if isinstance(row.get("seen"), bool) else None,
+    )
+
+
+def _call(row: dict[str, Any], output: str, tool: Tool) -> tuple[str, list[Expected]]:
     try:
-        arguments = signature.read(output)
+        arguments = _tool(row, keep_names=False).signature.read(output)
     except Malformed as error:
         raise SnugpackError(f"the output does not fit the instruction: {error}.") from None
     # Without `names`, a slot's other surface forms are those listed with its target.
@@ -30,17 +51,15 @@ def read_record(row: dict[str, Any], where: str, number: int) -> Case:
     for name, value in arguments.items():
         matching = [listed[name]] if name in listed else [some for some in listed.values() if some[:1] == [value]]
         forms[name] = matching[0] if matching and value in matching[0] else [value]
-    return Case(
-        uid=str(row.get("uid") or number),
-        where=where,
-        documentation=documentation,
-        signature=signature,
-        dialogue=dialogue,
-        answer=write_answer(json.loads(output)),
-        forms=forms,
-        service=str(row["service"]) if row.get("service") else None,
-        seen=row["seen"] if isinstance(row.get("seen"), bool) else None,
-    )
+    name = tool.documentation.name
+    return write_answer(json.loads(output) if name is None else arguments, name), [Expected(tool.signature.name, forms)]
+
+
+def _tool(row: dict[str, Any], keep_names: bool) -> Tool:
+    name = str(row.get("function") or "")
+    if keep_names and not name:
+        raise SnugpackError('gist.keep_names=true needs the name of each record\'s function, under "function".')
+    return _function(_text(row, "instruction"), name, json.dumps(_mapping(row.get("names"))), keep_names)
 
 
 def _text(row: dict[str, Any], key: str) -> str:
@@ -61,9 +80,10 @@ def _mapping(value: Any) -> dict[str, Any]:
     return {key: entry for key, entry in value.items() if entry is not None} if isinstance(value, dict) else {}
 
 
-@lru_cache(maxsize=256)
-def _function(instruction: str, name: str, names: str) -> tuple[Documentation, Signature]:
+@lru_cache(maxsize=1024)
+def _function(instruction: str, name: str, names: str, keep_names: bool) -> Tool:
     """Turns of one dialogue repeat their instruction, and then share these objects."""
     documentation, real = read_instruction(instruction), json.loads(names)
     arguments = {s.id: Argument(str(real.get(s.id, s.id)), values=dict(s.values)) for s in documentation.slots}
-    return documentation, Signature(name, arguments)
+    tool = Tool(documentation, Signature(name, arguments))
+    return with_names(tool) if keep_names else tool

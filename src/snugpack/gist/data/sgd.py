@@ -1,20 +1,15 @@
 """Schema-Guided Dialogue and SGD-X into records of the D3ST format. No torch."""
 
 import json
-import random
-from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
 
 from snugpack.errors import SnugpackError
 from snugpack.files import read_json, replacing
-from snugpack.gist.data.documentation import Documentation, Slot, with_cue, write_answer
+from snugpack.gist.data.sgd_turns import Conversion, Json, Service, records
 
 SPLITS = ("train", "dev", "test")
 VARIANTS = ("v1", "v2", "v3", "v4", "v5")
-FORMAT = 1
 
 NOTICE = """\
 The JSON files in this folder are adapted from the Schema-Guided Dialogue dataset (Rastogi et al., 2020) and, for
@@ -25,27 +20,6 @@ snugpack made one record of each user turn, and may have replaced the names of s
 Like the originals, these files are licensed under CC BY-SA 4.0 and come without warranty:
 https://creativecommons.org/licenses/by-sa/4.0/
 """
-
-Json = dict[str, Any]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Conversion:
-    dataset_name: Literal["sgd", "sgd_x"] = "sgd"
-    use_index: bool = False
-    json_instruction: bool = False
-    add_prompt: Literal["v1"] | None = None
-    shuffle: Literal["dialogue", "sample"] = "dialogue"
-    seed: int = 0
-
-
-@dataclass(frozen=True)
-class _Service:
-    """A service under the names that dialogues use, and as it is worded for the model."""
-
-    original: Json
-    worded: Json
-    seen: bool | None
 
 
 def convert(source: Path, out: Path, how: Conversion, *, overwrite: bool = True) -> dict[str, int]:
@@ -78,7 +52,7 @@ def _refuse_to_overwrite(folders: list[Path], splits: list[str]) -> None:
             raise SnugpackError(f"{taken[0]} already exists. Choose another --out, or add --overwrite.")
 
 
-def _write(folder: Path, targets: dict[Path, dict[str, _Service]], how: Conversion) -> dict[str, int]:
+def _write(folder: Path, targets: dict[Path, dict[str, Service]], how: Conversion) -> dict[str, int]:
     """Read each file of dialogues once, however many wordings are written."""
     counts = dict.fromkeys(targets, 0)
     with ExitStack() as stack:
@@ -93,7 +67,7 @@ def _write(folder: Path, targets: dict[Path, dict[str, _Service]], how: Conversi
             for number, dialogue in enumerate(dialogues, 1):
                 try:
                     for path, services in targets.items():
-                        for record in _records(dialogue, folder.name, services, how):
+                        for record in records(dialogue, folder.name, services, how):
                             files[path].write(",\n" if counts[path] else "[\n")
                             files[path].write(json.dumps(record, ensure_ascii=False))
                             counts[path] += 1
@@ -127,7 +101,7 @@ def _schema(path: Path) -> list[Json]:
     return list(services)
 
 
-def _services(source: Path, split: str, variant: str) -> dict[str, _Service]:
+def _services(source: Path, split: str, variant: str) -> dict[str, Service]:
     originals = worded = _schema(source / split / "schema.json")
     if variant:
         path = source / "sgd_x" / "data" / variant / split / "schema.json"
@@ -137,78 +111,10 @@ def _services(source: Path, split: str, variant: str) -> dict[str, _Service]:
     train = source / "train" / "schema.json"
     seen = {service["service_name"] for service in _schema(train)} if train.is_file() else None
     return {
-        a["service_name"]: _Service(a, b, None if seen is None else a["service_name"] in seen)
+        a["service_name"]: Service(a, b, None if seen is None else a["service_name"] in seen)
         for a, b in zip(originals, worded, strict=True)
     }
 
 
 def _shape(services: list[Json]) -> list[tuple[list[int], int]]:
     return [([len(slot.get("possible_values", ())) for slot in s["slots"]], len(s["intents"])) for s in services]
-
-
-def _records(dialogue: Json, split: str, services: dict[str, _Service], how: Conversion) -> Iterator[Json]:
-    said = []
-    drawn: dict[str, list[tuple[int, Slot]]] = {}
-    for number, turn in enumerate(dialogue["turns"]):
-        said.append(f"{turn['speaker']}: {turn['utterance']}")
-        if turn["speaker"] != "USER" or not turn["frames"]:
-            continue
-        frame = turn["frames"][-1]
-        if frame["state"]["active_intent"] == "NONE":
-            continue
-        if frame["service"] not in services:
-            raise SnugpackError(f"the service {frame['service']} is missing from {split}/schema.json.")
-        service = services[frame["service"]]
-        uid = f"{dialogue['dialogue_id']}:{number}"
-        # The key leaves out the wording, so a sample has the same ids in SGD and in all of SGD-X.
-        key = f"{how.seed} {split} {uid if how.shuffle == 'sample' else dialogue['dialogue_id']} {frame['service']}"
-        if key not in drawn:
-            drawn[key] = _draw(service, random.Random(key), how.use_index)
-        if call := _call(service, drawn[key], frame["state"], how):
-            text = " ".join(said)
-            where = {"dialogue_id": dialogue["dialogue_id"], "turn": number, "seen": service.seen, "format": FORMAT}
-            yield {"uid": uid, "input": with_cue(text) if how.add_prompt else text, **call, **where}
-
-
-def _draw(service: _Service, rng: random.Random, use_index: bool) -> list[tuple[int, Slot]]:
-    """All the service's slots in a random order, each with its place in the schema."""
-    slots = []
-    entries = service.worded["slots"]
-    for n, place in enumerate(rng.sample(range(len(entries)), len(entries))):
-        entry = entries[place]
-        allowed = entry["possible_values"] if entry["is_categorical"] else []
-        values = tuple((f"s{n}.{m}" if use_index else v, v) for m, v in enumerate(rng.sample(allowed, len(allowed))))
-        slots.append((place, Slot(f"s{n}" if use_index else entry["name"], entry["description"].strip(), values)))
-    return slots
-
-
-def _call(service: _Service, drawn: list[tuple[int, Slot]], state: Json, how: Conversion) -> Json | None:
-    original, worded = service.original, service.worded
-    index = {intent["name"]: n for n, intent in enumerate(original["intents"])}[state["active_intent"]]
-    intent, function = original["intents"][index], worded["intents"][index]
-    wanted = {*intent["required_slots"], *intent["optional_slots"]}
-    slots = {
-        name: (worded["slots"][place]["name"], slot)
-        for place, slot in drawn
-        if (name := original["slots"][place]["name"]) in wanted
-    }
-    answer, parameters = {}, {}
-    for name, forms in state["slot_values"].items():
-        if name in slots:
-            real, slot = slots[name]
-            ids = {value: key for key, value in slot.values}
-            answer[slot.id] = ids[forms[0]] if ids and forms[0] != "dontcare" else forms[0]
-            parameters[real] = forms
-    if not answer:
-        return None
-    documentation = Documentation(function["description"].strip(), tuple(slot for _, slot in slots.values()))
-    return {
-        "instruction": documentation.as_json(worded["description"])
-        if how.json_instruction
-        else documentation.as_line(),
-        "output": write_answer(answer),
-        "service": worded["service_name"],
-        "function": function["name"],
-        "parameters": parameters,
-        "names": {slot.id: real for real, slot in slots.values()},
-    }

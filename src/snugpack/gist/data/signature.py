@@ -2,13 +2,17 @@
 
 import json
 import math
+import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from snugpack.errors import SnugpackError
+from snugpack.gist.data.documentation import NO_CALL, STRING
 
 NO_PREFERENCE = "dontcare"
+_NAME = re.compile(rf"\s*({STRING}):")
 
 TYPES: dict[str, tuple[type, ...]] = {
     "string": (str,),
@@ -43,7 +47,7 @@ class Argument:
         readings = [written]
         if isinstance(written, str):
             with suppress(Malformed):
-                readings.append(_parse(written))
+                readings.append(parse(written))
         elif type(written) in (int, float):
             readings.append(json.dumps(written))
         readings += [int(r) for r in readings if isinstance(r, float) and r.is_integer()]
@@ -57,10 +61,17 @@ class Argument:
 class Signature:
     name: str
     arguments: dict[str, Argument]  # by slot id
+    rules: dict[str, Any] = field(default_factory=dict)  # the JSON Schema, if there is one, without its descriptions
+
+    def rules_of(self, argument: Argument) -> dict[str, Any]:
+        own = self.rules.get("properties", {}).get(argument.name)
+        if not isinstance(own, dict):
+            return {"type": argument.types} if argument.types else {}
+        return own | {key: self.rules[key] for key in ("$defs",) if key in self.rules}
 
     def read(self, text: str) -> dict[str, Any]:
         """The arguments that ``text`` gives, under their real names."""
-        written = _parse(text)
+        written = parse(text)
         if not isinstance(written, dict):
             raise Malformed("it is not a JSON object")
         if unknown := [slot for slot in written if slot not in self.arguments]:
@@ -68,12 +79,27 @@ class Signature:
         return {self.arguments[slot].name: self.arguments[slot].restore(value) for slot, value in written.items()}
 
 
+def read_calls(text: str, signatures: Sequence[Signature], *, named: bool) -> list[tuple[Signature, dict[str, Any]]]:
+    """With names, an answer has a line for each call. Without, it is the arguments of the one tool on offer."""
+    if not named:
+        return [(signatures[0], signatures[0].read(text))]
+    if text.strip() == NO_CALL:
+        return []
+    calls, by_name = [], {signature.name: signature for signature in signatures}
+    for line in text.strip().split("\n"):
+        if not (name := _NAME.match(line)) or parse(name[1]) not in by_name:
+            raise Malformed("it does not name a tool that is on offer")
+        signature = by_name[parse(name[1])]
+        calls.append((signature, signature.read(line[name.end() :])))
+    return calls
+
+
 def same(a: Any, b: Any) -> bool:
     """Equality as in JSON, where true is not 1."""
     return a == b and isinstance(a, bool) == isinstance(b, bool)
 
 
-def _parse(text: str) -> Any:
+def parse(text: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_without_repeats, parse_float=_finite, parse_constant=_finite)
     except Malformed:

@@ -5,19 +5,25 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from snugpack.data.chat.messages import read_messages, read_tools
+from snugpack.data.chat import calls
+from snugpack.data.chat.messages import read_messages
 from snugpack.data.fields import Fields
 from snugpack.data.files.find import source_of
 from snugpack.data.files.findings import Findings
 from snugpack.data.files.row import Row, column_name
 from snugpack.errors import SnugpackError
 from snugpack.gist.data.case import Case
-from snugpack.gist.data.conversations import read_conversation
+from snugpack.gist.data.conversations import called, read_conversation, read_question
 from snugpack.gist.data.records import read_record
 from snugpack.gist.data.sgd import SPLITS, VARIANTS
+from snugpack.gist.data.tools import listed, read_tools, refuse_or_skip
 from snugpack.notices import logger, say_once
 from snugpack.settings.data import Data
+from snugpack.settings.gist import Gist
+
+_PAPER = Gist()
 
 
 def converted_file(name: str | list[str], split: str, config_name: str | None) -> Path | None:
@@ -44,7 +50,7 @@ def converted_file(name: str | list[str], split: str, config_name: str | None) -
     return folder / f"{split}.json"
 
 
-def read_cases(name: str | list[str], data: Data, *, split: str, seed: int) -> list[Case]:
+def read_cases(name: str | list[str], data: Data, *, split: str, seed: int, gist: Gist = _PAPER) -> list[Case]:
     """``seed`` draws the ids of tools; a converted record brings its own."""
     if data.streaming:
         raise SnugpackError("Gist samples are all checked before the first step, so data.streaming must be false.")
@@ -59,7 +65,7 @@ def read_cases(name: str | list[str], data: Data, *, split: str, seed: int) -> l
     for row in source.rows([*columns, tools, "instruction", "input", "output"], findings=findings):
         with row:
             try:
-                made, without_call = _cases(row, columns, tools, findings.rows, seed)
+                made, without_call = _cases(row, columns, tools, findings.rows, seed, gist)
             except RecursionError:
                 row.fail("it is nested too deeply.")
             cases += [replace(case, group=row.group(split_by)) for case in made] if split_by else made
@@ -73,15 +79,19 @@ def read_cases(name: str | list[str], data: Data, *, split: str, seed: int) -> l
             f"{source.name} has {findings.rows:,} rows and no tool call, so there is nothing to learn or score."
         )
     if silent:
-        logger.info(f"{source.name}: {len(cases):,} calls become samples; {silent:,} assistant turns make no call.")
+        why = "have no tool on offer, or nothing before them" if gist.keep_names else "make no call"
+        why = "need no call or several" if cases[0].category and not gist.keep_names else why
+        hint = "" if gist.keep_names else " A model with gist.keep_names=true takes those too."
+        logger.info(f"{source.name}: {len(cases):,} samples; {silent:,} assistant turns {why}.{hint}")
     return cases
 
 
-def _cases(row: Row, columns: list[str], tools: str, number: int, seed: int) -> tuple[list[Case], int]:
-    """A row's cases, and how many of its assistant turns make no call."""
+def _cases(row: Row, columns: list[str], tools: str, number: int, seed: int, gist: Gist) -> tuple[list[Case], int]:
+    """A row's cases, and how many of its assistant turns give none."""
     column = next((column for column in columns if row.fields.get(column) is not None), None)
+    keep_names = bool(gist.keep_names)
     if column is None and "instruction" in row.fields:
-        return [read_record(row.fields, row.where, number)], 0
+        return [read_record(row.fields, row.where, number, keep_names=keep_names)], 0
     if column is None:
         row.fail(
             f"gists need {columns[0]} and {tools}, or a record from `snugpack gist convert`; "
@@ -89,11 +99,22 @@ def _cases(row: Row, columns: list[str], tools: str, number: int, seed: int) -> 
         )
     fields = Fields(row)
     messages = read_messages(row, fields.need(column), column)
-    offered = read_tools(row, fields.take(tools, "functions"))
+    functions = listed(calls.read_tools(row, fields.take(tools, "functions")))
     uid = row.as_text(fields.take("uid", "id") or number)
+    accepted = fields.take("accepted")
+    category = None if accepted is None else row.as_text(fields.take("category") or "all")
     fields.close()
-    cases = read_conversation(messages, offered, uid=uid, where=row.where, seed=seed)
-    return cases, sum(message["role"] == "assistant" and "tool_calls" not in message for message in messages)
+    if not keep_names and accepted is None:  # the model is shown only the tool that is called
+        functions = [function for function in functions if function["name"] in called(messages)]
+    offered, faults = read_tools(functions, lambda name: f"{seed} {uid} {name}", keep_names=keep_names)
+    refuse_or_skip(faults, skip=gist.bad_tools == "skip")
+    about: dict[str, Any] = {"uid": uid, "where": row.where, "keep_names": keep_names}
+    if accepted is not None:
+        cases = list(read_question(messages, offered, row.parsed(accepted, "accepted"), category=category, **about))
+        return cases, not cases
+    cases = list(read_conversation(messages, offered, **about))
+    turns = [message for message in messages if message["role"] == "assistant"]
+    return cases, len(turns) - len(cases) if keep_names else sum("tool_calls" not in turn for turn in turns)
 
 
 def some(cases: Sequence[Case], count: int | None) -> list[Case]:

@@ -19,6 +19,8 @@ def training_cases(recipe: Recipe, seed: int, *, evaluating: bool) -> tuple[list
     """The second list is empty unless the recipe names evaluation samples, or ``evaluating`` asks for dev or test."""
     data = recipe.data
     train = _training(recipe, seed)
+    if question := next((case for case in train if case.category), None):
+        raise SnugpackError(f'{question.where}: a question with "accepted" is for scoring only. Give it as data.eval.')
     if data.eval_share:
         train, held = held_out(train, data.eval_share, seed)
     else:
@@ -35,8 +37,8 @@ def evaluation_cases(recipe: Recipe, seed: int) -> tuple[str, list[Case]]:
     if any(case.seen is None and case.service for case in cases):
         train = _given(recipe.data, "train")
         known = converted_file(train or _given(recipe.data, "eval"), "train", recipe.data.config_name)
-        source = str(known) if known and known.is_file() else None if known else train
-        cases = with_seen(cases, read_cases(source, recipe.data, split="train", seed=seed)) if source else cases
+        if source := str(known) if known and known.is_file() else None if known else train:
+            cases = with_seen(cases, read_cases(source, recipe.data, split="train", seed=seed, gist=recipe.gist))
     return name, cases
 
 
@@ -46,13 +48,13 @@ def _training(recipe: Recipe, seed: int) -> list[Case]:
         if not recipe.gist.toy:
             raise SnugpackError("Set data.train to what `snugpack gist convert` wrote, or to messages with tool calls.")
         say_once("There is no data.train, so this run learns a small generated task.")
-        return _toy("train")
+        return _toy("train", recipe)
     file = Path(data.paths()[0]).expanduser()
     # A file that is named is used as it is, unless a variant of SGD-X is asked for.
     found = converted_file(given, file.stem if file.is_file() else "train", data.config_name)
     if found and found.parent.name in VARIANTS:
         say_once(f"Training on {found}, although SGD-X is meant for evaluation only.")
-    return read_cases(str(found) if found else given, data, split="train", seed=seed)
+    return read_cases(str(found) if found else given, data, split="train", seed=seed, gist=recipe.gist)
 
 
 def _held(recipe: Recipe, seed: int) -> tuple[str, list[Case]]:
@@ -63,18 +65,18 @@ def _held(recipe: Recipe, seed: int) -> tuple[str, list[Case]]:
             raise SnugpackError(
                 "Set data.train to the folder that `snugpack gist convert` wrote, or data.eval to a file."
             )
-        return f"toy-{split}", _toy(split)
+        return f"toy-{split}", _toy(split, recipe)
     path = Path(source if isinstance(source, str) else source[0]).expanduser()
     if path.is_file() and path.stem in SPLITS and not recipe.gist.eval_on_test and (data.eval or path.stem != "train"):
         split = path.stem
     if found := converted_file(source, split, data.config_name):
         name = f"{found.parent.name}-{split}" if found.parent.name in VARIANTS else split
-        return name, read_cases(str(found), data, split="eval", seed=seed)
+        return name, read_cases(str(found), data, split="eval", seed=seed, gist=recipe.gist)
     if path.exists() and (not data.eval or recipe.gist.eval_on_test):
         raise SnugpackError(
             f"{path} comes with no {split}.json. Set data.eval to the file to score, or data.eval_share."
         )
-    return Data(train=source).stem, read_cases(source, data, split="eval", seed=seed)
+    return Data(train=source).stem, read_cases(source, data, split="eval", seed=seed, gist=recipe.gist)
 
 
 def _given(data: Data, split: str) -> str | list[str]:
@@ -84,7 +86,6 @@ def _given(data: Data, split: str) -> str | list[str]:
     return given or ""
 
 
-def _toy(split: str) -> list[Case]:
-    return [
-        read_record(record, f"generated sample {n}", n) for n, record in enumerate(toy_records(_TOY[split], split), 1)
-    ]
+def _toy(split: str, recipe: Recipe) -> list[Case]:
+    records, keep_names = enumerate(toy_records(_TOY[split], split), 1), bool(recipe.gist.keep_names)
+    return [read_record(record, f"generated sample {n}", n, keep_names=keep_names) for n, record in records]

@@ -1,20 +1,18 @@
-"""OpenAI-style tool definitions into documentation with shuffled ids."""
+"""Definitions of tools, as OpenAI, Anthropic and MCP servers give them, into documentation."""
 
 import json
 import random
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from snugpack.errors import SnugpackError, nearest
 from snugpack.gist.data.documentation import Documentation, Slot, write_answer
+from snugpack.gist.data.schemas import CHOICES, Json, parameters, rules, type_names
 from snugpack.gist.data.signature import TYPES, Argument, Signature, same
+from snugpack.notices import say_once
 
-MOST_ARGUMENTS = 1024
 MOST_VALUES = 4096
-MOST_NODES = 100_000  # of one definition, with its references written out
-DEEPEST = 64
-
-Json = dict[str, Any]
 
 _SHAPE = ("items", "prefixItems", "properties", "additionalProperties", "required", "anyOf", "oneOf", "allOf")
 
@@ -25,7 +23,7 @@ class Tool:
     signature: Signature
 
     def answer(self, arguments: Json) -> str:
-        """A call's arguments as the model should write them."""
+        """A call as the model should write it."""
         slots = {argument.name: slot for slot, argument in self.signature.arguments.items()}
         written = {}
         for name, value in arguments.items():
@@ -38,102 +36,117 @@ class Tool:
             if argument.values and not ids:
                 raise SnugpackError(f"{value!r} is not an allowed value of {name} in {self.signature.name}.")
             written[slots[name]] = ids[0] if ids else value
-        return write_answer(written)
+        return write_answer(written, self.documentation.name)
 
 
-def definitions(tools: Any) -> dict[str, Json]:
-    """Functions by name, from a list of tools, one tool, or a request that holds ``tools``."""
+@dataclass(frozen=True)
+class _Value:
+    value: Any
+    title: str = ""
+    description: str = ""
+
+
+def listed(tools: Any) -> list[Any]:
+    """The definitions in a list, in a request, or in an MCP server's reply; or one definition."""
     if isinstance(tools, dict):
+        tools = tools["result"] if isinstance(tools.get("result"), dict) else tools
         tools = tools.get("tools", tools.get("functions", [tools]))
     if not isinstance(tools, list):
         raise SnugpackError("tools must be a list of definitions, each with a name, a description and parameters.")
-    found = {}
-    for number, tool in enumerate(tools, 1):
-        function = tool.get("function", tool) if isinstance(tool, dict) else None
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
-            raise SnugpackError(f"tool {number} is not a function with a name.")
-        if function["name"] in found:
-            raise SnugpackError(f"two tools are named {function['name']}.")
-        found[function["name"]] = function
-    return found
+    return [tool.get("function", tool) if isinstance(tool, dict) else tool for tool in tools]
 
 
-def read_tool(function: Json, key: str) -> Tool:
-    """Give the function's arguments and values ids, in an order drawn from ``key``."""
+def read_tools(
+    functions: list[Any], key: Callable[[str], str], *, keep_names: bool
+) -> tuple[dict[str, Tool], list[str]]:
+    """The tools by name, and what is wrong with each of the others. ``key`` turns a name into the seed of its ids."""
+    read, faults, met = {}, [], {}
+    for number, function in enumerate(functions, 1):
+        if not isinstance(function, dict) or not isinstance(name := function.get("name"), str) or not name:
+            faults.append(f"tool {number} is not a function with a name.")
+        elif met.setdefault(name, function) != function:
+            faults.append(f"two tools are named {name}; the second is tool {number}.")
+        else:
+            try:
+                read[name] = read_tool(function, key(name), keep_names=keep_names)
+            except SnugpackError as error:
+                faults.append(str(error))
+    return read, faults
+
+
+def refuse_or_skip(faults: list[str], *, skip: bool, source: str = "") -> None:
+    if faults and not skip:
+        listing = faults[0] if len(faults) == 1 else "\n  ".join([f"{len(faults):,} tools cannot be served:", *faults])
+        raise SnugpackError(f"{source}{listing}{' ' if len(faults) == 1 else chr(10)}Or set gist.bad_tools=skip.")
+    for fault in faults:
+        say_once(f"{source}{fault} It is left out.")
+
+
+def read_tool(function: Json, key: str, *, keep_names: bool = False) -> Tool:
+    """Without ``keep_names``, arguments and values get ids, in an order drawn from ``key``."""
     name, rng = function["name"], random.Random(key)
     try:
-        properties, required = _parameters(function)
-        slots, arguments = [], {}
-        for n, argument in enumerate(rng.sample(sorted(properties), len(properties))):
+        schema = parameters(function)
+        properties, slots, arguments = schema["properties"], [], {}
+        for n, argument in enumerate(properties if keep_names else rng.sample(sorted(properties), len(properties))):
             description, types, allowed = _argument(argument, properties[argument])
-            values = {f"s{n}.{m}": value for m, value in enumerate(rng.sample(allowed, len(allowed)))}
-            slots.append(Slot(f"s{n}", description, tuple((k, _shown(value)) for k, value in values.items())))
-            arguments[f"s{n}"] = Argument(argument, types, values, argument in required)
-        return Tool(Documentation(_described(function, name), tuple(slots)), Signature(name, arguments))
+            if keep_names:
+                values = _by_name(allowed)
+                titles = tuple((key, one.title) for key, one in values.items())
+                slot = Slot(argument, description, titles, tuple(one.description for one in values.values()))
+            else:
+                values = {f"s{n}.{m}": one for m, one in enumerate(rng.sample(allowed, len(allowed)))}
+                slot = Slot(f"s{n}", description, tuple((key, _shown(one.value)) for key, one in values.items()))
+            slots.append(slot)
+            plain = {key: one.value for key, one in values.items()}
+            arguments[slot.id] = Argument(argument, types, plain, argument in schema["required"])
+        unread: set[str] = set()
+        signature = Signature(name, arguments, rules(schema, unread))
+        documentation = Documentation(_described(function, name), tuple(slots), name if keep_names else None)
     except SnugpackError as error:
         raise SnugpackError(f"the tool {name} cannot be expressed: {error}") from None
+    if unread:
+        say_once(
+            f"The tool {name} gives {', '.join(sorted(unread))} a value that JSON Schema does not: no call keeps it."
+        )
+    return Tool(documentation, signature)
 
 
-def _parameters(function: Json) -> tuple[Json, list[str]]:
-    known = ("parameters", "input_schema", "inputSchema")
-    root: Any = next((function[key] for key in known if function.get(key) is not None), {})
-    stray = [key for key, value in function.items() if value and nearest(key.lower(), ["parameters", "properties"])]
-    if stray and not root:
-        raise SnugpackError(f'it has "{stray[0]}" where "parameters" belongs.')
-    schema = _expanded(root, root, 0, [MOST_NODES])
-    if not isinstance(schema, dict) or schema.get("type", "object") != "object":
-        raise SnugpackError('its parameters must be a JSON Schema of "type": "object".')
-    for key in "anyOf", "oneOf", "allOf", "if", "patternProperties", "dependentSchemas":
-        if key in schema:
-            raise SnugpackError(f'its parameters use "{key}", but each argument needs a fixed name under "properties".')
-    properties, required = schema.get("properties") or {}, schema.get("required") or []
-    unnamed = not properties and any(isinstance(v, dict) and v for v in schema.values())
-    if unnamed or not isinstance(properties, dict) or not isinstance(required, list):
-        raise SnugpackError('its parameters must name each argument in "properties", with a list as "required".')
-    if len(properties) > MOST_ARGUMENTS:
-        raise SnugpackError(f"it has {len(properties):,} arguments, over the limit of {MOST_ARGUMENTS:,}.")
-    return properties, required
+def with_names(tool: Tool) -> Tool:
+    """A tool that was read with ids, under its real names."""
+    slots, arguments = [], {}
+    for slot in tool.documentation.slots:
+        argument = tool.signature.arguments[slot.id]
+        values = {_shown(value): value for value in argument.values.values()}
+        slots.append(Slot(argument.name, slot.description, tuple((key, "") for key in values)))
+        arguments[argument.name] = replace(argument, values=values)
+    documentation = replace(tool.documentation, slots=tuple(slots), name=tool.signature.name)
+    return Tool(documentation, replace(tool.signature, arguments=arguments))
 
 
-def _expanded(node: Any, root: Any, depth: int, allowance: list[int]) -> Any:
-    """The schema with local references written out."""
-    allowance[0] -= 1
-    if depth > DEEPEST or allowance[0] < 0:
-        raise SnugpackError(f"it refers to itself, or is over {DEEPEST} levels deep or {MOST_NODES:,} entries long.")
-    if isinstance(node, list):
-        return [_expanded(item, root, depth + 1, allowance) for item in node]
-    if not isinstance(node, dict):
-        return node
-    if isinstance(reference := node.get("$ref"), str):
-        start, *keys = reference.split("/")
-        target = root if start == "#" else None
-        for key in keys:
-            target = target.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-        if not isinstance(target, dict):
-            raise SnugpackError(f"{reference} does not point into its own parameters. Write that schema out.")
-        return _expanded(target | {k: v for k, v in node.items() if k != "$ref"}, root, depth + 1, allowance)
-    unused = ("$defs", "definitions") if node is root else ()
-    return {key: _expanded(value, root, depth + 1, allowance) for key, value in node.items() if key not in unused}
-
-
-def _argument(name: str, schema: Any) -> tuple[str, list[str], list[Any]]:
+def _argument(name: str, schema: Any) -> tuple[str, list[str], list[_Value]]:
     """An argument's description, types and allowed values."""
     if isinstance(schema, dict) and isinstance(only := schema.get("allOf"), list) and len(only) == 1:
         schema = _schema(name, only[0]) | {key: value for key, value in schema.items() if key != "allOf"}
     schema = _schema(name, schema)
-    choices = schema.get("anyOf", schema.get("oneOf", [{}]))
+    choices = next((schema[key] for key in CHOICES if key in schema), [{}])
     if not isinstance(choices, list) or not choices:
         raise SnugpackError(f"the choices of {name} must be a list of schemas.")
-    branches = [schema | _schema(name, choice) for choice in choices]
+    choices = [_schema(name, choice) for choice in choices]
+    branches = [schema | choice for choice in choices]
     types = [_types(name, branch) for branch in branches]
     kinds = list(dict.fromkeys(kind for some in types for kind in some)) if all(types) else []
-    listed = [_allowed(name, branch, some) for branch, some in zip(branches, types, strict=True)]
+    allowed = [_allowed(name, branch, some) for branch, some in zip(branches, types, strict=True)]
     description = _described(schema, name)
-    if all(listed):
-        values = list({json.dumps(value): value for some in listed for value in some}.values())
+    if all(allowed):
+        values = {
+            json.dumps(value): _Value(value, *(_words(choice) if len(some) == 1 else ()))
+            for choice, some in zip(choices, allowed, strict=True)
+            for value in some
+        }
         if len(values) > MOST_VALUES:
             raise SnugpackError(f"{name} has {len(values):,} values, over the limit of {MOST_VALUES:,}.")
-        return description, kinds, values
+        return description, kinds, list(values.values())
     # What is not enumerated is written as JSON, so the model has to be told its type and its inner layout.
     notes = [" or ".join(kinds)] if kinds and kinds != ["string"] else []
     if any(b.keys() & {"items", "prefixItems", "properties", "allOf", "enum", "const"} for b in branches):
@@ -142,14 +155,13 @@ def _argument(name: str, schema: Any) -> tuple[str, list[str], list[Any]]:
 
 
 def _schema(name: str, schema: Any) -> Json:
-    if not isinstance(schema, dict):
+    if not isinstance(schema, dict) and schema is not True:
         raise SnugpackError(f'{name} must be described by a schema, such as {{"type": "string"}}.')
-    return schema
+    return {} if schema is True else schema
 
 
 def _types(name: str, schema: Json) -> list[str]:
-    given = schema.get("type", [])
-    types = [str(kind).lower() for kind in (given if isinstance(given, list) else [given])]
+    types = type_names(schema.get("type", []))
     if unknown := [kind for kind in types if kind not in TYPES]:
         raise SnugpackError(f"{name} has the type {unknown[0]!r}, which is not one of {', '.join(TYPES)}.")
     return types
@@ -171,6 +183,16 @@ def _described(entry: Json, name: str) -> str:
     if not isinstance(description, str):
         raise SnugpackError(f"the description of {name} must be text.")
     return description.strip() or name
+
+
+def _words(choice: Json) -> list[str]:
+    return [str(choice.get(key) or "").strip() for key in ("title", "description")]
+
+
+def _by_name(allowed: list[_Value]) -> dict[str, _Value]:
+    """Where two values read alike, as 1 and "1" do, all go by their JSON."""
+    named = {_shown(one.value): one for one in allowed}
+    return named if len(named) == len(allowed) else {json.dumps(one.value, ensure_ascii=False): one for one in allowed}
 
 
 def _shown(value: Any) -> str:

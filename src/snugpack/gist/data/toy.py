@@ -22,6 +22,7 @@ def toy_records(count: int, key: str) -> list[dict[str, Any]]:
         for turn, slot in enumerate(rng.sample(slots, len(slots))):
             state[slot.id], value = rng.choice(slot.values)
             said += f" SYSTEM: And? USER: {value}" if turn else f" {value}"
-            record = {"uid": f"{key}_{dialogue}:{2 * turn}", "function": "order_shirt", "seen": True}
+            record: dict[str, Any] = {"uid": f"{key}_{dialogue}:{2 * turn}", "function": "order_shirt", "seen": True}
+            record["names"] = {slot.id: slot.description.lower() for slot in slots}
             records.append(record | {"instruction": instruction, "input": said, "output": write_answer(state)})
     return records[:count]

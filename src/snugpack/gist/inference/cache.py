@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
+from snugpack.gist.window import Owners, Window, visible
+
 States = list[tuple[Tensor, Tensor]]
 """Each layer's keys and values, with tokens on the last axis but one."""
 
@@ -19,16 +21,35 @@ class Compressed:
     """All that remains of a documentation."""
 
     states: States  # [heads, gists, dim]
-    owners: tuple[str | None, ...]  # the slot that must be open for a gist to be seen; None for always
+    owners: Owners  # the slot that must be open for a gist to be seen; None for always
     slots: tuple[str, ...]
     position: int  # of the next token. The number of gists no longer says.
+    tools: Owners = ()  # with names, the tool of each gist. The start token has none
 
     @property
     def nbytes(self) -> int:
         return sum(keys.nbytes + values.nbytes for keys, values in self.states)
 
-    def visible(self, slot: str | None) -> list[bool]:
-        return [owner in (None, slot) for owner in self.owners]
+    def visible(self, slot: str | None, tool: str | None = None) -> list[bool]:
+        return visible(self.owners, self.tools, slot, tool)
+
+    def window(self) -> Window:
+        return Window(self.slots, self.tools)
+
+
+def offered(parts: Sequence[Compressed]) -> Compressed:
+    """Tools that were compressed alone, behind one start token. They are sorted, so that their order is nothing."""
+    if len(parts) == 1:
+        return parts[0]
+    first, *rest = sorted(parts, key=lambda part: str(part.tools[-1]))
+    shared = first.tools.count(None)
+    return Compressed(
+        joined([first.states, *([(k[:, shared:], v[:, shared:]) for k, v in part.states] for part in rest)]),
+        first.owners + tuple(owner for part in rest for owner in part.owners[shared:]),
+        tuple(dict.fromkeys(slot for part in (first, *rest) for slot in part.slots)),
+        max(part.position for part in parts),
+        first.tools + tuple(tool for part in rest for tool in part.tools[shared:]),
+    )
 
 
 class _Layer(DynamicLayer):

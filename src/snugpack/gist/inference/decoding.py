@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -14,8 +15,8 @@ from transformers.cache_utils import Cache, DynamicCache
 
 from snugpack.gist.formatter import Formatter, Prefix
 from snugpack.gist.inference.cache import Compressed, cache_from, cache_of_rows, joined, states_of
+from snugpack.gist.inference.grammar import Constraint, Grammars
 from snugpack.gist.inference.prefill import Prefill, Request, prefills
-from snugpack.gist.window import Window
 from snugpack.plan.bins import fewest_bins
 from snugpack.plan.sample import Ints
 
@@ -30,6 +31,10 @@ class Decoder:
         self.call_size = 384 if model.device.type == "cpu" else 2048  # tokens that are read under one dense mask
         bare = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._cache_name = "cache" if "cache" in inspect.signature(bare.forward).parameters else "past_key_values"
+
+    @cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self.formatter.tokenizer, named=self.formatter.scheme.keep_names)
 
     @torch.inference_mode()
     def forward(self, tokens: Ints, positions: Ints, sees: NDArray[np.bool_], cache: Cache, at: ArrayLike) -> Tensor:
@@ -63,21 +68,28 @@ class Decoder:
                 prefix = prefixes[member]
                 kept = torch.from_numpy(start + prefix.kept)
                 states = [(keys[:, kept], values[:, kept]) for keys, values in states_of(cache)]
-                made[member] = Compressed(states, prefix.owners, prefix.slots, len(prefix.tokens))
+                made[member] = Compressed(states, prefix.owners, prefix.slots, len(prefix.tokens), prefix.tools)
         return [made[member] for member in range(len(prefixes))]
 
-    def write(self, requests: Sequence[Request], max_new_tokens: int) -> list[list[int]]:
+    def write(
+        self, requests: Sequence[Request], max_new_tokens: int, constraints: Sequence[Constraint] = ()
+    ) -> list[list[int]]:
         """Each request's answer, without its end token. One that does not end stops at ``max_new_tokens`` tokens."""
-        return self.finish(DecodingBatch(self, requests), max_new_tokens)
+        return self.finish(DecodingBatch(self, requests), max_new_tokens, constraints)
 
-    def finish(self, batch: "DecodingBatch", max_new_tokens: int) -> list[list[int]]:
+    def finish(
+        self, batch: "DecodingBatch", max_new_tokens: int, constraints: Sequence[Constraint] = ()
+    ) -> list[list[int]]:
         count = len(batch.positions)
         answers: list[list[int]] = [[] for _ in range(count)]
         room = [min(max_new_tokens, self.limit - position) for position in batch.positions.tolist()]
         rows, writing = list(range(count)), set(range(count))
         while True:
             tokens = batch.logits.argmax(-1).tolist()
-            for row, token in zip(rows, tokens, strict=True):
+            for place, row in enumerate(rows):
+                if constraints and row in writing:
+                    tokens[place] = constraints[row].next_token(batch.logits[place], tokens[place])
+                token = tokens[place]
                 if row in writing and token != self.formatter.end:
                     answers[row].append(token)
                 if token == self.formatter.end or len(answers[row]) >= room[row]:
@@ -102,10 +114,12 @@ class DecodingBatch:
     def __init__(self, decoder: Decoder, requests: Sequence[Request]) -> None:
         self._decoder = decoder
         self._documents = [request.compressed for request in requests]
-        self._windows = [Window(document.slots) for document in self._documents]
+        self._windows = [document.window() for document in self._documents]
         self.positions = np.array([r.compressed.position + len(r.dialogue) for r in requests])
         lengths = np.array([len(r.compressed.owners) + len(r.dialogue) for r in requests])
         self._sees = np.arange(lengths.max()) < lengths[:, None]
+        for sees, document in zip(self._sees, self._documents, strict=True):
+            sees[: len(document.owners)] = document.visible(None)
         columns = np.zeros(self._sees.shape, dtype=np.int64)
         self.losses: list[float] = []
         logits: dict[int, Tensor] = {}
@@ -131,7 +145,9 @@ class DecodingBatch:
         """Add one token to each row."""
         self._sees = np.pad(self._sees, ((0, 0), (0, 1)), constant_values=True)
         for sees, document, window, token in zip(self._sees, self._documents, self._windows, tokens, strict=True):
-            sees[: len(document.owners)] = document.visible(window.read(self._decoder.formatter.spelling[token]))
+            before = window.open, window.tool
+            if (window.read(self._decoder.formatter.spelling[token]), window.tool) != before:
+                sees[: len(document.owners)] = document.visible(window.open, window.tool)
         # Only a finished row can reach the limit, and a table of learned positions ends there.
         positions = np.minimum(self.positions, self._decoder.limit - 1)
         found = self._decoder.forward(
@@ -159,12 +175,12 @@ def _target_losses(
     sees = np.zeros((edges[-1], width + edges[-1]), dtype=bool)
     for (row, columns), target, (start, end) in zip(prefill.columns.items(), targets, pairwise(edges), strict=True):
         compressed = requests[row].compressed
-        gists, window = columns[: len(compressed.owners)], Window(compressed.slots)
+        gists, window = columns[: len(compressed.owners)], compressed.window()
         positions[start:end] = compressed.position + len(requests[row].dialogue) + np.arange(end - start)
         sees[start:end, columns] = True
         sees[start:end, width + start : width + end] = np.tri(end - start, dtype=bool)
         for place, token in enumerate(target[:-1].tolist(), start):
-            sees[place, gists] = compressed.visible(window.read(decoder.formatter.spelling[token]))
+            sees[place, gists] = compressed.visible(window.read(decoder.formatter.spelling[token]), window.tool)
     tokens = np.concatenate([target[:-1] for target in targets])
     rest = decoder.forward(tokens[None], positions[None], sees[None], cache, np.arange(len(tokens)))[0]
     losses = [

@@ -6,7 +6,7 @@ from typing import Any
 from accelerate.utils import gather_object
 
 from snugpack.gist.formatter import Prefix
-from snugpack.gist.inference.cache import Compressed
+from snugpack.gist.inference.cache import Compressed, offered
 from snugpack.gist.inference.decoding import Decoder, DecodingBatch
 from snugpack.gist.inference.prefill import Request
 from snugpack.gist.inference.scores import judge, summarise
@@ -19,6 +19,7 @@ def evaluate(
     *,
     batch_size: int,
     max_new_tokens: int,
+    constrain: bool = False,
     process: int = 0,
     processes: int = 1,
     advance: Callable[[int], None] = lambda _: None,
@@ -29,9 +30,12 @@ def evaluate(
     results = []
     for start, requests in zip(starts, requests_of(decoder, batches), strict=True):
         batch = DecodingBatch(decoder, requests)
-        answers = decoder.finish(batch, max_new_tokens)
         cases = rows.cases[start : start + batch_size]
-        lines = [judge(case, decoder.formatter.spelling.text(a)) for case, a in zip(cases, answers, strict=True)]
+        offers = [[tool.signature for tool in case.tools] for case in cases if constrain]
+        choose = decoder.formatter.scheme.keep_names
+        constraints = [one for some in offers for one in decoder.grammars.constraints(some, 1, choose=choose)]
+        texts = map(decoder.formatter.spelling.text, decoder.finish(batch, max_new_tokens, constraints))
+        lines = [judge(case, text, constrained=constrain) for case, text in zip(cases, texts, strict=True)]
         results.append((start, lines, sum(batch.losses)))
         advance(len(requests) * processes)
     results = sorted(gather_object(results), key=lambda result: result[0])
@@ -44,10 +48,12 @@ def requests_of(decoder: Decoder, batches: Sequence[Sequence[TokenizedCase]]) ->
     """A documentation is compressed once for all the neighbouring rows that have it."""
     held: dict[Prefix, Compressed] = {}
     for batch in batches:
-        wanted = dict.fromkeys(row.prefix for row in batch)
+        offers = {row.prefix: row.prefix.parts or (row.prefix,) for row in batch}
+        wanted = dict.fromkeys(part for parts in offers.values() for part in parts)
         new = [prefix for prefix in wanted if prefix not in held]
         held = {p: one for p, one in held.items() if p in wanted} | dict(zip(new, decoder.compress(new), strict=True))
-        yield [Request(held[row.prefix], row.dialogue, row.answer) for row in batch]
+        whole = {prefix: offered([held[part] for part in parts]) for prefix, parts in offers.items()}
+        yield [Request(whole[row.prefix], row.dialogue, row.answer) for row in batch]
 
 
 def compression(rows: Sequence[TokenizedCase]) -> dict[str, float | None]:

@@ -1,7 +1,8 @@
 """The gist file: compressed tools in safetensors, tied to the model that made them. It holds no descriptions."""
 
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -11,11 +12,12 @@ from safetensors.torch import save
 
 from snugpack.errors import SnugpackError, nearest
 from snugpack.files import check_version, replacing
+from snugpack.gist.data.schemas import rules, subschemas
 from snugpack.gist.data.signature import TYPES, Argument, Signature
 from snugpack.gist.inference.cache import Compressed
 
 FORMAT = "snugpack-gists"
-VERSION = 1
+VERSION = 2  # which adds each tool's rules, and whether its names are kept
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,10 +38,24 @@ class Gists:
     def choose(self, name: str | None) -> Function:
         known = ", ".join(self.functions)
         if name is None and len(self.functions) > 1:
-            raise SnugpackError(f"The gists hold several tools ({known}). Name one with function=NAME.")
+            raise SnugpackError(
+                f"The gists hold several tools ({known}). Name one with function=NAME: "
+                "only a model trained with gist.keep_names=true can choose."
+            )
         if name is not None and name not in self.functions:
             raise SnugpackError(f"The gists hold no tool {name}, only {known}.{nearest(name, self.functions)}")
         return self.functions[name or next(iter(self.functions))]
+
+    def offer(self, names: str | Iterable[str]) -> Self:
+        """Only these tools. Nothing is compressed again."""
+        functions = {name: self.choose(name) for name in ([names] if isinstance(names, str) else names)}
+        if not functions:
+            raise SnugpackError("Offer one tool or more.")
+        return replace(self, functions=functions)
+
+    @property
+    def keep_names(self) -> bool:
+        return any(function.compressed.tools for function in self.functions.values())
 
     def save(self, path: str | PathLike[str]) -> None:
         tensors, described = {}, []
@@ -49,7 +65,9 @@ class Gists:
                 tensors[f"{n}.keys.{layer}"] = keys.cpu().contiguous()
                 tensors[f"{n}.values.{layer}"] = values.cpu().contiguous()
             sizes = {"position": compressed.position, "layers": len(compressed.states), "tokens": function.text_tokens}
-            described.append(asdict(function.signature) | sizes | {"owners": compressed.owners})
+            described.append(
+                asdict(function.signature) | sizes | {"owners": compressed.owners, "tools": compressed.tools}
+            )
         metadata = {"format": FORMAT, "version": str(VERSION), "model": self.model, "fingerprint": self.fingerprint}
         with replacing(Path(path)) as draft:
             draft.write_bytes(save(tensors, metadata | {"functions": json.dumps(described)}))
@@ -81,5 +99,11 @@ def _function(file: Any, n: int, entry: dict[str, Any]) -> Function:
         raise ValueError("its tensors do not match its description")
     if any(kind not in TYPES for argument in arguments.values() for kind in argument.types):
         raise ValueError("an unknown type")
-    compressed = Compressed(states, tuple(entry["owners"]), tuple(arguments), int(entry["position"]))
-    return Function(Signature(entry["name"], arguments), compressed, entry["tokens"])
+    owners, tools = tuple(entry["owners"]), tuple(entry.get("tools", ()))
+    if tools and len(tools) != len(owners):
+        raise ValueError("its tensors do not match its description")
+    compressed = Compressed(states, owners, tuple(arguments), int(entry["position"]), tools)
+    kept = rules(entry.get("rules", {}), set())
+    if any(not schema.get("$ref", "#").startswith("#") for schema in subschemas(kept)):
+        raise ValueError("a schema refers to another file")
+    return Function(Signature(entry["name"], arguments, kept), compressed, entry["tokens"])

@@ -1,0 +1,19 @@
+# SmolLM2-135M, all weights, learning to choose among tools. Add data.train=FILE: conversations with tools,
+# or what `snugpack gist convert --other_functions=2 --no_calls --meaningless_names=0.3` wrote.
+task: gist
+model:
+  name: HuggingFaceTB/SmolLM2-135M
+gist:
+  keep_names: true
+packing:
+  order: grouped
+training:
+  per_device_train_batch_size: 16
+  num_train_epochs: 1
+  learning_rate: 3e-4
+  lr_scheduler_type: cosine
+  warmup_steps: 0.03
+  save_steps: 50
+  save_total_limit: 2
+generate:
+  max_new_tokens: 128

@@ -1,0 +1,129 @@
+"""Whatever the logits, a call fits its schema."""
+
+import json
+
+import jsonschema
+import pytest
+import torch
+
+from snugpack.gist.data.documentation import write_calls
+from snugpack.gist.data.tools import read_tool
+from snugpack.gist.inference.calls import checked, read_answer
+from snugpack.gist.inference.grammar import Grammars
+from tests.gist.kit import make_formatter
+
+TREE = {"type": "object", "properties": {"n": {"type": "integer"}, "next": {"$ref": "#/$defs/Tree"}}, "required": ["n"]}
+SCHEMA = {
+    "type": "object",
+    "$defs": {"Tree": TREE | {"additionalProperties": False}},
+    "properties": {
+        "seats": {"type": "integer", "minimum": 1, "maximum": 9},
+        "code": {"type": "string", "pattern": "^[A-C]{2}-\\d$"},
+        "lookahead": {"type": "string", "pattern": "^(?!a)", "maxLength": 2},
+        "tags": {"type": "array", "items": {"enum": ["a", "b"]}, "uniqueItems": True, "maxItems": 3},
+        "tree": {"$ref": "#/$defs/Tree"},
+        "price": {"anyOf": [{"type": "number", "exclusiveMinimum": 0}, {"type": "null"}]},
+        "level": {"enum": [1, "1", 'é"', None]},
+        "on": {"type": "boolean"},
+        "naïve key": True,
+    },
+    "required": ["seats"],
+}
+CALL = {"on": True, "tree": {"n": 1, "next": {"n": 2}}, "seats": 9, "level": 'é"', "naïve key": ["é\n", {"a": 1.5}]}
+
+
+def tool_of(schema, keep_names=True):
+    return read_tool({"name": "f", "inputSchema": schema}, "", keep_names=keep_names)
+
+
+def answer_of(text, tool, named=True):
+    return checked(read_answer(text, [tool.signature], named=named, constrained=True), [tool.signature])
+
+
+@pytest.fixture(scope="module", params=[("bytes", True), ("sentencepiece", True), ("bytes", False)])
+def kit(request):
+    style, named = request.param
+    formatter = make_formatter("hd", style)
+    return formatter, Grammars(formatter.tokenizer, named=named), tool_of(SCHEMA, named), named
+
+
+def test_random_logits_give_valid_calls_wherever_they_are_cut(kit):
+    formatter, grammars, tool, named = kit
+    torch.manual_seed(0)
+    lean = torch.tensor([3.0 * (formatter.spelling[t] in set('",]}')) for t in range(len(formatter.tokenizer))])
+    openings = [tool.answer({name: 1}).rpartition(": ")[0] + ":" for name in SCHEMA["properties"] if name != "on"] * 2
+    constraints, met = grammars.constraints([tool.signature], len(openings), choose=False), set()
+    for opening, constraint in zip(formatter.encode(openings), constraints, strict=True):
+        tokens = [constraint.next_token(lean, token) for token in opening.tolist()]
+        while len(tokens) < len(opening) + 50:
+            logits = torch.randn(len(lean)) + lean
+            if (token := constraint.next_token(logits, int(logits.argmax()))) == formatter.end:
+                break
+            tokens.append(token)
+        for end in range(len(tokens), len(opening), -11):
+            call = answer_of(formatter.spelling.text(tokens[:end]), tool, named)
+            assert call.fault is None and call.cut == (end < len(tokens) or token != formatter.end)
+            jsonschema.validate(call.arguments, SCHEMA | {"required": [], "additionalProperties": False})
+            assert call.missing == ([] if "seats" in call.arguments else ["seats"])
+            assert call.cut or not set(call.left_out) & {"seats", "code", "tree", "level", "on"}
+            met |= call.arguments.keys()
+    assert met >= {"seats", "code", "tags", "tree", "price", "level"}
+
+
+def test_every_token_of_a_right_answer_is_allowed_and_a_repeated_argument_is_not(kit):
+    formatter, grammars, tool, named = kit
+
+    def allowed(text):
+        (constraint,) = grammars.constraints([tool.signature], 1, choose=named)
+        nothing = torch.zeros(len(formatter.tokenizer))
+        return all(constraint.next_token(nothing, token) == token for token in formatter.answers([text])[0].tolist())
+
+    answer = tool.answer(CALL)
+    assert allowed(answer) and answer_of(answer, tool, named).arguments == CALL
+    assert allowed(write_calls([answer, tool.answer({})])) == allowed("none") == named
+    seats = tool.answer({"seats": 2})
+    assert allowed(quoted := seats.replace(": 2", ': "2"')) and answer_of(quoted, tool, named).arguments == {"seats": 2}
+    pair = seats[seats.index("{") + 1 : -2]
+    assert not allowed(seats.replace(pair, f"{pair},{pair}")) and not allowed(seats.replace(": 2", ": 12"))
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments", "left_out"),
+    [
+        ('"f": { "on": "True", "seats": 1', {"on": True}, ["seats"]),
+        ('"f": { "seats": 1, "code": "AB', {"seats": 1}, ["code"]),
+        ('"f": { "seats": 1, "tags": ["a", "a"], "co', {"seats": 1}, ["tags"]),
+        ('"f": { "seats": 1, "price": 1e999 }\n"f', {"seats": 1}, ["price"]),
+    ],
+)
+def test_a_cut_call_keeps_its_whole_arguments_and_names_the_others(text, arguments, left_out):
+    call = answer_of(text, tool_of(SCHEMA))
+    assert (call.arguments, call.left_out, call.cut) == (arguments, left_out, True)
+
+
+def test_alternatives_at_the_top_are_gathered_and_a_call_that_fits_none_is_a_fault():
+    by = [{"properties": {name: {"type": "string"}, "all": {"type": "integer"}}, "required": [name]} for name in "ab"]
+    tool = tool_of({"type": "object", "oneOf": by, "allOf": [{"properties": {"c": {}}, "required": ["c"]}]})
+    assert {a.name: a.required for a in tool.signature.arguments.values()} == {
+        "c": True,
+        "a": False,
+        "all": False,
+        "b": False,
+    }
+    assert answer_of('"f": { "c": 1, "b": "x" }', tool).arguments == {"c": 1, "b": "x"}
+    assert '"oneOf"' in answer_of('"f": { "c": 1 }', tool).fault
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "array", "items": [{"type": "integer"}], "additionalItems": False}, [1], [1, 2]),
+        ({"type": "NUMBER", "minimum": 0, "exclusiveMinimum": True, "required": True}, 0.5, 0),
+        ({"type": "array", "items": {"$ref": "#"}}, [{"x": []}], [{"x": 1}]),
+        ({"anyOf": [{"type": "integer"}, {"type": "array", "items": {"$ref": "#/properties/x/anyOf/0"}}]}, [1], ["a"]),
+    ],
+)
+def test_schemas_as_servers_publish_them_are_kept(schema, good, bad):
+    tool = tool_of({"$schema": "http://json-schema.org/draft-07/schema#", "properties": {"x": schema}})
+    calls = [answer_of(f'"f": {{ "x": {json.dumps(value)} }}', tool) for value in (good, bad)]
+    assert [call.arguments for call in calls] == [{"x": good}, {}]

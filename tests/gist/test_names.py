@@ -1,0 +1,223 @@
+"""Tools under their real names, several on offer at once."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from snugpack import SnugpackError
+from snugpack.gist import GistModel, Gists
+from snugpack.gist.data.sources import read_cases
+from snugpack.gist.data.tools import read_tool
+from snugpack.gist.formatter import Formatter
+from snugpack.gist.inference.decoding import Decoder, DecodingBatch
+from snugpack.gist.inference.evaluation import requests_of
+from snugpack.gist.scheme import add_scheme
+from snugpack.gist.training import ChoosingLoss, Limit, TokenizedCases
+from snugpack.objective import TokenObjective
+from snugpack.plan.planner import Step
+from snugpack.settings.data import Data
+from snugpack.settings.gist import Gist
+from snugpack.settings.packing import Packing
+from snugpack.step import run_passes
+from tests.gist.kit import MODES, make_model, make_tokenizer
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+PATH = {"type": "string", "description": "A path"}
+LEVELS = [{"const": 1, "title": "Low"}, {"const": 2, "title": "High", "description": "Wakes people"}]
+TOOLS = [
+    {"name": "move", "description": "Move a file", "inputSchema": {"properties": {"source": PATH, "target": PATH}}},
+    {"name": "alert", "description": "Tell someone", "parameters": {"properties": {"level": {"oneOf": LEVELS}}}},
+    {"name": "now", "description": "The time"},
+]
+MOVE, ALERT = ("move", {"target": "b", "source": "a"}), ("alert", {"level": 2})
+TALKS = {"mv": [MOVE], "shout": [ALERT], "both": [ALERT, MOVE], "hello": []}
+
+
+def conversation(said, calls):
+    made = [{"function": {"name": name, "arguments": arguments}} for name, arguments in calls]
+    reply = {"role": "assistant", "content": "Well."} | ({"tool_calls": made} if made else {})
+    return {"messages": [{"role": "user", "content": said}, reply], "tools": TOOLS}
+
+
+@pytest.fixture(scope="module")
+def talks(tmp_path_factory):
+    path = tmp_path_factory.mktemp("talks") / "talks.json"
+    path.write_text(json.dumps([conversation(*talk) for talk in TALKS.items()]))
+    return path
+
+
+def named_formatter(mode="hd", style="bytes"):
+    tokenizer = make_tokenizer(style)
+    return Formatter(tokenizer, add_scheme(tokenizer, Gist(mode=mode, keep_names=True)))
+
+
+def test_names_titles_and_gists_are_kept_and_no_description_is():
+    formatter = named_formatter()
+    move, alert = formatter.prefixes([read_tool(tool, "", keep_names=True).documentation for tool in TOOLS[:2]])
+
+    def seen(prefix, slot):
+        hidden = set(prefix.hidden(slot).tolist())
+        text = formatter.tokenizer.decode([token for n, token in enumerate(prefix.tokens) if n not in hidden])
+        return re.sub(r"\|?(_gist\|)?", "", text).replace(" ", "")
+
+    assert seen(move, None) == "<s>move<slot>source<slot>target<slot>"
+    assert seen(alert, None) == "<s>alert<slot>level<slot>"
+    assert seen(alert, "level") == "<s>alert<slot>level1Low2High<value><slot>"
+
+
+def test_the_control_reads_no_description():
+    formatter = named_formatter("blind")
+    (prefix,) = formatter.prefixes([read_tool(TOOLS[1], "", keep_names=True).documentation])
+    text = formatter.tokenizer.decode(prefix.tokens)
+    assert "High" in text and "Tell" not in text and "Wakes" not in text
+
+
+def stock_loss(model, formatter, case):
+    """Each tool runs alone through the stock model, and the rest goes on from their caches, a token at a time."""
+    prefixes = formatter.prefixes([tool.documentation for tool in case.tools])
+    caches = [model(torch.from_numpy(prefix.tokens)[None], use_cache=True).past_key_values for prefix in prefixes]
+    entries = [
+        (tool.signature.name if place else None, owner, cache, place)
+        for n, (tool, prefix, cache) in enumerate(zip(case.tools, prefixes, caches, strict=True))
+        for place, owner in zip(prefix.kept, prefix.owners, strict=True)
+        if place or not n
+    ]
+    past = type(caches[0])()
+    for n in range(len(caches[0].layers)):
+        keys, values = (
+            torch.stack([getattr(cache.layers[n], kind)[:, :, place] for _, _, cache, place in entries], dim=2)
+            for kind in ("keys", "values")
+        )
+        past.update(keys, values, n)
+    dialogue, answer = formatter.dialogues([case.dialogue])[0].tolist(), formatter.answers([case.answer])[0].tolist()
+    tokens = dialogue + answer
+    sees = torch.ones(len(tokens), len(entries) + len(tokens), dtype=torch.bool).tril(len(entries))
+    for query in range(len(tokens)):
+        line = formatter.tokenizer.decode(tokens[len(dialogue) : query + 1]).rpartition("\n")[2]
+        tool, slot = re.match(r' ?"(\w+)":', line), re.search(r'"(\w+)": "[^"]*\Z', line)
+        for column, (own, owner, _, _) in enumerate(entries):
+            sees[query, column] = (not tool or own in (None, tool[1])) and owner in (None, slot and slot[1])
+    mask = torch.zeros(sees.shape).masked_fill(~sees, torch.finfo(torch.float32).min)[None, None]
+    positions = max(len(prefix.tokens) for prefix in prefixes) + torch.arange(len(tokens))
+    logits = model(torch.tensor([tokens]), mask, positions[None], past).logits[0, len(dialogue) - 1 : -1]
+    return torch.nn.functional.cross_entropy(logits, torch.tensor(answer), reduction="none")
+
+
+@pytest.mark.parametrize(("mode", "style"), [*((mode, "bytes") for mode in MODES), ("hd", "sentencepiece")])
+def test_training_and_decoding_equal_the_stock_model_on_tools_read_alone(talks, mode, style):
+    formatter = named_formatter(mode, style)
+    model = make_model(len(formatter.tokenizer))
+    cases = read_cases(str(talks), Data(), split="train", seed=0, gist=Gist(keep_names=True))
+    assert [case.answer for case in cases[1::2]] == ['"alert": { "level": "2" }', "none"]
+    losses = [stock_loss(model, formatter, case) for case in cases]
+    expected = torch.autograd.grad(torch.cat(losses).mean(), list(model.parameters()))
+
+    rows = TokenizedCases(cases, formatter, Limit(512, "the limit"))
+    objective = TokenObjective(ChoosingLoss(formatter), Packing())
+    objective.prepare(model)
+    passes = objective.plan(Step(samples=list(rows), budget=1024)).passes
+    run_passes(objective, model, passes, lambda loss, _: loss.backward())
+    for parameter, gradient in zip(model.parameters(), expected, strict=True):
+        assert (parameter.grad - gradient).norm() <= 1e-4 * gradient.norm()
+
+    decoder = Decoder(model, formatter, 512)
+    (requests,) = requests_of(decoder, [list(rows)])
+    means = sorted(loss.mean().item() for loss in losses)
+    assert sorted(DecodingBatch(decoder, requests).losses) == pytest.approx(means, rel=1e-4)
+    batch, fed = DecodingBatch(decoder, requests[2:3]), []
+    for token in rows[2].answer.tolist():
+        fed.append(-batch.logits[0].log_softmax(-1)[token].item())
+        batch.feed([token])
+    assert fed == pytest.approx(losses[2].tolist(), abs=1e-4)
+
+
+@pytest.fixture(scope="module")
+def chooser(train, talks):
+    words = ["gist.keep_names=true", "gist.reconstruct=0.02", "training.max_steps=90", "training.logging_steps=90"]
+    return train(f"data.train={talks}", *words)
+
+
+def test_a_model_chooses_one_tool_several_or_none_in_whatever_order_they_were_compressed(chooser, tmp_path):
+    model = GistModel.load(chooser)
+    extra = {"name": "other", "description": "Not on offer"}
+    model.compress([extra, *reversed(TOOLS)]).save(tmp_path / "gists")
+    stored = Gists.load(tmp_path / "gists").offer(["now", "move", "alert"])
+    answers = model.call_batch(model.compress(TOOLS), list(TALKS))
+    assert [[(call.name, call.arguments) for call in answer.calls] for answer in answers] == list(TALKS.values())
+    assert (answers[0].name, answers[3].name, answers[3].fault) == ("move", None, None)
+    assert model.call_batch(stored, list(TALKS)) == answers
+    assert [call.name for call in model.call(stored, "hello", function="alert").calls] == ["alert"]
+    assert b"Wakes" not in (tmp_path / "gists").read_bytes()
+
+
+def test_the_commands_choose_and_score_by_category(cli, chooser, tmp_path):
+    (tmp_path / "tools.json").write_text(json.dumps({"result": {"tools": TOOLS}}))
+    cli("gist", "compress", f"model.name={chooser}", f"tools={tmp_path}/tools.json")
+    words = ["gist", "call", f"model.name={chooser}", f"gist.file={tmp_path}/tools.safetensors"]
+    assert [call["name"] for call in cli(*words, "prompt=both")["calls"]] == ["alert", "move"]
+    assert cli(*words, "prompt=hello")["calls"] == []
+    assert {call["name"] for call in cli(*words, "prompt=mv", "offer=[now]")["calls"]} <= {"now"}
+    assert "before a call began" in cli.refusal(*words, "prompt=mv", "generate.max_new_tokens=1")
+    assert "keep_names=true" in cli.refusal(*words, "prompt=mv", "gist.keep_names=false")
+
+    move = {"move": {"source": ["A."], "target": ["c", "b"], "force": [True, ""]}}
+    questions = [
+        ("mv", "one", [move]),
+        ("shout", "one", [{"alert": {"level": [1]}}]),
+        ("both", "several", [move, {"alert": {"level": [2]}}]),
+        ("hello", "none", []),
+    ]
+    rows = [
+        {"messages": [{"role": "user", "content": said}], "tools": TOOLS, "category": category, "accepted": accepted}
+        for said, category, accepted in questions
+    ]
+    (file := tmp_path / "questions.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    scores = cli("gist", "eval", f"model.name={chooser}", f"data.eval={file}")
+    assert {one["category"]: one["accuracy"] for one in scores["categories"]} == {"one": 0.5, "several": 1, "none": 1}
+    assert (scores["right_tools"], scores["joint_goal_interval"]) == (1, [0.301, 0.954])
+    training = ["train", "task=gist", f"model.name={chooser}", f"training.output_dir={tmp_path}/run"]
+    assert "for scoring only" in cli.refusal(*training, f"data.train={file}")
+
+
+def test_all_tools_that_cannot_be_served_are_named_at_once_or_skipped(chooser):
+    model = GistModel.load(chooser)
+    bad = [{"name": "a", "parameters": {"type": "array"}}, {"name": "b", "description": "z " * 2000}, 7]
+    with pytest.raises(SnugpackError, match=r"(?s)3 tools cannot.*tool a .*tool 4 .*of b has.*bad_tools=skip"):
+        model.compress([TOOLS[0], *bad])
+    assert list(model.compress([TOOLS[0], *bad], bad_tools="skip").functions) == ["move"]
+
+
+def test_the_converter_offers_other_functions_and_writes_turns_without_a_call(cli, tmp_path):
+    source = tmp_path / "sgd" / "train"
+    source.mkdir(parents=True)
+    (own,) = json.loads((EXAMPLES / "sgd/train/schema.json").read_text())[:1]
+    strangers = [
+        own | {"service_name": f"{domain}_9", "intents": [own["intents"][0] | {"name": f"Do{domain}"}]}
+        for domain in ("Other", "Far", own["service_name"].partition("_")[0])
+    ]
+    (source / "schema.json").write_text(json.dumps([own, *strangers]))
+    slot = own["intents"][0]["required_slots"][0]
+    turns = [
+        {"speaker": "USER", "utterance": "x", "frames": [{"service": own["service_name"], "state": state}]}
+        for state in (
+            {"active_intent": own["intents"][0]["name"], "slot_values": {slot: ["dontcare"]}},
+            {"active_intent": "NONE", "slot_values": {}},
+        )
+    ]
+    (source / "dialogues_1.json").write_text(json.dumps([{"dialogue_id": str(n), "turns": turns} for n in range(40)]))
+    flags = ["--use_index", "--other_functions=5", "--no_calls", "--meaningless_names=0.5"]
+    cli("gist", "convert", source.parent, "--out", tmp_path, *flags)
+    cases = read_cases(str(tmp_path / "train.json"), Data(), split="train", seed=0, gist=Gist(keep_names=True))
+    offers = [{tool.signature.name for tool in case.tools} for case in cases]
+    real = {intent["name"] for intent in own["intents"]} | {"DoOther", "DoFar"}
+    assert real in offers and all(offer <= real or all(re.fullmatch(r"f\d+", n) for n in offer) for offer in offers)
+    assert all(case.answer == "none" for case in cases[1::2]) and offers[::2] == offers[1::2]
+    assert all((case.answer == "none") == (len(case.tools) == 2) for case in cases[::2])
+    written = {re.sub(r"\d+", "", case.answer) for case in cases[::2]}
+    name = own["intents"][0]["name"]
+    assert written == {"none", '"f": { "s": "dontcare" }', f'"{name}": {{ "{slot}": "dontcare" }}'}
+    with pytest.raises(SnugpackError, match=r"gist\.keep_names=true"):
+        read_cases(str(tmp_path / "train.json"), Data(), split="train", seed=0)
