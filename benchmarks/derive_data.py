@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 SGD_FILES = (1, 5, 9, 13, 17, 21, 25, 29, 33, 38, 42, 46, 50, 61, 65, 87, 91, 97, 101, 106, 110, 114, 120, 124)
-DIALOGUES = 480
+FROM_EACH = 20
 SOLVERS = ("6b_finetuning", "6b_verification", "175b_finetuning", "175b_verification")
 PUBLISHED = {
     "dialogue-state.jsonl": "9e585437d951186a904cb1cce9d991b171be227a03eaaf0cdba76641361857be",
@@ -30,12 +30,13 @@ PUBLISHED = {
 
 def from_sgd(folder: Path) -> dict[str, bytes]:
     train = folder / "train"
-    dialogues = [one for number in SGD_FILES for one in _json(train / f"dialogues_{number:03}.json")]
-    random.Random(0).shuffle(dialogues)
+    rng, files = random.Random(0), (_json(train / f"dialogues_{number:03}.json") for number in SGD_FILES)
+    dialogues = [one for file in files for one in rng.sample(file, FROM_EACH)]
+    rng.shuffle(dialogues)
     slots = {service["service_name"]: service["slots"] for service in _json(train / "schema.json")}
     return {
-        "dialogue-state.jsonl": _lines(row for one in dialogues[:DIALOGUES] for row in _states(one, slots)),
-        "replies.jsonl": _lines(row for one in dialogues[:DIALOGUES] for row in _replies(one)),
+        "dialogue-state.jsonl": _lines(row for one in dialogues for row in _states(one, slots)),
+        "replies.jsonl": _lines(row for one in dialogues for row in _replies(one)),
     }
 
 

@@ -146,7 +146,7 @@ def test_verify_passes_each_layout_and_fails_a_wrong_gradient(words, tmp_path, m
     ]
     assert figures("plan", *words, "model.name=bloom")["layout"] == "rows"
     loss = Head.loss
-    monkeypatch.setattr(Head, "loss", lambda *args: (value := loss(*args)) + 0.01 * (value - value.detach()))
+    monkeypatch.setattr(Head, "loss", lambda *a, **k: (value := loss(*a, **k)) + 0.01 * (value - value.detach()))
     result = command("verify", *words, "--json")
     assert result.exit_code == 1
     assert json.loads(result.stdout)["gradient_difference"] == pytest.approx(0.01, rel=1e-2)

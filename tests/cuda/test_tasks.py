@@ -4,6 +4,7 @@ import math
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import cycle, product
+from pathlib import Path
 
 import pytest
 import torch
@@ -67,6 +68,9 @@ def test_each_task_trains(card, task, tmp_path):
     assert math.isfinite(*logged(tmp_path))
     if SIMULATOR and task in ("sft", "dpo", "gist"):
         assert result.stderr.count("cannot load some kernels from the hub") == 1
+    if task == "diffusion":
+        drawn = figures("generate", f"model.name={tmp_path}", "prompt=cat", "diffusion.pictures.steps=1")
+        assert Path(*drawn["pictures"]).is_file()
 
 
 @pytest.mark.cuda(brief=2)

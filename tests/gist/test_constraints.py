@@ -50,8 +50,8 @@ def kit(request):
 def test_random_logits_give_valid_calls_wherever_they_are_cut(kit):
     formatter, grammars, tool, named = kit
     torch.manual_seed(0)
-    lean = torch.tensor([3.0 * (formatter.spelling[t] in set('",]}')) for t in range(len(formatter.tokenizer))])
-    openings = [tool.answer({name: 1}).rpartition(": ")[0] + ":" for name in SCHEMA["properties"] if name != "on"] * 2
+    lean = torch.tensor([3.0 * (formatter.spelling[t] in set('",[]}')) for t in range(len(formatter.tokenizer))])
+    openings = [tool.answer({name: 1}).rpartition(": ")[0] + ":" for name in SCHEMA["properties"] if name != "on"] * 5
     constraints, met = grammars.constraints([tool.signature], len(openings), choose=False), set()
     for opening, constraint in zip(formatter.encode(openings), constraints, strict=True):
         tokens = [constraint.next_token(lean, token) for token in opening.tolist()]

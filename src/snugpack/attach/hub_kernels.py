@@ -74,4 +74,4 @@ def kernels_mode(model: nn.Module) -> Any:
 
 def _using_kernels(*models: nn.Module) -> list[PreTrainedModel]:
     modules = (module for model in models for module in model.modules())
-    return [module for module in modules if isinstance(module, PreTrainedModel) and getattr(module, "use_kernels", 0)]
+    return [one for one in modules if isinstance(one, PreTrainedModel) and getattr(one, "use_kernels", False)]

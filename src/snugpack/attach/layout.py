@@ -115,7 +115,8 @@ def attached(model: nn.Module, attachment: Attachment, *, backward_later: bool =
 
 def checkpoint_functions(model: nn.Module) -> list[Callable[..., Any]]:
     """Those of the layers that are checkpointed at the moment."""
-    used = (vars(layer) for layer in model.modules() if layer.training and getattr(layer, "gradient_checkpointing", 1))
+    training = (layer for layer in model.modules() if layer.training)
+    used = (vars(layer) for layer in training if getattr(layer, "gradient_checkpointing", True))
     return [own[name] for own in used for name in _CHECKPOINTS if callable(own.get(name))]
 
 

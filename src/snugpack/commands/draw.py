@@ -19,12 +19,13 @@ from snugpack.diffusion.pretrained import Pretrained
 from snugpack.diffusion.prompts import Prompts
 from snugpack.errors import SnugpackError
 from snugpack.files import replacing
-from snugpack.models.precision import compute_dtype
+from snugpack.models.precision import inference_dtype
 from snugpack.notices import logger
 from snugpack.recipe import read_recipe
 from snugpack.settings.diffusion import MOST_TOKENS, parse_size
 from snugpack.settings.model import Lora
 from snugpack.settings.recipe import Recipe
+from snugpack.tasks.arguments import wants_cpu
 from snugpack.tasks.folder import RECIPE, trained_weights
 
 _MOST_PIXELS = 4096 * 4096
@@ -43,10 +44,10 @@ def draw(recipe: Recipe, *, named: bool, run_named: bool) -> dict[str, Any]:
         raise SnugpackError(f"generate.out={out} is one file. For generate.count={wanted.count}, name a folder.")
     logger.info(f"Drawing with {weights or recipe.model.name}.")
 
-    device = PartialState(cpu=recipe.training.get("use_cpu", False)).device
+    device = PartialState(cpu=wants_cpu(recipe)).device
     set_seed(seed := recipe.training.get("seed", 42))  # weights that began at random begin so again
     vae = source.vae()
-    model = load_denoiser(source, settings, prompts, compute_dtype(None) if device.type == "cuda" else torch.float32)
+    model = load_denoiser(source, settings, prompts, inference_dtype(device))
     if weights and weights != run and not recipe.model.uses_lora and not settings.token:
         model.load_state_dict(load_file(weights / "model.safetensors"))  # a whole UNet's checkpoint
     source = with_tried_prediction(source, settings, prompts, model, vae, device)

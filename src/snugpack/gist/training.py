@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import nn
@@ -19,6 +19,7 @@ from snugpack.notices import logger
 from snugpack.plan.prefixes import Prefixes, sort_keys
 from snugpack.plan.sample import Ints, Sample
 from snugpack.settings.data import Data, TooLong
+from snugpack.settings.packing import Weighting
 
 
 @dataclass(frozen=True)
@@ -144,7 +145,7 @@ def _cut_dialogue(rows: list[TokenizedCase], limit: int) -> list[TokenizedCase]:
 class GistLoss(CrossEntropy):
     """The mean over a sample's supervised tokens, then over samples. Views do the masking."""
 
-    weighting = "sample"
+    weighting: ClassVar[Weighting] = "sample"
     needs_views = True
     is_stock = False
 

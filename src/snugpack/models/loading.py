@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM, TrainingArguments
 
 from snugpack.attach.hub_kernels import optional_hub_kernels
+from snugpack.attach.trial import never_repack
 from snugpack.errors import SnugpackError
 from snugpack.models.adapters import check_class, load_adapter
 from snugpack.models.config import load_config
@@ -49,6 +50,7 @@ def load_base(
     else:  # weights that train stay in float32, so that small updates are not rounded away
         device, dtype = args.device, compute_dtype(args) if settings.uses_lora else torch.float32
     model = load_weights(settings, load_config(settings, **changes), auto, dtype, args, device)
+    never_repack(model)  # that form has no gradient, computes in bfloat16, and fails on narrow layers
     return load_adapter(model, settings, trainable=args is not None) if settings.is_adapter else model
 
 

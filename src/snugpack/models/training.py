@@ -7,7 +7,6 @@ from typing import Any
 from transformers import TrainingArguments
 
 from snugpack.attach.model import embedding_rows, stock_model
-from snugpack.attach.trial import never_repack
 from snugpack.errors import SnugpackError
 from snugpack.files import replacing
 from snugpack.models.adapter_files import trained_tokens
@@ -55,7 +54,6 @@ def load_trainable(
     """The model with its adapter, if any, fitted to the tokens and pictures that the data's ``facts`` name."""
     facts = facts or {}
     model = load_base(settings, args, **loading)
-    never_repack(model)
     frozen = _freeze_towers(stock_model(model), settings, args, bool(facts.get("pictures")))
     ends = list(facts.get("end_tokens", ()))
     learnt = sorted({*ends, *facts.get("special_tokens", ())})

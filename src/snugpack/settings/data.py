@@ -87,9 +87,10 @@ class Data:
         return {name: [path] for name, path in zip(names, paths, strict=True)}
 
     def source_weights(self) -> dict[str, float]:
-        if isinstance(self.weights, list) and self.weights:
-            return dict(zip(self.sources(), self.weights, strict=True))
-        return dict.fromkeys(self.sources(), 1.0) | dict(self.weights or {})
+        weights = self.weights or {}
+        if isinstance(weights, list):
+            return dict(zip(self.sources(), weights, strict=True))
+        return dict.fromkeys(self.sources(), 1.0) | weights
 
     def eval_sets(self) -> dict[str, "Data"]:
         """These settings with each set alone as ``eval``. One that has no name has the empty one."""

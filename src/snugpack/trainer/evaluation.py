@@ -48,6 +48,8 @@ class _Loop:
 class Evaluating(Routing):
     """The part of ``snugpack.Trainer`` that evaluates."""
 
+    control: transformers.TrainerControl
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._loop: _Loop | None = None
@@ -71,7 +73,7 @@ class Evaluating(Routing):
     def evaluation_loop(
         self, dataloader: DataLoader, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any
     ) -> Any:
-        rows = dataloader.dataset if has_length(dataloader) else []
+        rows: Any = dataloader.dataset if has_length(dataloader) else []
         loop = _Loop(self.budget or 0, rows, self.preprocess_logits_for_metrics)
         with (
             self._running(),

@@ -63,12 +63,12 @@ class Trainer(Evaluating, Resuming):
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         self.budget, self._checkpointing, self._clock = self.packing.budget, None, 0.0
-        if resume_from_checkpoint := self._whole_checkpoint(resume_from_checkpoint):
-            note = read_note(Path(resume_from_checkpoint))
+        if checkpoint := self._whole_checkpoint(resume_from_checkpoint):
+            note = read_note(Path(checkpoint))
             CHOICES.update(note.get("onednn", {}))
             if self.budget is None:  # the same passes draw the same dropout
                 self.budget, self._checkpointing = note.get("budget"), note.get("checkpointing")
-        self._take_up_order(resume_from_checkpoint)
+        self._take_up_order(checkpoint)
         with self._running(), self._heap.kept(self.args.device.type):
             if self.train_dataset is not None and self._savings is None:
                 self._bounds = self._measure(self.train_dataset)
@@ -78,7 +78,7 @@ class Trainer(Evaluating, Resuming):
                         self._measure(dataset)
                 if self.args.world_size > 1 and isinstance(self._objective, TokenObjective):
                     compile_dealing()
-            return super().train(resume_from_checkpoint, *args, **kwargs)
+            return super().train(checkpoint, *args, **kwargs)
 
     def get_train_dataloader(self) -> DataLoader:
         dataset, args = self.train_dataset, self.args

@@ -33,7 +33,8 @@ class Linear(torch.autograd.Function):
         for_x, for_gate, for_weight, for_bias = ctx.needs_input_grad
         tokens, rows = len(grad), _rows_in_use(grad)
         if rows is not None:
-            grad, x, gate = (one if one is None else one.index_select(0, rows) for one in (grad, x, gate))
+            grad = grad.index_select(0, rows)
+            x, gate = (one if one is None else one.index_select(0, rows) for one in (x, gate))
         grad_x = product(grad, weight.T) if for_x or for_gate else None
         grad_gate = grad_weight = None
         if gate is not None:
@@ -90,7 +91,8 @@ class Rotary(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _turned(x, cos, *sin.chunk(2, -1), -1)
+        first, second = sin.chunk(2, -1)
+        return _turned(x, cos, first, second, -1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

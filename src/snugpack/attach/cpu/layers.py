@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from inspect import isfunction
 from sys import modules
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ def cpu_kernels(model: nn.Module) -> Iterator[None]:
                 if all(
                     _is_llamas(getattr(file, name, None), getattr(llama, name)) for name in (_ROTARY, "rotate_half")
                 ):
-                    stack.enter_context(replaced(file, _ROTARY, partial(_rotary, getattr(file, _ROTARY))))
+                    stack.enter_context(replaced(file, _ROTARY, partial(_rotary, getattr(file, _ROTARY), get_ident())))
         yield
 
 
@@ -120,9 +121,10 @@ def _embedding(layer: Any, input: Tensor) -> Tensor:
 
 
 def _rotary(
-    stock: Callable[..., Any], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any
+    stock: Callable[..., Any], thread: int, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
+    """It stands in a model's file, which other threads may be using for other models."""
     usual = not (args or kwargs or cos.requires_grad or sin.requires_grad) and cos.ndim == 3 and q.ndim == k.ndim == 4
-    if not usual or not _plain(q, k, cos, sin) or q.shape[-1] % 2 or len(cos) > len(q):
+    if not usual or get_ident() != thread or not _plain(q, k, cos, sin) or q.shape[-1] % 2 or len(cos) > len(q):
         return stock(q, k, cos, sin, *args, **kwargs)
     return tuple(Rotary.apply(x, cos[:, None], sin[:, None]) for x in (q, k))

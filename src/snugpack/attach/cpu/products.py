@@ -60,7 +60,7 @@ def _uses_onednn(kind: str, a: Tensor, b: Tensor) -> bool:
         return False
     if len(a) < _LEAST_ROWS or min(a.shape[1], *b.shape) < _LEAST_WIDTH or torch.is_autocast_enabled("cpu"):
         return False
-    usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    usable = bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
     return usable and not torch.are_deterministic_algorithms_enabled() and kind in _choice()
 
 

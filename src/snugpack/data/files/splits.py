@@ -60,7 +60,7 @@ def _marks(names: Sequence[str]) -> dict[str, str]:
 
 def _run_together(names: Sequence[str]) -> dict[str, str]:
     """``mytest`` is held out beside ``mytrain``, though ``latest`` alone is not."""
-    lowered, marks = {name.lower(): name for name in names}, {}
+    lowered, marks = {name.lower(): name for name in names}, dict[str, str]()
     for own, name in lowered.items():
         before, found, after = own.rpartition("train")
         for word in _HELD if found and not _mark(name) else ():

@@ -51,8 +51,9 @@ def _call(row: dict[str, Any], output: str, tool: Tool) -> tuple[str, list[Expec
     for name, value in arguments.items():
         matching = [listed[name]] if name in listed else [some for some in listed.values() if some[:1] == [value]]
         forms[name] = matching[0] if matching and value in matching[0] else [value]
-    name = tool.documentation.name
-    return write_answer(json.loads(output) if name is None else arguments, name), [Expected(tool.signature.name, forms)]
+    shown = tool.documentation.name
+    answer = write_answer(json.loads(output) if shown is None else arguments, shown)
+    return answer, [Expected(tool.signature.name, forms)]
 
 
 def _tool(row: dict[str, Any], keep_names: bool) -> Tool:

@@ -60,7 +60,7 @@ def read_tools(
     functions: list[Any], key: Callable[[str], str], *, keep_names: bool
 ) -> tuple[dict[str, Tool], list[str]]:
     """The tools by name, and what is wrong with each of the others. ``key`` turns a name into the seed of its ids."""
-    read, faults, met = {}, [], {}
+    read, faults, met = {}, [], dict[str, Any]()
     for number, function in enumerate(functions, 1):
         if not isinstance(function, dict) or not isinstance(name := function.get("name"), str) or not name:
             faults.append(f"tool {number} is not a function with a name.")
@@ -129,7 +129,7 @@ def _argument(name: str, schema: Any) -> tuple[str, list[str], list[_Value]]:
     if isinstance(schema, dict) and isinstance(only := schema.get("allOf"), list) and len(only) == 1:
         schema = _schema(name, only[0]) | {key: value for key, value in schema.items() if key != "allOf"}
     schema = _schema(name, schema)
-    choices = next((schema[key] for key in CHOICES if key in schema), [{}])
+    choices: Any = next((schema[key] for key in CHOICES if key in schema), [{}])
     if not isinstance(choices, list) or not choices:
         raise SnugpackError(f"the choices of {name} must be a list of schemas.")
     choices = [_schema(name, choice) for choice in choices]
