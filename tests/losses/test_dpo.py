@@ -6,7 +6,7 @@ import torch
 import transformers
 from safetensors.numpy import load_file
 
-from snugpack.losses.dpo import Dpo
+from snugpack.losses.dpo import Dpo, answer_score
 from snugpack.tasks import dpo
 from snugpack.trainer import Trainer
 from tests.oracle import distance
@@ -113,3 +113,9 @@ def test_identical_and_empty_answers_are_skipped_and_reported_by_row(words, tmp_
     assert '"samples": 2' in result.stdout
     assert "identical, or cut off by data.max_length (1): row 3." in result.stderr
     assert "empty answer (1): row 4." in result.stderr
+
+
+def test_the_gap_between_long_answers_is_not_rounded_away():
+    chosen = torch.full((5000,), -9.0)
+    rejected = chosen.index_fill(0, torch.tensor(0), -9.001)
+    assert float(answer_score(chosen) - answer_score(rejected)) == pytest.approx(0.001, rel=1e-3)

@@ -29,6 +29,11 @@ class _SplitPair:
     coefficient: Tensor | float = 0.0
 
 
+def answer_score(logprobs: Tensor) -> Tensor:
+    """In float32, the sum over 5,000 tokens would move in steps of 0.004. MPS has no float64."""
+    return logprobs.sum(dtype=torch.float32 if logprobs.is_mps else torch.float64)
+
+
 class Dpo(Loss):
     """A sample's paths are the chosen and the rejected answer. Its extra ``reference`` is the reference model's
     log-probability of the first, less that of the second."""
@@ -63,16 +68,16 @@ class Dpo(Loss):
             values = self.head.logprobs(model, inputs, one_pass.batch.predictions)
             if one_pass.keeps:  # a prompt, in which nothing is scored
                 return Outcome(values.sum())
-            scores = torch.stack([part.sum() for part in values.split([len(path.at) for path in one_pass.paths])])
+            scores = torch.stack(list(map(answer_score, values.split([len(path.at) for path in one_pass.paths]))))
         if role == "score" or not one_pass.samples:
             pair.rejected = scores.detach()
-            return Outcome(scores.sum() * 0)
+            return Outcome(scores.sum().float() * 0)
         if role == "rejected":
-            return Outcome((pair.coefficient * (scores - scores.detach())).sum())
+            return Outcome((pair.coefficient * (scores - scores.detach())).sum().float())
         chosen, rejected = (scores, pair.rejected) if role == "chosen" else (scores[0::2], scores[1::2])
         gaps = chosen - rejected
         references = np.array([sample.extras["reference"] for sample in one_pass.samples[0::2]], dtype=np.float32)
-        margins = self.beta * (gaps - to_device(references, gaps.device))
+        margins = self.beta * (gaps - to_device(references, gaps.device)).float()
         weight, settled = float(one_pass.weights[0]), margins.detach()
         pair.coefficient = weight * self.beta * torch.sigmoid(-settled)
         metrics = {

@@ -17,7 +17,7 @@ from snugpack.attach.trial import without_dropout
 from snugpack.data.held_out import named_sets
 from snugpack.errors import SnugpackError
 from snugpack.files import check_version, replacing
-from snugpack.losses.dpo import Dpo
+from snugpack.losses.dpo import Dpo, answer_score
 from snugpack.losses.logprobs import LogProbs
 from snugpack.notices import logger, say_once
 from snugpack.objective import TokenObjective
@@ -107,7 +107,7 @@ class DpoTrainer(Trainer):
             with without_dropout(model):
                 for name, indices in missing.items():
                     for index, (good, bad) in score_rows(self, scorer, self._sets[name], indices, model):
-                        self._scores[name][index] = float(good.sum() - bad.sum())
+                        self._scores[name][index] = float(answer_score(good) - answer_score(bad))
         if self.args.should_save:
             with replacing(Path(self.args.output_dir, REFERENCE)) as draft:
                 save_file(self._scores, draft, metadata={"format": str(_FORMAT), "origin": self._origin})
