@@ -161,9 +161,8 @@ _LONG = {"rope_type": "longrope", "original_max_position_embeddings": 64, "short
 )
 def test_what_cannot_keep_a_prefix_stays_exact_and_says_so_once_if_it_costs(name, changes, reason, caplog):
     model = tiny_model(name, **changes)
-    assert_same_step(
-        model, episodes(), Packing(budget=600), most=5 if name == "bloom" else 1.1
-    )  # rows embed all cells
+    most = 5 if name == "bloom" else 1.1  # the rows layout embeds every cell
+    assert_same_step(model, episodes(), Packing(budget=600), most=most)
     assert "budget" not in caplog.text
     for seed in 0, 1:
         assert_same_step(model, episodes(8 + seed, seed=seed), TIGHT, most=5)

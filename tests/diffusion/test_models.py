@@ -18,6 +18,7 @@ from snugpack.diffusion.tensor_file import LORA
 from snugpack.recipe import read_recipe
 from tests.diffusion import original, tiny
 from tests.diffusion.kit import losses, snugpack
+from tests.words import refusal
 
 
 @cache
@@ -188,3 +189,9 @@ def test_a_pickle_or_a_broken_download_is_named(single, train, tmp_path):
     file.write_bytes(file.read_bytes()[:-100])
     assert "is cut short" in train("sd1", "run", f"model.name={file}")
     assert "does not exist" in train("sd1", "run", "model.name=absent.safetensors")
+
+
+def test_a_checkpoint_given_to_a_text_task_names_the_right_one(tmp_path):
+    (file := tmp_path / "old.ckpt").write_bytes(b"\x80")
+    assert "task=diffusion" in refusal("train", f"model.name={file}", "data.train=examples/chats.jsonl")
+    assert "no such folder" in refusal("generate", "model.name=runs/of/nobody", "prompt=a")

@@ -14,7 +14,7 @@ import snugpack
 from snugpack import Packing
 from snugpack.commands.train import run
 from snugpack.recipe import read_recipe
-from tests.oracle import random_rows, tiny_model
+from tests.oracle import episodes, random_rows, tiny_model
 from tests.packed.trl_runs import trl_trainer
 from tests.trainer.runs import arguments, history, packed_trainer, stock_trainer, trained
 from tests.trainer.test_memory import fail_above
@@ -86,7 +86,7 @@ def main(folder, engine):
             case(folder, engine, stock_trainer, rows),
             case(folder, engine, packed_trainer, rows, packing=Packing(budget=60)),
         ]
-        for name, rows in (("uneven", UNEVEN), ("lonely", LONELY))
+        for name, rows in (("uneven", UNEVEN), ("lonely", LONELY), ("a long prompt", episodes(12, prompt=48)))
     }
     results["packed"] = [results["uneven"][0], case(folder, engine, stock_trainer, UNEVEN, under=snugpack.packed)]
     results["rows"] = [

@@ -76,7 +76,7 @@ class LengthPolicy:
         return (
             f"{account.samples_touched:,} samples are over {self._limit_name}. data.too_long={self.action} removes "
             f"{account.tokens_removed:,} of {account.tokens_in:,} tokens, repeats {account.tokens_repeated:,} as "
-            f"prompts, and leaves nothing of {account.samples_dropped:,} samples."
+            f"prompts, and drops {account.samples_dropped:,} samples."
         )
 
     @property

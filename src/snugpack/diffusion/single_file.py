@@ -3,6 +3,7 @@
 Such a file has weights only. Configurations and tokenizers come from a pipeline of the same layout.
 """
 
+import logging
 import re
 from dataclasses import dataclass
 from math import prod
@@ -24,6 +25,7 @@ _FAMILIES = {  # by diffusers' name: what people call it, and where the file kee
     "v2": ("Stable Diffusion 2.x", ["cond_stage_model.model."]),
     "xl_base": ("SDXL", ["conditioner.embedders.0.transformer.", "conditioner.embedders.1.model."]),
 }
+_CASTS = logging.getLogger("diffusers.models.modeling_utils")
 _GO_ON = {A_LORA: "model.lora.weights", AN_EMBEDDING: "diffusion.embedding"}
 _WANTED = "Name a whole checkpoint of Stable Diffusion 1.x, 2.x or SDXL."
 # Many merges descend from a file whose text encoder lacks a level in its names.
@@ -66,6 +68,7 @@ class SingleFile:
         stored = self.file.read(key for key in self.file.shapes if key.startswith(prefix))
         tensors = {_SHORT_NAME.sub(r"\1text_model.", key): tensor for key, tensor in stored.items()}
         options = {"config": str(self.configs), "subfolder": part, "torch_dtype": dtype}
+        _CASTS.addFilter(_names_a_module)
         try:
             if part.startswith("text_encoder"):
                 network = create_diffusers_clip_model_from_ldm(kind, tensors, **options)
@@ -73,6 +76,8 @@ class SingleFile:
                 network = kind.from_single_file(tensors, **options, **changes)
         except (ValueError, KeyError, NotImplementedError) as error:
             raise self._misfit(part, str(error).split(". If you want")[0].strip()) from error
+        finally:
+            _CASTS.removeFilter(_names_a_module)
         # The loader passes over tensors that are missing, and those that the configuration has no place for.
         if absent := [name for name, weight in network.named_parameters() if weight.is_meta]:
             raise self._misfit(part, f"it lacks {absent[0]}")
@@ -85,6 +90,11 @@ class SingleFile:
             f"{self.file.named} does not fit the {part} that {self.configs} describes: {reason}. "
             "Set model.pipeline to a pipeline of this file's layout, or download the file again."
         )
+
+
+def _names_a_module(record: logging.LogRecord) -> bool:
+    """The loader warns of its own cast, even where no module has to stay in float32."""
+    return "kept in float32: []" not in record.getMessage()
 
 
 def _family(file: TensorFile) -> str:

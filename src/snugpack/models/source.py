@@ -77,7 +77,9 @@ def explained(settings: Model) -> Iterator[None]:
         reason = str(error).strip().splitlines()[0]
         if "trust_remote_code" in str(error):
             reason = "it comes with code of its own. Set model.trust_remote_code=true if you trust it."
-        if Path(place := base_name(settings)).is_absolute() and not os.path.exists(place):
+        if os.path.isfile(place := base_name(settings)):
+            reason = "it is a file. Name a language model's folder, or set task=diffusion for Stable Diffusion."
+        elif (Path(place).is_absolute() or len(Path(place).parts) > 2) and not os.path.exists(place):
             reason = "there is no such folder."
             reason += f" Put its new place in {ADAPTER_CONFIG}, as base_model_name_or_path." * settings.is_adapter
         refuse_unfinished(settings)

@@ -38,6 +38,8 @@ def training_arguments(recipe: Recipe, defaults: dict[str, Any]) -> TrainingArgu
         values |= {"use_liger_kernel": True, "liger_kernel_config": LIGER_LAYERS}
     if "WORLD_SIZE" in os.environ and not torch.cuda.is_available() and "deepspeed" not in given:
         values["use_cpu"] = True  # without it, each CPU process would train alone
+    if given.get("bf16") and not on_cuda and not torch.accelerator.is_available():
+        values["use_cpu"] = True  # without it, transformers refuses bfloat16
     if recipe.wandb.run:
         values["run_name"] = recipe.wandb.run
     values |= defaults | given

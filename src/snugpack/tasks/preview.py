@@ -28,7 +28,6 @@ from snugpack.plan.sample import IGNORE, TokenPath
 from snugpack.report.tokens import TokenReport
 from snugpack.settings.packing import Mode
 from snugpack.settings.recipe import Recipe
-from snugpack.step import say_advice
 from snugpack.tasks.datasets import Datasets
 from snugpack.tasks.job import Preview
 from snugpack.tasks.memory import measure, memory_summary
@@ -61,18 +60,18 @@ def token_preview(recipe: Recipe, args: TrainingArguments, sets: Datasets, objec
 
     modes: set[Mode] = {"flat", "tree", packing.mode}
     computed, passes = dict.fromkeys(("off", "flat", "tree"), 0.0), 0
-    supervised = fullest = 0
+    supervised, fullest, advice = 0, 0, list[str]()
     for step in planned:
         samples = objective.collate([rows[index] for index in step])
         plans = {mode: plan(samples, mode) for mode in modes}
         computed["off"] += plans["flat"].padded or 0
         computed["flat"] += plans["flat"].computed
         computed["tree"] += plans["tree"].computed
-        passes += len(say_advice(plans[packing.mode]).passes)
+        passes += len(plans[packing.mode].passes)
+        advice = advice or list(filter(None, [plans[packing.mode].advice]))
         fullest = max([fullest, *(one.held for one in plans[packing.mode].passes)])
         supervised += sum(len(path.at) for one in plans["flat"].passes for path in one.paths)
-    for advice in advice_on(rows, objective, args) if layout.packs else ():
-        say_once(advice)
+    advice += advice_on(rows, objective, args) if layout.packs else []
     lengths, totals = rows.lengths, rows.totals()
     if not loss.causal:  # an encoder's labels are made for each step
         totals["supervised_tokens"] = round(supervised * scale)
@@ -86,6 +85,8 @@ def token_preview(recipe: Recipe, args: TrainingArguments, sets: Datasets, objec
         "layout": "padded" if packing.mode == "off" and not loss.needs_views else layout.name,
         "computed_tokens": {mode: round(count * scale) for mode, count in computed.items()},
     }
+    if advice:
+        summary["advice"] = " ".join(advice)
     if scale > 1:
         summary["counts_scaled_from_steps"] = len(planned)
     if held := {name: own.totals() for name, own in named_sets(sets.eval).items()}:

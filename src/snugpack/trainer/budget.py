@@ -35,12 +35,14 @@ def _largest_fit(engine: Engine, bounds: BudgetBounds, optimiser: Any) -> int:
     trained = [parameter for parameter in engine.model.parameters() if parameter.requires_grad]
     # DeepSpeed makes its optimiser state at the start.
     future = 0 if hasattr(engine.model, "zero_optimization") else missing_state_bytes(optimiser, trained)
+    kept = engine.objective.kept_bytes(floor)  # the worst pass has no such keys. The longest sample can do without
     if not has_peak_counter(device):
         # Running out of memory may end the process here, so one pass is counted and the rest is worked out.
         room = free_bytes(device) - future - sum(map(_bytes, trained))
         size = max(floor, ceiling // 16)
-        need = _kept_bytes(engine, engine.objective.filler(size, floor), room * size // floor) / size
-        return 0 if need * floor > room else int(min(ceiling, max(floor, _HEADROOM * room / _TEMPORARIES / need)))
+        need = _saved_bytes(engine, engine.objective.filler(size, floor), room * size // floor) / size
+        fitting = _HEADROOM * (room - kept) / _TEMPORARIES / need
+        return 0 if need * floor > room else int(min(ceiling, max(floor, fitting)))
     if engine.sharded:
         # One process must not fail alone, so the only trial is a small one. It also brings the gradients into being.
         size = max(floor, ceiling // 16)
@@ -54,11 +56,11 @@ def _largest_fit(engine: Engine, bounds: BudgetBounds, optimiser: Any) -> int:
     room, size = free_bytes(device) - future, ceiling
     while True:
         need = _peak_bytes(engine, engine.objective.filler(size, floor))
-        if need <= room * (_HEADROOM if size > floor else 1):
+        if need <= (_HEADROOM * (room - kept) if size > floor else room):
             return size
         if size == floor:
             return 0
-        size = max(floor, int(size * (0.5 if math.isinf(need) else min(0.9, _HEADROOM * room / need))))
+        size = max(floor, int(size * (0.5 if math.isinf(need) else min(0.9, _HEADROOM * (room - kept) / need))))
 
 
 def missing_state_bytes(optimiser: Any, trained: list[nn.Parameter]) -> int:
@@ -106,7 +108,7 @@ def _peak_bytes(engine: Engine, one_pass: Any) -> float:
     return max(1, torch.cuda.max_memory_allocated(device) - before)
 
 
-def _kept_bytes(engine: Engine, one_pass: Any, limit: int) -> float:
+def _saved_bytes(engine: Engine, one_pass: Any, limit: int) -> float:
     """What a forward keeps for backward. It is cut short before that passes ``limit``."""
     counted = {parameter.untyped_storage().data_ptr() for parameter in engine.model.parameters()}
     total = 1

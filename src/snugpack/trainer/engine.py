@@ -13,12 +13,13 @@ from torch import Tensor, distributed, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from snugpack.attach.checkpointing import checkpointing, is_checkpointing
+from snugpack.attach.keeping import SHARDED
 from snugpack.errors import SnugpackError
 from snugpack.losses.base import Outcome
 from snugpack.notices import logger
-from snugpack.objective import Objective
-from snugpack.plan.planner import Step, StepPlan
-from snugpack.step import run_passes
+from snugpack.objective import Objective, TokenObjective
+from snugpack.plan.planner import Pass, Step, StepPlan
+from snugpack.step import run_passes, say_advice
 from snugpack.trainer.remedies import remedies
 
 _BUCKET = 1 << 24  # gradient elements in one all-reduce
@@ -38,6 +39,8 @@ class Engine:
         self.objective, self.accelerator = objective, accelerator
         self.sharded = accelerator.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED)
         self.checkpointing: bool | None = None  # the run's choice; None leaves the model as the user set it
+        if self.sharded:
+            self._keep_no_prefix(SHARDED)
         with accelerator.autocast():
             try:
                 return objective.prepare(self.model)
@@ -58,13 +61,18 @@ class Engine:
                 assert outcome is not None
                 if together and step.processes > 1:
                     self._reduce()
-                return outcome, plan, step.budget
+                return outcome, say_advice(plan) if step.training else plan, step.budget
             if step.training:
                 self.model.zero_grad()
             self.release()
             if step.training and self._checkpointing_for(step) is False and step.budget <= max(1, _largest(step)):
                 self.checkpointing = True  # smaller passes would not help the longest sample
                 logger.warning("Out of memory. Doing the step again with gradient checkpointing.")
+                continue
+            keeps = any(isinstance(one, Pass) and one.keeps for one in plan.passes)
+            if step.budget <= _largest(step) and (self.max_over_processes(keeps) if together else keeps):
+                self._keep_no_prefix("memory ran out")
+                logger.warning("Out of memory. Doing the step again without keeping a prefix from pass to pass.")
                 continue
             if step.budget == 1:
                 with checkpointing(self.model, self.checkpointing):
@@ -88,6 +96,10 @@ class Engine:
     def release(self) -> None:
         gc.collect()
         clear_device_cache()
+
+    def _keep_no_prefix(self, reason: str) -> None:
+        if isinstance(self.objective, TokenObjective):
+            self.objective.unkept = reason
 
     def _checkpointing_for(self, step: Step) -> bool | None:
         """A sample over the budget, as a stream may bring, has not been shown to fit without the user's setting."""

@@ -20,6 +20,7 @@ from snugpack.plan.deal import compile_dealing
 from snugpack.plan.planner import Step, StepPlan
 from snugpack.settings.packing import Packing
 from snugpack.trainer import compatibility
+from snugpack.trainer.advice import advice_on
 from snugpack.trainer.checkpoint import read_note
 from snugpack.trainer.engine import Engine
 from snugpack.trainer.evaluation import Evaluating
@@ -57,6 +58,7 @@ class Trainer(Evaluating, Resuming):
         self._clock = 0.0  # when the work in the tally began
         self._step_metrics, self._work = Tally(), Tally()
         self._heap = Heap()
+        self._advice: list[str] = []  # said once the probe has shown that the model can share prefixes
         self._check_options()
         if self.args.n_gpu > 1:
             say_once(f"Training on one of {self.args.n_gpu} GPUs, with steps of the same size. Use torchrun for all.")
@@ -72,6 +74,7 @@ class Trainer(Evaluating, Resuming):
         with self._running(), self._heap.kept(self.args.device.type):
             if self.train_dataset is not None and self._savings is None:
                 self._bounds = self._measure(self.train_dataset)
+                self._advice = advice_on(self.train_dataset, self._objective, self.args)
                 if self.args.eval_strategy != "no" and self.packing.budget is not None:
                     sets = self.eval_dataset
                     for dataset in sets.values() if isinstance(sets, dict) else [sets]:
@@ -140,6 +143,9 @@ class Trainer(Evaluating, Resuming):
             assert self._bounds is not None
             budget, self._checkpointing = choose_budget(engine, self._bounds, self.optimizer, step)
             step, self._clock = replace(step, budget=budget), time.perf_counter()
+        if isinstance(own := self._objective, TokenObjective) and (own.layout.packs or own.packing.mode == "off"):
+            while self._advice:
+                say_once(self._advice.pop(0))
         engine.checkpointing = self._checkpointing
         outcome, plan, self.budget = engine.run_step(step)
         self._checkpointing = engine.checkpointing
