@@ -56,6 +56,7 @@ class Strike:
 
 def work(run: list[str], out: str, strike: Strike | None, operations: Any, output: int, place: dict[str, str]) -> None:
     os.environ.update(place)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup it would be ignored
     for stream in 1, 2:
         os.dup2(output, stream)
 

@@ -91,6 +91,7 @@ def command(as_json: bool = False) -> Iterator[Output]:
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # or transformers asks the hub to convert pickles
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it warns of a kernel that is not used
     handler, level = _Notices(), logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO if _is_first_process() else logging.ERROR)
