@@ -5,7 +5,7 @@ python -m benchmarks.sft_speed [CASE ...] [--arms ARM ...] [--repeats 3] [--minu
 The arms take turns, each run in a process of its own. A cut run still gives the figures that it has.
 
 snugpack           8 samples a micro-batch, without checkpointing
-fastest            TRL's fastest setting, as --search --layers 4 has found it
+fastest            TRL's fastest setting, as --search finds it with fewer --layers
 defaults           TRL's defaults: 8 samples a micro-batch, with checkpointing
 snugpack-defaults  the same flags
 padded             TRL at 8 without checkpointing, for its memory: once, and on the widest micro-batch alone
