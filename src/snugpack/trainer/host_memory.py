@@ -32,8 +32,8 @@ class Heap:
 
     A page that goes back to the system after one pass has to be faulted in again by the next, so freed memory is kept.
     But small blocks that last, such as oneDNN's kernel for each new shape, split the holes that tensors leave. Tensors
-    of other sizes then take new pages, without end. So the holes' pages go back whenever the process has outgrown
-    the most that one step has needed.
+    of other sizes then take new pages. So the holes' pages go back whenever the process has outgrown the most that one
+    step has needed.
     """
 
     def __init__(self) -> None:
