@@ -87,7 +87,7 @@ def _area(value: Any) -> Any:
     """``1024x1024`` stands for its area."""
     if isinstance(value, str) and (size := parse_size(value)):
         return str(size[0] * size[1])
-    if isinstance(value, str) and _number(value) is None and value.strip().lower() not in ("null", "none", "~"):
+    if isinstance(value, str) and _number(value) is None and value.strip().lower() not in (*_NULLS, "none"):
         raise SnugpackError(f"data.max_pixels={value} is not valid: it takes a size, as in 512x768, or an area.")
     return value
 

@@ -23,6 +23,7 @@ from snugpack.notices import notice_scope, say_once
 from snugpack.objective import Objective, TokenObjective, default_budget
 from snugpack.plan.advice import BUDGET_ADVICE
 from snugpack.plan.planner import Pass, Step, StepPlan
+from snugpack.plan.sample import longest_path
 from snugpack.settings.packing import Packing
 
 _DEFAULT = Packing()
@@ -161,5 +162,5 @@ def _started(
         parsed = objective.collate(rows)
         objective.expect_pictures_of(parsed)
         objective.prepare(model)
-        longest = max((len(path) for sample in parsed for path in sample.paths), default=0)
+        longest = longest_path(parsed)
         yield objective, Step(samples=parsed, budget=packing.budget or default_budget(objective.layout.device, longest))

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from snugpack.attention.dense import Run
+from snugpack.plan.prefixes import common_length
 from snugpack.plan.sample import Ints
 
 _LONG_RUN = 512  # tokens; shorter ones waste less of the masked triangle in small blocks
@@ -81,7 +82,7 @@ def cut_tiles(runs: list[Run]) -> tuple[list[Tile], list[Run]]:
     """The tiles, with the causal ones first; and the runs that have none of those, with the keys that are left."""
     if all(end - start < _LONG_RUN and len(sees) < _LEAST_KEYS for start, end, sees in runs):
         return [], runs
-    alike = np.array([0, *(_common(before[2], after[2]) for before, after in pairwise(runs))])
+    alike = np.array([0, *(common_length(before[2], after[2]) for before, after in pairwise(runs))])
     tiles, short, pending = list[Tile](), [], [(0, len(runs), 0)]
     while pending:
         first, last, done = pending.pop()
@@ -100,11 +101,6 @@ def cut_tiles(runs: list[Run]) -> tuple[list[Tile], list[Run]]:
             edges = [first, *(np.flatnonzero(alike[first + 1 : last] == common) + first + 1).tolist(), last]
             pending += [(low, high, done) for low, high in pairwise(edges)]
     return sorted(tiles, key=lambda tile: not tile.causal), short
-
-
-def _common(left: Ints, right: Ints) -> int:
-    size = min(len(left), len(right))
-    return int(np.r_[left[:size] != right[:size], True].argmax())
 
 
 def _index(keys: Ints) -> slice | Tensor:

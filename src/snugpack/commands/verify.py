@@ -23,7 +23,7 @@ from snugpack.models.liger import apply_liger
 from snugpack.notices import logger
 from snugpack.objective import TokenObjective, default_budget
 from snugpack.plan.planner import Step
-from snugpack.plan.sample import Sample, TokenPath
+from snugpack.plan.sample import Sample, TokenPath, longest_path
 from snugpack.settings.recipe import Recipe
 from snugpack.step import run_passes
 from snugpack.tasks.arguments import training_arguments
@@ -59,7 +59,7 @@ def compare(recipe: Recipe) -> dict[str, Any]:
     apply_liger(model, args)
     with precision():
         objective.prepare(model)
-    longest = max(len(path) for sample in samples for path in sample.paths)
+    longest = longest_path(samples)
     budget = recipe.packing.budget or default_budget(objective.layout.device, longest)
     passes = objective.plan(Step(samples=samples, budget=budget)).passes or [objective.filler(1, 1)]
 

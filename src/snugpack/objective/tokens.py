@@ -31,7 +31,7 @@ from snugpack.objective.bounds import token_bounds
 from snugpack.plan.advice import budget_advice
 from snugpack.plan.order import grouped_steps
 from snugpack.plan.planner import Pass, Step, StepPlan, plan_step
-from snugpack.plan.sample import Sample, TokenPath
+from snugpack.plan.sample import Sample, TokenPath, longest_path
 from snugpack.settings.packing import Packing
 
 
@@ -122,7 +122,7 @@ class TokenObjective:
                 raise SnugpackError(f"Sample {index} has {longest:,} tokens, over packing.budget={budget}. Raise it.")
         self.expect_pictures_of(step.samples)
         weights, supervised = loss.weights(step, self.weighting)
-        longest = max((len(path) for sample in step.samples for path in sample.paths), default=0)
+        longest = longest_path(step.samples)
         obstacle = self.keeping.obstacle_for(longest) or self.unkept
         plan = plan_step(step, self.layout, weights, whole_samples=loss.whole_samples, keep=not obstacle)
         passes = loss.arrange(plan.passes, step)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from snugpack.plan.prefixes import Prefixes
+from snugpack.plan.prefixes import Prefixes, common_length
 
 Read = Callable[[Sequence[int]], Iterable[np.ndarray]]
 """For row numbers, those rows' keys."""
@@ -28,7 +28,7 @@ def sort_rows(count: int, read: Read) -> Prefixes:
         marks = np.zeros((len(rows), 3 + _WINDOW), dtype=np.int32)  # side, depth, the window's size, the window
         for mark, row, key in zip(marks, rows.tolist(), read(rows.tolist()), strict=True):
             key = pivot if row == chosen else key  # a random collator may give it other tokens each time
-            lengths[row], depth = len(key), _common(key, pivot)
+            lengths[row], depth = len(key), common_length(key, pivot)
             window, other = key[depth : depth + _WINDOW].astype(np.int32), pivot[depth : depth + 1].astype(np.int32)
             own, theirs = window[:1].tobytes(), other.tobytes()
             mark[:3], mark[3 : 3 + len(window)] = ((own > theirs) - (own < theirs), depth, len(window)), window
@@ -43,12 +43,6 @@ def sort_rows(count: int, read: Read) -> Prefixes:
         edges = start + np.flatnonzero(np.diff(np.r_[False, agreed == _WINDOW, False]))
         spans += zip(edges[::2].tolist(), (edges[1::2] + 1).tolist(), strict=True)
     return Prefixes(order, lengths[order], shared)
-
-
-def _common(first: np.ndarray, second: np.ndarray) -> int:
-    size = min(len(first), len(second))
-    differs = first[:size] != second[:size]
-    return int(differs.argmax()) if differs.any() else size
 
 
 def grouped_steps(prefixes: Prefixes, size: int, *, seed: int, epoch: int) -> list[list[int]]:

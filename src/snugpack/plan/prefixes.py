@@ -38,6 +38,13 @@ class Prefixes:
         return int(inner.min()), list(map(range, edges, edges[1:]))
 
 
+def common_length(first: Ints, second: Ints) -> int:
+    """How many values both begin with."""
+    size = min(len(first), len(second))
+    differs = first[:size] != second[:size]
+    return int(differs.argmax()) if differs.any() else size
+
+
 def find_prefixes(paths: Sequence[TokenPath]) -> Prefixes:
     """Tokens merge on their ids, what they see, their pictures and their columns."""
     sights: dict[bytes, int] = {b"": 0}

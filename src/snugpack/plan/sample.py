@@ -125,3 +125,8 @@ class Sample:
 
 def column_names(paths: Iterable[TokenPath]) -> list[str]:
     return sorted({name for path in paths for name in path.columns})
+
+
+def longest_path(samples: Iterable[Sample]) -> int:
+    """In tokens; 0 if there are none."""
+    return max((len(path) for sample in samples for path in sample.paths), default=0)

@@ -14,7 +14,7 @@ from snugpack.data.lengths import row_lengths
 from snugpack.data.padding import pad_rows
 from snugpack.data.samples import MASKS, PARSED, unbatch
 from snugpack.errors import SnugpackError
-from snugpack.plan.sample import IGNORE
+from snugpack.plan.sample import IGNORE, longest_path
 from snugpack.trainer.compatibility import refuse_over_max_length
 
 Collator = Callable[[list[Any]], Any]
@@ -108,7 +108,7 @@ class Feed:
             rows = unbatch(_prepared(batch, prepare) if prepare else batch, self._objective.parser.picture_token)
         samples = self._objective.collate(rows)
         if self._checks_length:  # a stream has not been measured
-            self.check_length(max((len(path) for sample in samples for path in sample.paths), default=0))
+            self.check_length(longest_path(samples))
         return samples
 
     def padded(self, batch: Any) -> Any:
