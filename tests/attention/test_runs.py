@@ -76,6 +76,13 @@ def test_batched_runs_equal_the_dense_mask(rule, shape, options, block, monkeypa
     assert errors(RULES[rule], shape, **options) < 1e-5
 
 
+@pytest.mark.parametrize("options", [{}, {"sinks": True}], ids=str)
+@pytest.mark.parametrize("amx", [False, True])
+def test_16_bits_on_a_cpu_equal_the_dense_mask(amx, options, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
+    assert errors(Rule(), "gaps", dtype=torch.bfloat16, **options) < 2e-2
+
+
 KERNELS = {"flash": Flash(), "efficient": Efficient(bfloat16=False)}
 
 
@@ -167,10 +174,11 @@ def test_dropout_draws_the_same_in_forward_and_backward(where, request):
     assert not torch.equal(out, runs.attend(q, k, v, None, scoring))
 
 
-def test_gathered_keys_are_not_kept_for_backward():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_gathered_keys_are_not_kept_for_backward(dtype):
     forest = build_forest([TokenPath.causal([*range(300), 1000 + n]) for n in range(64)])
-    q, k, v = (torch.randn(len(forest.tokens), 2, 16, requires_grad=True) for _ in range(3))
+    q, k, v = (torch.randn(len(forest.tokens), 2, 16, dtype=dtype, requires_grad=True) for _ in range(3))
     kept = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.nbytes) or x, lambda x: x):
         Runs(forest, causal=True).attend(q, k, v, None, Scoring(Rule(), 0.3))
-    assert sum(kept) < 4.2 * q.numel()
+    assert sum(kept) < 4.2 * q.nbytes

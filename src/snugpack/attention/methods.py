@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from snugpack.attention.dense import DenseBatch, flattened
-from snugpack.attention.gather import KernelBatch, Totals, gather, put, take
+from snugpack.attention.gather import KernelBatch, Method, Totals, gather, put, take
 from snugpack.attention.rule import Scoring
 from snugpack.attention.tiles import Tile
 
@@ -102,6 +102,22 @@ class Tiled:
             grad_q, grad_k, grad_v = tile.backward(grad, q, k, v, out, log_sum, self.scoring.scale)
             totals.q[tile.queries] += grad_q
             totals.add_keys(tile.keys, grad_k, grad_v)
+
+
+@dataclass(frozen=True)
+class Widened:
+    """Computes in float32 and keeps 16 bits. On a CPU without AMX, that is over twice as fast as 16 bits throughout."""
+
+    method: Method
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> _Result:
+        wide, saved = self.method.forward(q.float(), k.float(), v.float(), sinks)
+        out = wide.to(q.dtype)
+        return out, [out if one is wide else one for one in saved]
+
+    def backward(self, grad: Tensor, inputs: Sequence[Any], saved: Sequence[Tensor], totals: Totals) -> None:
+        wide = [*(x.float() for x in inputs[:3]), inputs[3]]
+        self.method.backward(grad.float(), wide, [one.float() for one in saved], totals)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from snugpack.attention.dense import DenseBatch, Run, dense_batches
 from snugpack.attention.gather import Method, gathered_attention
 from snugpack.attention.kept import Kept, KeptLayers
 from snugpack.attention.kernels import Heads, Kernel, kernel_heads
-from snugpack.attention.methods import KeptSums, Recomputed, Tiled
+from snugpack.attention.methods import KeptSums, Recomputed, Tiled, Widened
 from snugpack.attention.rule import Rule, Scoring, Unpackable
 from snugpack.attention.tiles import Tile, cut_tiles
 from snugpack.attention.varlen import InPlace, VarlenBatch, varlen_batches
@@ -70,6 +70,8 @@ class Runs:
                 method: Method = KeptSums(batches, scoring)
             else:
                 method = self._dense_method(q, v, sinks, scoring)
+                if device.type == "cpu" and q.element_size() == 2 and not torch.cpu._is_amx_tile_supported():
+                    method = Widened(method)
             return gathered_attention(method, q, [(k, v), *(kept[layer] for kept in self.earlier)], sinks)
 
     def _dense_method(self, q: Tensor, v: Tensor, sinks: Tensor | None, scoring: Scoring) -> Method:
