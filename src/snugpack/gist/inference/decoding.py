@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -13,12 +14,15 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from transformers.cache_utils import Cache, DynamicCache
 
+from snugpack.attach.cpu.layers import cpu_kernels
 from snugpack.gist.formatter import Formatter, Prefix
 from snugpack.gist.inference.cache import Compressed, cache_from, cache_of_rows, joined, states_of
 from snugpack.gist.inference.grammar import Constraint, Grammars
 from snugpack.gist.inference.prefill import Prefill, Request, prefills
 from snugpack.plan.bins import fewest_bins
 from snugpack.plan.sample import Ints
+
+_MANY = 128  # tokens in a call, from which the CPU's kernels earn back the time to swap them in
 
 
 class Decoder:
@@ -44,14 +48,15 @@ class Decoder:
         """
         device, dtype = self.model.device, self.model.dtype
         hidden = ~torch.from_numpy(sees).to(device)[:, None]
-        return self.model(
-            input_ids=torch.as_tensor(tokens, device=device),
-            position_ids=torch.as_tensor(positions, device=device),
-            attention_mask=torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min),
-            use_cache=True,
-            logits_to_keep=torch.as_tensor(at, device=device),
-            **{self._cache_name: cache},
-        ).logits
+        with cpu_kernels(self.model) if tokens.size >= _MANY else nullcontext():
+            return self.model(
+                input_ids=torch.as_tensor(tokens, device=device),
+                position_ids=torch.as_tensor(positions, device=device),
+                attention_mask=torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min),
+                use_cache=True,
+                logits_to_keep=torch.as_tensor(at, device=device),
+                **{self._cache_name: cache},
+            ).logits
 
     @torch.inference_mode()
     def compress(self, prefixes: Sequence[Prefix]) -> list[Compressed]:

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snugpack.gist.inference.cache import Compressed
+from snugpack.plan.prefixes import common_length
 from snugpack.plan.sample import Ints
 
 
@@ -53,10 +54,7 @@ def prefills(requests: Sequence[Request], size: int) -> Iterator[Prefill]:
 
 
 def _shared(a: Request, b: Request) -> int:
-    if a.compressed is not b.compressed:
-        return 0
-    length = min(len(a.dialogue), len(b.dialogue))
-    return int(np.append(a.dialogue[:length] != b.dialogue[:length], True).argmax())
+    return common_length(a.dialogue, b.dialogue) if a.compressed is b.compressed else 0
 
 
 def _prefill(requests: Sequence[Request], members: dict[int, int]) -> Prefill:
