@@ -42,6 +42,9 @@ def convert(
     meaningless_names: Annotated[
         float, typer.Option("--meaningless_names", min=0, max=1, help="The share of dialogues with numbers for names.")
     ] = 0.0,
+    dialogues_per_draw: Annotated[
+        int, typer.Option("--dialogues_per_draw", min=1, help="Neighbouring dialogues that share their documentation.")
+    ] = 1,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that are already there.")] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -59,7 +62,10 @@ def convert(
             other_functions=other_functions,
             no_calls=no_calls,
             meaningless_names=meaningless_names,
+            dialogues_per_draw=dialogues_per_draw,
         )
+        if how.shuffle == "sample" and dialogues_per_draw > 1:
+            raise SnugpackError("--shuffle=sample draws for each sample, so --dialogues_per_draw cannot be given too.")
         counts = sgd.convert(source, out, how, overwrite=overwrite)
         output.show(counts, printable("\n".join(f"{count:>9,} samples in {path}" for path, count in counts.items())))
 

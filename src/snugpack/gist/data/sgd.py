@@ -65,16 +65,19 @@ def _write(folder: Path, targets: dict[Path, dict[str, Service]], how: Conversio
             if not isinstance(dialogues, list):
                 raise SnugpackError(f"{source} must hold a JSON array of dialogues.")
             for number, dialogue in enumerate(dialogues, 1):
+                first = number - 1 - (number - 1) % how.dialogues_per_draw
+                group = dialogues[first : first + how.dialogues_per_draw]
+                which = f"dialogues {first + 1} to {first + len(group)}" if len(group) > 1 else f"dialogue {number}"
                 try:
                     for path, services in targets.items():
-                        for record in records(dialogue, folder.name, services, how):
+                        for record in records(dialogue, group, folder.name, services, how):
                             files[path].write(",\n" if counts[path] else "[\n")
                             files[path].write(json.dumps(record, ensure_ascii=False))
                             counts[path] += 1
                 except SnugpackError as error:
-                    raise SnugpackError(f"{source}, dialogue {number}: {error}") from None
+                    raise SnugpackError(f"{source}, {which}: {error}") from None
                 except (LookupError, TypeError, AttributeError, UnicodeError) as error:
-                    raise SnugpackError(f"{source}, dialogue {number}: {_fault(error)}") from None
+                    raise SnugpackError(f"{source}, {which}: {_fault(error)}") from None
         for path, file in files.items():
             file.write("\n]\n" if counts[path] else "[]\n")
     return {str(path): count for path, count in counts.items()}

@@ -1,4 +1,4 @@
-"""One dialogue of Schema-Guided Dialogue into records: one for each user turn that has something to write."""
+"""Dialogues of Schema-Guided Dialogue into records: one for each user turn that has something to write."""
 
 import random
 from collections.abc import Iterator
@@ -25,6 +25,7 @@ class Conversion:
     other_functions: int = 0
     no_calls: bool = False
     meaningless_names: float = 0.0
+    dialogues_per_draw: int = 1
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,10 @@ class _Function:
     described: Json
 
 
-def records(dialogue: Json, split: str, services: dict[str, Service], how: Conversion) -> Iterator[Json]:
+def records(
+    dialogue: Json, group: list[Json], split: str, services: dict[str, Service], how: Conversion
+) -> Iterator[Json]:
+    """``group`` holds the dialogues that share this one's draw of ids, names and other functions."""
     said = []
     offers: dict[str, dict[str, _Function]] = {}
     for number, turn in enumerate(dialogue["turns"]):
@@ -57,9 +61,9 @@ def records(dialogue: Json, split: str, services: dict[str, Service], how: Conve
         service = services[frame["service"]]
         uid = f"{dialogue['dialogue_id']}:{number}"
         # The key leaves out the wording, so a sample has the same ids in SGD and in all of SGD-X.
-        key = f"{how.seed} {split} {uid if how.shuffle == 'sample' else dialogue['dialogue_id']} {frame['service']}"
+        key = f"{how.seed} {split} {uid if how.shuffle == 'sample' else group[0]['dialogue_id']} {frame['service']}"
         if key not in offers:
-            offers[key] = _offer(service, _strangers(dialogue, services) if how.other_functions else [], key, how)
+            offers[key] = _offer(service, _strangers(group, services) if how.other_functions else [], key, how)
         if intent != "NONE" and all(intent != known["name"] for known in service.original["intents"]):
             raise KeyError(intent)
         if call := _call(offers[key], intent, frame["state"]["slot_values"], service, how):
@@ -69,9 +73,10 @@ def records(dialogue: Json, split: str, services: dict[str, Service], how: Conve
             yield {"uid": uid, "input": with_cue(text) if how.add_prompt else text, **call, **where}
 
 
-def _strangers(dialogue: Json, services: dict[str, Service]) -> list[Service]:
-    """Those of other domains than the dialogue's. Hotels_2 could do what was asked of Hotels_1."""
-    domains = {frame["service"].partition("_")[0] for turn in dialogue["turns"] for frame in turn["frames"]}
+def _strangers(dialogues: list[Json], services: dict[str, Service]) -> list[Service]:
+    """Those of other domains than the dialogues'. Hotels_2 could do what was asked of Hotels_1."""
+    frames = (frame for dialogue in dialogues for turn in dialogue["turns"] for frame in turn["frames"])
+    domains = {frame["service"].partition("_")[0] for frame in frames}
     return [service for name, service in services.items() if name.partition("_")[0] not in domains]
 
 
