@@ -14,7 +14,7 @@ from snugpack.gist.data.tools import read_tool
 from snugpack.gist.formatter import Formatter
 from snugpack.gist.inference.decoding import Decoder, DecodingBatch
 from snugpack.gist.inference.evaluation import requests_of
-from snugpack.gist.scheme import add_scheme
+from snugpack.gist.scheme import KEY, TOKENS, add_scheme, read_scheme
 from snugpack.gist.training import ChoosingLoss, Limit, TokenizedCases
 from snugpack.objective import TokenObjective
 from snugpack.plan.planner import Step
@@ -65,7 +65,23 @@ def test_names_titles_and_gists_are_kept_and_no_description_is():
 
     assert seen(move, None) == "<s>move<slot>source<slot>target<slot>"
     assert seen(alert, None) == "<s>alert<slot>level<slot>"
-    assert seen(alert, "level") == "<s>alert<slot>level1Low2High<value><slot>"
+    assert seen(alert, "level") == "<s>alert<slot>1Low2High<value>level<slot>"
+
+
+@pytest.mark.parametrize(
+    ("version", "text"),
+    [
+        (3, '"Tell someone": "alert"S, "level" { "1" Low, "2" High: Wakes peopleV }: "level"S'),
+        (2, '"alert": "Tell someone"S, "level": "level" { "1" Low, "2" High: Wakes peopleV }S'),
+    ],
+)
+def test_a_model_reads_the_layout_that_it_was_trained_on(version, text):
+    tokenizer = named_formatter().tokenizer
+    assert tokenizer.init_kwargs[KEY]["version"] == 3
+    tokenizer.init_kwargs[KEY]["version"] = version
+    formatter = Formatter(tokenizer, read_scheme(tokenizer, "the model"))
+    (prefix,) = formatter.prefixes([read_tool(TOOLS[1], "", keep_names=True).documentation])
+    assert tokenizer.decode(prefix.tokens[1:]).replace(TOKENS[0], "S").replace(TOKENS[1], "V") == text
 
 
 def test_the_control_reads_no_description():
@@ -221,3 +237,8 @@ def test_the_converter_offers_other_functions_and_writes_turns_without_a_call(cl
     assert written == {"none", '"f": { "s": "dontcare" }', f'"{name}": {{ "{slot}": "dontcare" }}'}
     with pytest.raises(SnugpackError, match=r"gist\.keep_names=true"):
         read_cases(str(tmp_path / "train.json"), Data(), split="train", seed=0)
+
+    cli("gist", "convert", source.parent, "--out", tmp_path / "fours", *flags, "--dialogues_per_draw=4")
+    shared = read_cases(str(tmp_path / "fours/train.json"), Data(), split="train", seed=0, gist=Gist(keep_names=True))
+    assert [case.uid for case in shared] == [case.uid for case in cases]
+    assert [case.tools for case in shared] == [case.tools for case in cases[::8] for _ in range(8)]

@@ -45,6 +45,11 @@ def job(recipe: Recipe, args: TrainingArguments) -> Job:
         trained = read_scheme(load_tokenizer(Model(name=checkpoint)), checkpoint)
         if trained is None:
             raise SnugpackError(f"{checkpoint} was not trained with gists, so task=gist cannot resume it.")
+        if trained.names_first:
+            raise SnugpackError(
+                f"{checkpoint} reads each name before its description, and training puts it after. "
+                "Start a new run with it as model.name."
+            )
         trained.check(Gist(mode=scheme.mode, k=scheme.k, keep_names=scheme.keep_names), checkpoint)
 
     def adapt(base: Any) -> dict[str, Any]:

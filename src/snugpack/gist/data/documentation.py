@@ -51,6 +51,15 @@ class Piece:
         names = (*self.names, Name(start, start + len(name), slot)) if name else self.names
         return replace(self, text=self.text + before + name, names=names)
 
+    def named(self, name: str) -> "Piece":
+        return self.then('"', json.dumps(name)[1:-1]).then('"')
+
+    def opened(self, name: str, description: str, names_first: bool) -> "Piece":
+        return (self.named(name).then(": ") if names_first else self).then(f'"{_escaped(description)}"')
+
+    def closed(self, name: str, names_first: bool) -> "Piece":
+        return self if names_first else self.then(": ").named(name)
+
 
 @dataclass(frozen=True)
 class Documentation:
@@ -58,7 +67,7 @@ class Documentation:
     slots: tuple[Slot, ...]
     name: str | None = None  # the tool's, if names are kept
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self, *, names_first: bool = False) -> Iterator[Piece]:
         """The text, cut at each gist. With ``<S>`` and ``<V>`` for the gists::
 
             Book a table. "s1": "Time"<S>, "s3": "Seats { s3.0: 4<V>, s3.1: 1<V> }"<S>
@@ -66,7 +75,7 @@ class Documentation:
         All text is escaped as JSON, so no description can end its own string or open another slot.
         """
         if self.name is not None:
-            yield from self._named_pieces(self.name)
+            yield from self._named_pieces(self.name, names_first)
             return
         yield Piece(_escaped(self.description) + ("" if self.description.endswith((".", "!", "?")) else "."))
         for number, slot in enumerate(self.slots):
@@ -76,14 +85,14 @@ class Documentation:
                 yield Piece(f", {_escaped(listed)}" if place else f"{text} {{ {_escaped(listed)}", "value", slot.id)
             yield Piece(' }"' if slot.values else f'{text}"', "slot", slot.id)
 
-    def _named_pieces(self, name: str) -> Iterator[Piece]:
-        """Only a value that has a description has a gist::
+    def _named_pieces(self, name: str, names_first: bool) -> Iterator[Piece]:
+        """A name follows what describes it, so its kept tokens have read that too. A described value has a gist::
 
-        "book": "Book a table"<S>, "time": "When"<S>, "area": "Where" { "bar", "2" Terrace: Outside<V> }<S>
+        "Book a table": "book"<S>, "When": "time"<S>, "Where" { "bar", "2" Terrace: Outside<V> }: "area"<S>
         """
-        yield Piece('"', "slot").then("", json.dumps(name)[1:-1]).then(f'": "{_escaped(self.description)}"')
+        yield Piece("", "slot").opened(name, self.description, names_first).closed(name, names_first)
         for slot in self.slots:
-            piece = Piece(', "').then("", json.dumps(slot.id)[1:-1]).then(f'": "{_escaped(slot.description)}"')
+            piece = Piece(", ").opened(slot.id, slot.description, names_first)
             for place, (pair, description) in enumerate(zip_longest(slot.values, slot.value_descriptions)):
                 value, title = map(_escaped, pair)
                 piece = piece.then(', "' if place else ' { "', value, slot.id).then('"')
@@ -91,7 +100,9 @@ class Documentation:
                 if description:
                     yield replace(piece.then(f": {_escaped(description)}"), gist="value", slot=slot.id)
                     piece = Piece("")
-            yield replace(piece.then(" }" if slot.values else ""), gist="slot", slot=slot.id)
+            yield replace(
+                piece.then(" }" if slot.values else "").closed(slot.id, names_first), gist="slot", slot=slot.id
+            )
 
     def without_descriptions(self) -> "Documentation":
         slots = tuple(replace(slot, description="", value_descriptions=()) for slot in self.slots)
