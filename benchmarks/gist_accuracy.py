@@ -1,4 +1,4 @@
-"""What the gists contribute: SmolLM2-135M trained three ways on the same samples and steps, and scored on four sets.
+"""What the gists contribute: SmolLM2-135M trained three ways on the same samples and steps, and scored on five sets.
 
     python -m benchmarks.gist_accuracy --out runs/accuracy [KEY=VALUE ...]
 
@@ -12,45 +12,104 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from scipy.stats import bootstrap
 
 from benchmarks import harness
 
 RECIPE = Path(__file__).parents[1] / "recipes" / "gist-tools.yaml"
-ARMS = {"hd": "gists with names", "blind": "names, descriptions deleted", "off": "the full text"}
-FILES = {  # what the converter is given, and which of its files is taken
-    "train": (["--other_functions=2", "--no_calls", "--meaningless_names=0.3"], "train.json"),
+ARMS = {"hd": "Gists with names", "blind": "Names, descriptions deleted", "off": "The full text"}
+PER_DRAW = 4  # dialogues
+TRAIN = ["--other_functions=1", "--no_calls", "--meaningless_names=0.3", f"--dialogues_per_draw={PER_DRAW}"]
+SETS = {  # what the converter is given, and which of its files is taken
     "SGD dev": ([], "dev.json"),
     "SGD-X v5": (["--dataset_name=sgd_x"], "v5/dev.json"),
-    "meaningless names": (["--meaningless_names=1"], "dev.json"),
+    "Meaningless names": (["--meaningless_names=1"], "dev.json"),
+    "Among other tools": (["--other_functions=12"], "dev.json"),
 }
 LONGEST = 260  # characters of dialogue
 
+Json = dict[str, Any]
 
-def snugpack(result: Path, *words: Any) -> dict[str, Any]:
+
+def snugpack(result: Path, *words: Any) -> Json:
     if not result.exists():
         command = [sys.executable, "-m", "snugpack", *map(str, words), "--json"]
-        result.write_bytes(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+        with result.with_suffix(".log").open("a") as log:
+            done = subprocess.run(command, check=False, stdout=subprocess.PIPE, stderr=log)
+        if done.returncode:
+            sys.exit(Path(log.name).read_text()[-2000:])
+        result.write_bytes(done.stdout)
     return json.loads(result.read_text())
 
 
+def short_turns(sgd: Path, flags: list[str], file: str) -> list[Json]:
+    with tempfile.TemporaryDirectory() as name:
+        snugpack(Path(name, "counts.json"), "gist", "convert", sgd, "--out", name, "--use_index", *flags)
+        return [one for one in json.loads(Path(name, file).read_text("utf-8")) if len(one["input"]) <= LONGEST]
+
+
+def place_of_draw(record: Json) -> float:
+    file, number = record["dialogue_id"].split("_")
+    return random.Random(f"{file} {int(number) // PER_DRAW}").random()
+
+
 def write_samples(out: Path, train: int, score: int) -> None:
-    """The short turns of dialogues drawn at random, the same in each wording of dev."""
+    """Whole draws to train on. Single turns to score, the same in each wording of dev."""
     with tempfile.TemporaryDirectory() as name, tarfile.open(harness.data_file("sgd.tar.xz")) as tar:
         tar.extractall(name, filter="data")
-        for title, (flags, file) in FILES.items():
-            folder = Path(name, title)
-            snugpack(
-                Path(name, f"{title}.json"), "gist", "convert", f"{name}/sgd", "--out", folder, "--use_index", *flags
-            )
-            records = [one for one in json.loads((folder / file).read_text("utf-8")) if len(one["input"]) <= LONGEST]
-            records.sort(key=lambda record: random.Random(record["dialogue_id"]).random())
-            (out / f"{title}.json").write_text(json.dumps(records[: train if title == "train" else score]))
+        sgd = Path(name, "sgd")
+        records = sorted(short_turns(sgd, TRAIN, "train.json"), key=place_of_draw)
+        (out / "train.json").write_text(json.dumps(records[:train]))
+        for file in (sgd / "train").glob("dialogues_*.json"):
+            file.unlink()
+        for title, (flags, file) in SETS.items():
+            records = short_turns(sgd, [*flags, "--dialogues_per_draw=128"], file)  # few documentations to compress
+            chosen = set(random.Random(0).sample([record["uid"] for record in records], score))
+            (out / f"{title}.json").write_text(json.dumps([one for one in records if one["uid"] in chosen]))
 
 
-def cell(accuracy: float, interval: list[float]) -> str:
-    return f"{accuracy:.3f} ({interval[0]:.2f} to {interval[1]:.2f})"
+def run_arm(options: argparse.Namespace, mode: str) -> dict[str, Json]:
+    """The scores on each set, and under ``right`` whether each sample was."""
+    out = options.out
+    words = [RECIPE, f"gist.mode={mode}", f"training.output_dir={out / mode}", f"data.train={out}/train.json"]
+    snugpack(out / f"{mode}.json", "train", *words, *options.overrides, "training.resume_from_checkpoint=true")
+    scores = {}
+    for title, file in ({t: out / f"{t}.json" for t in SETS} | {"BFCL": harness.data_file("bfcl.jsonl")}).items():
+        lines = out / f"{mode}, {title}.jsonl"
+        chosen = [f"data.eval={file}", f"gist.eval_samples={options.score}", f"gist.predictions={lines}"]
+        found = snugpack(lines.with_suffix(".json"), "gist", "eval", *words, *chosen, *options.overrides)
+        scores[title] = found | {"right": [json.loads(line)["correct"] for line in lines.read_bytes().splitlines()]}
+    return scores
+
+
+def cell(share: float, interval: Any) -> str:
+    return f"{share:.3f} ({interval[0]:.2f} to {interval[1]:.2f})"
+
+
+def lead(ahead: Json, behind: Json) -> float:
+    """Also prints its interval at 95%, from a bootstrap over the samples that both have answered."""
+    gains = np.array(ahead["right"], dtype=float) - behind["right"]
+    found = bootstrap([gains], np.mean, method="percentile", random_state=0)
+    print(f"Difference: {cell(gains.mean(), found.confidence_interval)}")
+    return float(gains.mean())
+
+
+def print_table(arms: dict[str, dict[str, Json]]) -> None:
+    table: dict[str, list[str]] = {}
+    for sets in arms.values():
+        for title, scores in sets.items():
+            table.setdefault(title, []).append(cell(scores["joint_goal_accuracy"], scores["joint_goal_interval"]))
+            for one in scores["categories"] or []:
+                name = f"{title}, {one['category']} ({one['samples']})"
+                table.setdefault(name, []).append(cell(one["accuracy"], one["interval"]))
+    print(f"| Samples | {' | '.join(ARMS.values())} |\n|---|--:|--:|--:|")
+    print("\n".join(f"| {title} | {' | '.join(cells)} |" for title, cells in table.items()))
 
 
 def main() -> None:
@@ -58,6 +117,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--train", type=int, default=4800, help="samples to train on")
     parser.add_argument("--score", type=int, default=200, help="samples to score in each set")
+    parser.add_argument("--jobs", type=int, default=1, help="arms that run at once, with 5 GB each")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     options = parser.parse_args()
     out = options.out
@@ -68,28 +128,14 @@ def main() -> None:
         note.write_text(settings)
     if note.read_text() != settings:
         sys.exit(f"{out} holds a run with other settings. Choose another --out.")
-    sets = {title: out / f"{title}.json" for title in FILES if title != "train"} | {
-        "BFCL": harness.data_file("bfcl.jsonl")
-    }
-    table: dict[str, list[str]] = {}
-    right = {}
-    for mode in ARMS:
-        words = [RECIPE, f"gist.mode={mode}", f"training.output_dir={out / mode}", f"data.train={out}/train.json"]
-        snugpack(out / f"{mode}.json", "train", *words, *options.overrides, "training.resume_from_checkpoint=true")
-        for title, file in sets.items():
-            chosen = [f"data.eval={file}", f"gist.eval_samples={options.score}", *options.overrides]
-            scores = snugpack(out / f"{mode}, {title}.json", "gist", "eval", *words, *chosen)
-            right[mode, title] = scores["joint_goal_accuracy"]
-            table.setdefault(title, []).append(cell(right[mode, title], scores["joint_goal_interval"]))
-            for one in scores["categories"] or []:
-                table.setdefault(f"{title}, {one['category']}", []).append(cell(one["accuracy"], one["interval"]))
-    print(f"| Samples | {' | '.join(ARMS.values())} |\n|---|--:|--:|--:|")
-    print("\n".join(f"| {title} | {' | '.join(cells)} |" for title, cells in table.items()))
-    meaningless = right["hd", "meaningless names"] - right["blind", "meaningless names"]
+    with ThreadPoolExecutor(options.jobs) as pool:
+        arms = dict(zip(ARMS, pool.map(partial(run_arm, options), ARMS), strict=True))
+    print_table(arms)
+    dev, meaningless = ({mode: arms[mode][title] for mode in ARMS} for title in ("SGD dev", "Meaningless names"))
     outcomes = [
-        harness.judge("SGD dev", right["hd", "SGD dev"], 0.7),
-        harness.judge("behind the full text", right["off", "SGD dev"] - right["hd", "SGD dev"], 0.03, at_most=True),
-        harness.judge("ahead of no descriptions, where names are meaningless", meaningless, 0.2),
+        harness.judge("SGD dev", dev["hd"]["joint_goal_accuracy"], 0.7),
+        harness.judge("behind the full text", lead(dev["off"], dev["hd"]), 0.03, at_most=True),
+        harness.judge("ahead of no descriptions", lead(meaningless["hd"], meaningless["blind"]), 0.2),
     ]
     sys.exit(not all(outcomes))
 

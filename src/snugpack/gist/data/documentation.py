@@ -100,9 +100,8 @@ class Documentation:
                 if description:
                     yield replace(piece.then(f": {_escaped(description)}"), gist="value", slot=slot.id)
                     piece = Piece("")
-            yield replace(
-                piece.then(" }" if slot.values else "").closed(slot.id, names_first), gist="slot", slot=slot.id
-            )
+            piece = piece.then(" }" if slot.values else "").closed(slot.id, names_first)
+            yield replace(piece, gist="slot", slot=slot.id)
 
     def without_descriptions(self) -> "Documentation":
         slots = tuple(replace(slot, description="", value_descriptions=()) for slot in self.slots)
