@@ -1,4 +1,5 @@
 import json
+import os
 import platform
 
 import psutil
@@ -102,6 +103,15 @@ def test_a_resumed_run_repeats_the_unbroken_one_whatever_a_new_trial_would_say(c
     unbroken = weights(ALL)
     assert torch.equal(weights([], resume_from_checkpoint=str(tmp_path / "checkpoint-1")), unbroken)
     assert list(json.loads((tmp_path / "checkpoint-2" / "snugpack.json").read_text())["onednn"].values()) == [ALL]
+
+
+@pytest.mark.parametrize("own", [{}, {"DNNL_PRIMITIVE_CACHE_CAPACITY": "500"}, {"LRU_CACHE_CAPACITY": "8"}])
+def test_a_trainer_bounds_the_caches_of_kernels_unless_the_user_has(own, monkeypatch, tmp_path):
+    others = {name: value for name, value in os.environ.items() if not name.endswith("CACHE_CAPACITY")}
+    monkeypatch.setattr(os, "environ", others | own)
+    packed_trainer(arguments(tmp_path))
+    found = {name: value for name, value in os.environ.items() if name.endswith("CACHE_CAPACITY")}
+    assert found == own if own else found["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] == found["LRU_CACHE_CAPACITY"] == "64"
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's heap is looked after")

@@ -15,6 +15,8 @@ _LIMITS = (("memory.max", "anon"), ("memory/memory.limit_in_bytes", "total_rss")
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's keys
 _USERS_OWN = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_", "GLIBC_TUNABLES")
 _GROWTH = 1.05
+_KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "DNNL_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
+_KERNELS = 64  # above what one layer needs, forward and backward, with LoRA
 
 
 def available_bytes() -> int:
@@ -25,6 +27,16 @@ def available_bytes() -> int:
             usage = dict(line.split() for line in (_CGROUP / name).with_name("memory.stat").read_text().splitlines())
             room = min(room, max(0, int((_CGROUP / name).read_text()) - int(usage[held])))
     return room // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+
+
+def keep_few_kernels() -> None:
+    """Bound oneDNN's caches, unless the user has. They read these variables once, at the process's first product.
+
+    They would keep 1,024 kernels, one for each shape of product. A pass's layers share their shapes, but a later pass
+    seldom has them again, so nearly all of those kernels are dead, and each pins a part of the heap.
+    """
+    if not any(name in os.environ for name in _KERNEL_CACHES):
+        os.environ.update(dict.fromkeys(_KERNEL_CACHES, str(_KERNELS)))
 
 
 class Heap:

@@ -25,7 +25,7 @@ from snugpack.trainer.checkpoint import read_note
 from snugpack.trainer.engine import Engine
 from snugpack.trainer.evaluation import Evaluating
 from snugpack.trainer.feed import carry_rows
-from snugpack.trainer.host_memory import Heap
+from snugpack.trainer.host_memory import Heap, keep_few_kernels
 from snugpack.trainer.order import order_seed, scheduled_loader, step_size
 from snugpack.trainer.recomputation import choose_budget
 from snugpack.trainer.resuming import Resuming
@@ -58,6 +58,8 @@ class Trainer(Evaluating, Resuming):
         self._clock = 0.0  # when the work in the tally began
         self._step_metrics, self._work = Tally(), Tally()
         self._heap = Heap()
+        if self.args.device.type == "cpu" and isinstance(self._objective, TokenObjective):
+            keep_few_kernels()  # a UNet has hundreds of shapes, and they do come again
         self._advice: list[str] = []  # said once the probe has shown that the model can share prefixes
         self._check_options()
         if self.args.n_gpu > 1:
