@@ -25,7 +25,7 @@ from benchmarks import harness
 RECIPE = Path(__file__).parents[1] / "recipes" / "gist-tools.yaml"
 ARMS = {"hd": "Gists with names", "blind": "Names, descriptions deleted", "off": "The full text"}
 PER_DRAW = 4  # dialogues
-TRAIN = ["--other_functions=1", "--no_calls", "--meaningless_names=0.3", f"--dialogues_per_draw={PER_DRAW}"]
+TRAIN = ["--other_functions=4", "--no_calls", "--meaningless_names=0.3", f"--dialogues_per_draw={PER_DRAW}"]
 SETS = {  # what the converter is given, and which of its files is taken
     "SGD dev": ([], "dev.json"),
     "SGD-X v5": (["--dataset_name=sgd_x"], "v5/dev.json"),

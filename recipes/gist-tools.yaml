@@ -1,5 +1,5 @@
 # SmolLM2-135M, all weights, learning to choose among tools. Add data.train=FILE: conversations with tools,
-# or what `snugpack gist convert --other_functions=1 --no_calls --meaningless_names=0.3 --dialogues_per_draw=4` wrote.
+# or what `snugpack gist convert --other_functions=4 --no_calls --meaningless_names=0.3 --dialogues_per_draw=4` wrote.
 task: gist
 model:
   name: HuggingFaceTB/SmolLM2-135M

@@ -211,8 +211,9 @@ def test_the_converter_offers_other_functions_and_writes_turns_without_a_call(cl
     source.mkdir(parents=True)
     (own,) = json.loads((EXAMPLES / "sgd/train/schema.json").read_text())[:1]
     strangers = [
-        own | {"service_name": f"{domain}_9", "intents": [own["intents"][0] | {"name": f"Do{domain}"}]}
-        for domain in ("Other", "Far", own["service_name"].partition("_")[0])
+        own
+        | {"service_name": f"{domain}_9", "intents": [one | {"name": domain + one["name"]} for one in own["intents"]]}
+        for domain in ("Other", "Far", "Off", own["service_name"].partition("_")[0])
     ]
     (source / "schema.json").write_text(json.dumps([own, *strangers]))
     slot = own["intents"][0]["required_slots"][0]
@@ -223,17 +224,21 @@ def test_the_converter_offers_other_functions_and_writes_turns_without_a_call(cl
             {"active_intent": "NONE", "slot_values": {}},
         )
     ]
-    (source / "dialogues_1.json").write_text(json.dumps([{"dialogue_id": str(n), "turns": turns} for n in range(40)]))
-    flags = ["--use_index", "--other_functions=5", "--no_calls", "--meaningless_names=0.5"]
+    (source / "dialogues_1.json").write_text(json.dumps([{"dialogue_id": str(n), "turns": turns} for n in range(400)]))
+    flags = ["--use_index", "--other_functions=2", "--no_calls", "--meaningless_names=0.5"]
     cli("gist", "convert", source.parent, "--out", tmp_path, *flags)
     cases = read_cases(str(tmp_path / "train.json"), Data(), split="train", seed=0, gist=Gist(keep_names=True))
     offers = [{tool.signature.name for tool in case.tools} for case in cases]
-    real = {intent["name"] for intent in own["intents"]} | {"DoOther", "DoFar"}
-    assert real in offers and all(offer <= real or all(re.fullmatch(r"f\d+", n) for n in offer) for offer in offers)
+    real = {domain + intent["name"] for intent in own["intents"] for domain in ("", "Other", "Far", "Off")}
+    assert all(offer <= real or all(re.fullmatch(r"f\d+", n) for n in offer) for offer in offers)
     assert all(case.answer == "none" for case in cases[1::2]) and offers[::2] == offers[1::2]
-    assert all((case.answer == "none") == (len(case.tools) == 2) for case in cases[::2])
-    written = {re.sub(r"\d+", "", case.answer) for case in cases[::2]}
     name = own["intents"][0]["name"]
+    named = [(case, offer) for case, offer in zip(cases[::2], offers[::2], strict=True) if offer <= real]
+    assert all((case.answer == "none") == (name not in offer) for case, offer in named)
+    for declined in False, True:  # the number of tools does not give the answer away
+        sizes = {len(case.tools) for case in cases[::2] if (case.answer == "none") == declined}
+        assert sizes == {1, *range(len(own["intents"]), len(own["intents"]) + 3)}
+    written = {re.sub(r"\d+", "", case.answer) for case in cases[::2]}
     assert written == {"none", '"f": { "s": "dontcare" }', f'"{name}": {{ "{slot}": "dontcare" }}'}
     with pytest.raises(SnugpackError, match=r"gist\.keep_names=true"):
         read_cases(str(tmp_path / "train.json"), Data(), split="train", seed=0)

@@ -10,6 +10,7 @@ from snugpack.gist.data.documentation import NO_CALL, Documentation, Slot, with_
 
 FORMAT = 2  # which adds "others", and the output "none". A record without those is still written as format 1
 _WITHHELD = 0.1  # the share of dialogues whose own functions are not on offer, so that no call fits
+_ALONE = 0.3  # the share that are offered a single function, whether or not it fits
 
 Json = dict[str, Any]
 
@@ -43,12 +44,18 @@ class _Function:
     described: Json
 
 
+@dataclass(frozen=True)
+class _Offer:
+    functions: dict[str, _Function]
+    alone: bool  # a turn is offered only the function that fits, or else the first
+
+
 def records(
     dialogue: Json, group: list[Json], split: str, services: dict[str, Service], how: Conversion
 ) -> Iterator[Json]:
     """``group`` holds the dialogues that share this one's draw of ids, names and other functions."""
     said = []
-    offers: dict[str, dict[str, _Function]] = {}
+    offers: dict[str, _Offer] = {}
     for number, turn in enumerate(dialogue["turns"]):
         said.append(f"{turn['speaker']}: {turn['utterance']}")
         if turn["speaker"] != "USER" or not turn["frames"]:
@@ -66,7 +73,7 @@ def records(
             offers[key] = _offer(service, _strangers(group, services) if how.other_functions else [], key, how)
         if intent != "NONE" and all(intent != known["name"] for known in service.original["intents"]):
             raise KeyError(intent)
-        if call := _call(offers[key], intent, frame["state"]["slot_values"], service, how):
+        if call := _call(offers[key], intent, frame["state"]["slot_values"], service):
             text = " ".join(said)
             version = FORMAT if "others" in call or call["output"] == NO_CALL else 1
             where = {"dialogue_id": dialogue["dialogue_id"], "turn": number, "seen": service.seen, "format": version}
@@ -77,21 +84,31 @@ def _strangers(dialogues: list[Json], services: dict[str, Service]) -> list[Serv
     """Those of other domains than the dialogues'. Hotels_2 could do what was asked of Hotels_1."""
     frames = (frame for dialogue in dialogues for turn in dialogue["turns"] for frame in turn["frames"])
     domains = {frame["service"].partition("_")[0] for frame in frames}
-    return [service for name, service in services.items() if name.partition("_")[0] not in domains]
+    return [one for name, one in services.items() if name.partition("_")[0] not in domains and one.original["intents"]]
 
 
-def _offer(service: Service, strangers: list[Service], key: str, how: Conversion) -> dict[str, _Function]:
-    """The service's functions by their intents, and then those of the strangers that are drawn."""
+def _offer(service: Service, strangers: list[Service], key: str, how: Conversion) -> _Offer:
+    """The service's functions by their intents, and then those of the strangers that are drawn.
+
+    Offers where no call fits look like all others. If they were smaller, a model would learn to count the functions.
+    """
     rng = random.Random(f"{key} offer")
     numbers = iter(rng.sample(range(1000), 1000)) if rng.random() < how.meaningless_names else None
-    own = _functions(service, random.Random(key), how, numbers)
+    functions = _functions(service, random.Random(key), how, numbers)
+    count, alone = how.other_functions, False
+    if strangers and how.no_calls:
+        count, alone = rng.randint(0, count), rng.random() < _ALONE
+        if rng.random() < _WITHHELD:
+            stand_in = rng.choice(strangers)
+            own = list(_functions(stand_in, rng, how, numbers).values())
+            functions = {f"stand-in {n}": one for n, one in enumerate(rng.sample(own, len(own)))}
+            strangers = [other for other in strangers if other is not stand_in]
     pool = [(other, intent["name"]) for other in strangers for intent in other.original["intents"]]
-    others: dict[str, _Function] = {}
-    for other, intent in rng.sample(pool, min(len(pool), how.other_functions)):
+    for other, intent in rng.sample(pool, min(len(pool), count)):
         function = _functions(other, rng, how, numbers)[intent]
-        if all(function.described["function"] != one.described["function"] for one in (own | others).values()):
-            others[f"{other.original['service_name']} {intent}"] = function
-    return others if others and how.no_calls and rng.random() < _WITHHELD else own | others
+        if all(function.described["function"] != one.described["function"] for one in functions.values()):
+            functions[f"{other.original['service_name']} {intent}"] = function
+    return _Offer(functions, alone=alone or not how.other_functions)
 
 
 def _functions(
@@ -120,18 +137,18 @@ def _functions(
     return functions
 
 
-def _call(offer: dict[str, _Function], intent: str, state: Json, service: Service, how: Conversion) -> Json | None:
-    function = offer.get(intent) or next(iter(offer.values()))
+def _call(offer: _Offer, intent: str, state: Json, service: Service) -> Json | None:
+    function = offer.functions.get(intent) or next(iter(offer.functions.values()))
     answer, parameters = {}, {}
     for name, forms in state.items():
-        if intent in offer and name in function.slots:
+        if intent in offer.functions and name in function.slots:
             real, slot = function.slots[name]
             ids = {value: key for key, value in slot.values}
             answer[slot.id] = ids[forms[0]] if ids and forms[0] != "dontcare" else forms[0]
             parameters[real] = forms
-    if intent in offer and not answer:
+    if intent in offer.functions and not answer:
         return None
-    others = [one.described for one in offer.values() if one is not function and how.other_functions]
+    others = [one.described for one in offer.functions.values() if one is not function and not offer.alone]
     return {
         "instruction": function.described["instruction"],
         "output": write_answer(answer) if answer else NO_CALL,
