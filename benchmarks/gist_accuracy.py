@@ -117,7 +117,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--train", type=int, default=4800, help="samples to train on")
     parser.add_argument("--score", type=int, default=200, help="samples to score in each set")
-    parser.add_argument("--jobs", type=int, default=1, help="arms that run at once, with 5 GB each")
+    parser.add_argument("--jobs", type=int, default=1, help="arms that run at once, with 6 GB each")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     options = parser.parse_args()
     out = options.out

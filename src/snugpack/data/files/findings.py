@@ -98,8 +98,8 @@ class Findings:
         if others.count + 1 >= self.rows:
             return BadFile(f"{first} The same holds for {'all' if whole else 'the first'} {self.rows:,} rows.")
         if self.bad == 1:
-            return BadFile(f"{first} To train without that row, set data.bad_rows=skip.")
-        remedy = "" if self.bad >= self.rows else " Mend them, or set data.bad_rows=skip to train without them."
+            return BadFile(f"{first} To go on without that row, set data.bad_rows=skip.")
+        remedy = "" if self.bad >= self.rows else " Mend them, or set data.bad_rows=skip to go on without them."
         among = f"{'its' if whole else 'the first'} {self.rows:,}"
         return BadFile(f"{self.name} has {self.bad:,} bad rows among {among}.{remedy}{self._listing()}")
 
