@@ -127,3 +127,38 @@ def test_schemas_as_servers_publish_them_are_kept(schema, good, bad):
     tool = tool_of({"$schema": "http://json-schema.org/draft-07/schema#", "properties": {"x": schema}})
     calls = [answer_of(f'"f": {{ "x": {json.dumps(value)} }}', tool) for value in (good, bad)]
     assert [call.arguments for call in calls] == [{"x": good}, {}]
+
+
+PAIR = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}, "required": ["a"]}
+BACKWARDS = {"b": 2, "a": 1}
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        (PAIR, BACKWARDS),
+        ({"type": "array", "prefixItems": [{"type": "integer"}], "items": PAIR}, [0, BACKWARDS]),
+        ({"anyOf": [PAIR | {"properties": {"b": {"type": "string"}, "a": {}}}, PAIR, {"type": "null"}]}, BACKWARDS),
+        ({"type": "object", "additionalProperties": {"allOf": [PAIR]}}, {"z": BACKWARDS, "y": BACKWARDS}),
+        ({"$ref": "#/$defs/Tree"}, {"next": {"next": {"n": 3}, "n": 2}, "n": 1}),
+    ],
+)
+def test_training_writes_inner_keys_in_the_order_that_decoding_allows(kit, schema, value):
+    formatter, grammars, _, named = kit
+    tool = tool_of({"$defs": SCHEMA["$defs"], "properties": {"x": schema}}, named)
+    text, nothing = tool.answer({"x": value}), torch.zeros(len(formatter.tokenizer))
+    (constraint,) = grammars.constraints([tool.signature], 1, choose=False)
+    assert all(constraint.next_token(nothing, token) == token for token in formatter.answers([text])[0].tolist())
+    assert answer_of(text, tool, named).arguments == {"x": value}
+
+
+@pytest.mark.parametrize("pattern", ["^(?!a).+$", "^(?!a)(?<rest>.+)$", r"^(?!a)\p{L}+$"])
+def test_patterns_in_javascripts_words_are_checked(pattern):
+    tool = tool_of({"properties": {"x": {"type": "string", "pattern": pattern}}})
+    assert [answer_of(tool.answer({"x": text}), tool).left_out for text in ("a", "é")] == [["x"], []]
+
+
+def test_rules_that_no_call_can_be_held_to_are_reported(caplog):
+    tool = tool_of({"properties": {"x": {"pattern": "(", "maxLength": 1}}, "required": ["x", "mode"]})
+    assert "pattern '('" in caplog.text and "requires mode" in caplog.text
+    assert [answer_of(tool.answer({"x": text}), tool).missing for text in ("a", "ab")] == [["mode"], ["x", "mode"]]

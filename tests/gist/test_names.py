@@ -247,3 +247,46 @@ def test_the_converter_offers_other_functions_and_writes_turns_without_a_call(cl
     shared = read_cases(str(tmp_path / "fours/train.json"), Data(), split="train", seed=0, gist=Gist(keep_names=True))
     assert [case.uid for case in shared] == [case.uid for case in cases]
     assert [case.tools for case in shared] == [case.tools for case in cases[::8] for _ in range(8)]
+
+
+def cases_of(tmp_path, *rows, keep_names=True):
+    (file := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return read_cases(str(file), Data(), split="train", seed=0, gist=Gist(keep_names=keep_names))
+
+
+@pytest.mark.parametrize("keep_names", [True, False])
+def test_a_turn_of_weight_0_is_context_only(tmp_path, keep_names):
+    ask, wrong = conversation("mv", [ALERT])["messages"]
+    row = conversation("no", [MOVE])
+    row["messages"][:0] = ask, wrong | {"weight": 0}
+    (case,) = cases_of(tmp_path, row, keep_names=keep_names)
+    assert [call.name for call in case.calls] == ["move"] and "CALL: alert" in case.dialogue
+
+
+def test_calls_in_the_text_of_a_turn_are_read_or_refused_and_never_learnt_as_none(tmp_path):
+    row = conversation("both", [])
+    tagged = [f"<tool_call>\n{json.dumps({'name': n, 'arguments': given})}\n</tool_call>" for n, given in (ALERT, MOVE)]
+    row["messages"][1]["content"] = "\n".join(["Well.", *tagged])
+    ours, clean = cases_of(tmp_path, row, conversation("both", [ALERT, MOVE]))
+    assert (ours.answer, ours.calls) == (clean.answer, clean.calls)
+    for text in '<functioncall> {"name": "now"}', '<tool_call>{"name": "now"}', "<tool_call>now()</tool_call>":
+        row["messages"][1]["content"] = text
+        with pytest.raises(SnugpackError, match=r"rows\.jsonl.*call"):
+            cases_of(tmp_path, row)
+
+
+def test_rows_that_can_never_be_answered_rightly_are_reported(tmp_path, caplog):
+    bounded = {"name": "f", "parameters": {"properties": {"n": {"type": "integer", "maximum": 9}}}}
+    question = {"messages": [{"role": "user", "content": "mv"}], "tools": TOOLS}
+    rows = conversation("x", [("f", {"n": 99})]) | {"tools": [bounded]}, question
+    assert len(cases_of(tmp_path, *rows, question | {"accepted": [{"move": {"from": ["a"]}}]})) == 2
+    assert all(words in caplog.text for words in ('"maximum"', "without a turn of", "no argument 'from'"))
+    with pytest.raises(SnugpackError, match=r'row 2: the question has no "accepted"'):
+        cases_of(tmp_path, rows[0], question | {"category": "one"})
+
+
+@pytest.mark.parametrize("fields", [{"type": "bash_20250124"}, {"type": "custom"}, {"inputschema": {"properties": {}}}])
+def test_a_tool_whose_schema_is_elsewhere_is_not_taken_for_one_without_arguments(fields):
+    with pytest.raises(SnugpackError, match="cannot be expressed"):
+        read_tool({"name": "f"} | fields, "")
+    assert read_tool(TOOLS[0] | fields, "").signature.arguments

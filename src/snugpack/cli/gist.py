@@ -115,7 +115,8 @@ def call(overrides: Overrides = None, as_json: AsJson = False) -> None:
         calls = [{"name": one.name, "arguments": one.arguments} for one in written.calls or [written]]
         output.show(asdict(written), printable("\n".join(json.dumps(one, ensure_ascii=False) for one in calls)))
         if written.fault:
-            raise SnugpackError(f"The model wrote no valid call ({written.fault}): {written.text}")
+            what = "an invalid call" if len(written.calls) > 1 else "no valid call"
+            raise SnugpackError(f"The model wrote {what} ({written.fault}): {written.text}")
 
 
 def _recipe(overrides: list[str]) -> "Recipe":

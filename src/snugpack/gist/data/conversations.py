@@ -1,16 +1,19 @@
 """Conversations with tool calls, and questions in BFCL's layout, into dialogues and cases."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from snugpack.data.chat import calls as chat_calls
 from snugpack.data.chat.messages import Message, read_messages
 from snugpack.data.files.row import Row, json_text
 from snugpack.errors import SnugpackError
 from snugpack.gist.data.case import Case, Expected
 from snugpack.gist.data.documentation import write_calls
-from snugpack.gist.data.signature import Malformed, read_calls
+from snugpack.gist.data.signature import NO_PREFERENCE, Malformed, read_calls
 from snugpack.gist.data.tools import Tool
+from snugpack.gist.data.validation import errors
 from snugpack.notices import logger
 
 LEFT_OUT = ""
@@ -18,6 +21,8 @@ LEFT_OUT = ""
 
 # SGD calls the assistant SYSTEM, and a model that learned there has to recognise it.
 _SPEAKERS = {"user": "USER:", "assistant": "SYSTEM:", "system": "CONTEXT:", "tool": "TOOL:"}
+_TAGGED = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
+_CALL_MARK = re.compile(r"<tool_call>|<functioncall>|<function=|\[TOOL_CALLS\]|<\|python_tag\|>")
 
 
 def dialogue_text(dialogue: Any, number: int) -> str:
@@ -38,6 +43,20 @@ def called(messages: list[Message]) -> set[str]:
     return {name for message in messages for name, _ in _calls(message)}
 
 
+def with_tagged_calls(row: Row, message: Message) -> Message:
+    """Hermes's data sets write a call into the text, where it would be learnt as a turn that makes none."""
+    if message["role"] != "assistant" or not isinstance(text := message["content"], str):
+        return message
+    calls, rest = chat_calls.read_calls(row, [one.strip() for one in _TAGGED.findall(text)]), _TAGGED.sub("", text)
+    if mark := _CALL_MARK.search(rest):
+        row.fail(f"an assistant's turn has a call in its text, after {mark[0]}. Give it as tool_calls.")
+    return {**message, "content": rest, "tool_calls": [*calls, *message.get("tool_calls", ())]} if calls else message
+
+
+def is_learnt(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
 def read_conversation(
     messages: list[Message], tools: dict[str, Tool], *, uid: str, where: str, keep_names: bool
 ) -> Iterator[Case]:
@@ -45,7 +64,7 @@ def read_conversation(
     said: list[str] = []
     for number, message in enumerate(messages):
         lines, calls = _lines(message), _calls(message)
-        written = [_written(tools, name, arguments, number, where) for name, arguments in calls]
+        written = [_written(tools, *call, number, where) for call in calls if is_learnt(message)]
         if not keep_names:
             for place, (answer, call) in enumerate(written):
                 # Calls made together follow one another, so that two of the same function have different dialogues.
@@ -58,7 +77,7 @@ def read_conversation(
                     calls=[call],
                     service=call.name,
                 )
-        elif message["role"] == "assistant" and tools and said:
+        elif is_learnt(message) and tools and said:
             # What the assistant says beside its calls is not there when it has to choose them.
             yield Case(
                 uid=f"{uid}:{number}",
@@ -83,6 +102,9 @@ def read_question(
             raise SnugpackError('"accepted" must list calls such as {"move": {"to": ["York"], "speed": [1, ""]}}.')
         if name not in tools:
             raise SnugpackError(f'"accepted" calls {name}, which is not among the row\'s tools.')
+        known = {argument.name for argument in tools[name].signature.arguments.values()}
+        if unknown := [key for key, some in forms.items() if key not in known and LEFT_OUT not in some]:
+            logger.warning(f'{about["where"]}: {name} has no argument {unknown[0]!r}, so no call can be "accepted".')
         calls.append(Expected(name, forms))
     if tools and (keep_names or len(calls) == 1):
         offered = tuple(tools.values()) if keep_names else (tools[calls[0].name],)
@@ -101,6 +123,12 @@ def _written(tools: dict[str, Tool], name: str, arguments: Any, number: int, whe
         ((_, arguments),) = read_calls(answer, [tool.signature], named=tool.documentation.name is not None)
     except Malformed as error:
         logger.warning(f"{where}: in the call of {name}, {error}. It is kept as written.")
+    else:
+        for argument in tool.signature.arguments.values():
+            value = arguments.get(argument.name, NO_PREFERENCE)
+            if value != NO_PREFERENCE and (broken := next(errors(value, tool.signature.rules_of(argument)), None)):
+                fault = f'{argument.name} breaks the "{broken.validator}" of its schema'
+                logger.warning(f"{where}: in the call of {name}, {fault}. It is kept as written.")
     return answer, Expected(name, {key: [value] for key, value in arguments.items()})
 
 

@@ -33,9 +33,11 @@ def parameters(function: Json) -> Json:
     """The function's schema, with every argument under ``properties``. Only recursive references are left."""
     known = ("parameters", "input_schema", "inputSchema")
     root: Any = next((function[key] for key in known if function.get(key) is not None), {})
-    stray = [key for key, value in function.items() if value and nearest(key.lower(), ["parameters", "properties"])]
+    stray = [key for key, value in function.items() if value and _holds_parameters(key.lower())]
     if stray and not root:
         raise SnugpackError(f'it has "{stray[0]}" where "parameters" belongs.')
+    if all(function.get(key) is None for key in known) and function.get("type") not in (None, "function"):
+        raise SnugpackError(f"it has the type {function['type']!r} and no schema, so its arguments are unknown.")
     expansion = _Expansion(root)
     schema = expansion.of(root, ())
     if not isinstance(schema, dict) or "object" not in type_names(schema.get("type", "object")):
@@ -87,6 +89,11 @@ def subschemas(schema: Any, *, skip: tuple[str, ...] = ()) -> Iterator[Json]:
             inner = schema[key].values() if key in _SCHEMA_MAPS else schema[key] if key in _SCHEMA_LISTS else ()
             for one in [schema[key]] if key in _ONE_SCHEMA else inner:
                 yield from subschemas(one, skip=skip)
+
+
+def _holds_parameters(key: str) -> bool:
+    spelt = key.replace("_", "").replace("-", "") in ("inputschema", "schema", "argsschema", "arguments", "args")
+    return spelt or bool(nearest(key, ["parameters", "properties"]))
 
 
 def _modern(schema: Json) -> Json:

@@ -15,7 +15,7 @@ from snugpack.data.files.findings import Findings
 from snugpack.data.files.row import Row, column_name
 from snugpack.errors import SnugpackError
 from snugpack.gist.data.case import Case
-from snugpack.gist.data.conversations import called, read_conversation, read_question
+from snugpack.gist.data.conversations import called, is_learnt, read_conversation, read_question, with_tagged_calls
 from snugpack.gist.data.records import read_record
 from snugpack.gist.data.sgd import SPLITS, VARIANTS
 from snugpack.gist.data.tools import listed, read_tools, refuse_or_skip
@@ -99,9 +99,15 @@ def _cases(row: Row, columns: list[str], tools: str, number: int, seed: int, gis
         )
     fields = Fields(row)
     messages = read_messages(row, fields.need(column), column)
+    if keep_names:
+        messages = [with_tagged_calls(row, message) for message in messages]
     functions = listed(calls.read_tools(row, fields.take(tools, "functions")))
     uid = row.as_text(fields.take("uid", "id") or number)
     accepted = fields.take("accepted")
+    if accepted is None and all(message["role"] != "assistant" for message in messages):
+        if fields.peek("category") is not None:
+            row.fail('the question has no "accepted". An empty list means that no call is right.')
+        row.leave_unused("a conversation without a turn of the assistant's")
     category = None if accepted is None else row.as_text(fields.take("category") or "all")
     fields.close()
     if not keep_names and accepted is None:  # the model is shown only the tool that is called
@@ -113,7 +119,7 @@ def _cases(row: Row, columns: list[str], tools: str, number: int, seed: int, gis
         cases = list(read_question(messages, offered, row.parsed(accepted, "accepted"), category=category, **about))
         return cases, not cases
     cases = list(read_conversation(messages, offered, **about))
-    turns = [message for message in messages if message["role"] == "assistant"]
+    turns = [message for message in messages if is_learnt(message)]
     return cases, len(turns) - len(cases) if keep_names else sum("tool_calls" not in turn for turn in turns)
 
 

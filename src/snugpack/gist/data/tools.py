@@ -10,6 +10,7 @@ from snugpack.errors import SnugpackError, nearest
 from snugpack.gist.data.documentation import Documentation, Slot, write_answer
 from snugpack.gist.data.schemas import CHOICES, Json, parameters, rules, type_names
 from snugpack.gist.data.signature import TYPES, Argument, Signature, same
+from snugpack.gist.data.validation import in_order, unreadable_patterns
 from snugpack.notices import say_once
 
 MOST_VALUES = 4096
@@ -35,7 +36,8 @@ class Tool:
                 continue  # how many clients leave out an optional argument
             if argument.values and not ids:
                 raise SnugpackError(f"{value!r} is not an allowed value of {name} in {self.signature.name}.")
-            written[slots[name]] = ids[0] if ids else value
+            own = self.signature.rules_of(argument)
+            written[slots[name]] = ids[0] if ids else in_order(value, own, own.get("$defs", {}))
         return write_answer(written, self.documentation.name)
 
 
@@ -106,9 +108,11 @@ def read_tool(function: Json, key: str, *, keep_names: bool = False) -> Tool:
     except SnugpackError as error:
         raise SnugpackError(f"the tool {name} cannot be expressed: {error}") from None
     if unread:
-        say_once(
-            f"The tool {name} gives {', '.join(sorted(unread))} a value that JSON Schema does not: no call keeps it."
-        )
+        say_once(f"The tool {name} has a value of the wrong kind in {', '.join(sorted(unread))}, which is ignored.")
+    for pattern in unreadable_patterns(signature.rules):
+        say_once(f"The tool {name} has the pattern {pattern!r}, which cannot be read, so a call may break it.")
+    if unknown := [argument for argument in schema["required"] if argument not in properties]:
+        say_once(f"The tool {name} requires {', '.join(unknown)} without describing it, so every call will lack it.")
     return Tool(documentation, signature)
 
 

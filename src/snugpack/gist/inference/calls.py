@@ -2,15 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from jsonschema import Draft202012Validator, ValidationError
-
 from snugpack.gist.data.documentation import NO_CALL, STRING
 from snugpack.gist.data.signature import NO_PREFERENCE, Malformed, Signature, parse, read_calls
+from snugpack.gist.data.validation import errors
 
 _OPENING = re.compile(rf" ?(?:({STRING}): )?\{{")
 _KEY = re.compile(rf",? ({STRING}): ")
@@ -103,18 +102,14 @@ def _checked(call: Call, signature: Signature) -> Call:
         for name, value in (call.arguments or {}).items()
         if value != NO_PREFERENCE or NO_PREFERENCE in own[name].values.values()
     }
-    broken = [name for name, value in given.items() if any(_errors(value, signature.rules_of(own[name])))]
+    broken = [name for name, value in given.items() if any(errors(value, signature.rules_of(own[name])))]
     arguments = {name: value for name, value in given.items() if name not in broken}
     missing = [name for name, argument in own.items() if argument.required and name not in arguments]
+    missing += [name for name in signature.rules.get("required", ()) if name not in own]
     call = replace(call, arguments=arguments, missing=missing, left_out=call.left_out + broken)
     # What is left are rules between arguments, such as that one of two must be given.
-    errors = (error for error in _errors(arguments, signature.rules) if error.validator != "required" or error.path)
-    if not missing and (error := next(errors, None)):
+    between = (error for error in errors(arguments, signature.rules) if error.validator != "required" or error.path)
+    if not missing and (error := next(between, None)):
         shown = json.dumps(arguments, ensure_ascii=False)
         return replace(call, arguments=None, fault=f'{shown} breaks the "{error.validator}" of {signature.name}')
     return call
-
-
-def _errors(value: Any, rules: dict[str, Any]) -> Iterator[ValidationError]:
-    with suppress(re.error):  # a pattern that Python cannot read has been left to the grammar
-        yield from Draft202012Validator(rules).iter_errors(value)

@@ -48,6 +48,8 @@ class GistModel:
 
     def compress(self, tools: Any, *, bad_tools: Literal["error", "skip"] = "error") -> Gists:
         """``tools`` is a list of definitions, one definition, an MCP server's reply, or a JSON file's path."""
+        if bad_tools not in ("error", "skip"):
+            raise SnugpackError(f'bad_tools must be "error" or "skip", not {bad_tools!r}.')
         source, formatter = f"{tools}: " if isinstance(tools, str | PathLike) else "", self._decoder.formatter
         content = read_json(Path(tools).expanduser()) if source else tools
         try:

@@ -1,0 +1,54 @@
+"""A value against the ``rules`` of a schema: whether it keeps them, and the order in which its keys are decoded."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import regex
+from jsonschema import Draft202012Validator, ValidationError, validators
+
+from snugpack.gist.data.schemas import CHOICES, Json, subschemas
+
+
+def errors(value: Any, rules: Json) -> Iterator[ValidationError]:
+    with suppress(re.error):  # in patternProperties, which is then left to the grammar
+        yield from _Validator(rules).iter_errors(value)
+
+
+def unreadable_patterns(rules: Json) -> list[str]:
+    return [one["pattern"] for one in subschemas(rules) if "pattern" in one and not _compiled(one["pattern"])]
+
+
+def in_order(value: Any, rules: Any, definitions: Json) -> Any:
+    """With the keys of its objects in the schema's order, the only one that the grammar allows."""
+    if not isinstance(rules, dict) or not isinstance(value, dict | list):
+        return value
+    branches = list(rules.get("allOf", ()))
+    if "$ref" in rules:
+        branches.append(definitions.get(rules["$ref"].rpartition("/")[2]))
+    for key in CHOICES:
+        choices = [one for one in rules.get(key, ()) if isinstance(one, dict)]
+        branches += [one for one in choices if not any(errors(value, one | {"$defs": definitions}))][:1]
+    for branch in reversed(branches):
+        value = in_order(value, branch, definitions)
+    if isinstance(value, list):
+        first = dict(enumerate(rules.get("prefixItems", ())))
+        return [in_order(item, first.get(n, rules.get("items")), definitions) for n, item in enumerate(value)]
+    named, other = rules.get("properties", {}), rules.get("additionalProperties")
+    return {key: in_order(value[key], named.get(key, other), definitions) for key in named | value if key in value}
+
+
+def _compiled(pattern: str) -> Any:
+    """Schemas have JavaScript's patterns, whose named groups and Unicode properties ``re`` does not read."""
+    with suppress(regex.error):
+        return regex.compile(pattern)
+    return None
+
+
+def _pattern(validator: Any, pattern: str, value: Any, schema: Json) -> Iterator[ValidationError]:
+    if isinstance(value, str) and (compiled := _compiled(pattern)) and not compiled.search(value):
+        yield ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+_Validator = validators.extend(Draft202012Validator, {"pattern": _pattern})
