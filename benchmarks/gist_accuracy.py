@@ -24,8 +24,7 @@ from benchmarks import harness
 
 RECIPE = Path(__file__).parents[1] / "recipes" / "gist-tools.yaml"
 ARMS = {"hd": "Gists with names", "blind": "Names, descriptions deleted", "off": "The full text"}
-PER_DRAW = 4  # dialogues
-TRAIN = ["--other_functions=4", "--no_calls", "--meaningless_names=0.3", f"--dialogues_per_draw={PER_DRAW}"]
+TRAIN = ["--no_calls", "--meaningless_names=0.3"]
 SETS = {  # what the converter is given, and which of its files is taken
     "SGD dev": ([], "dev.json"),
     "SGD-X v5": (["--dataset_name=sgd_x"], "v5/dev.json"),
@@ -54,23 +53,25 @@ def short_turns(sgd: Path, flags: list[str], file: str) -> list[Json]:
         return [one for one in json.loads(Path(name, file).read_text("utf-8")) if len(one["input"]) <= LONGEST]
 
 
-def place_of_draw(record: Json) -> float:
+def place_of_draw(per_draw: int, record: Json) -> float:
     file, number = record["dialogue_id"].split("_")
-    return random.Random(f"{file} {int(number) // PER_DRAW}").random()
+    return random.Random(f"{file} {int(number) // per_draw}").random()
 
 
-def write_samples(out: Path, train: int, score: int) -> None:
+def write_samples(options: argparse.Namespace) -> None:
     """Whole draws to train on. Single turns to score, the same in each wording of dev."""
+    out = options.out
+    draws = [f"--other_functions={options.others}", f"--dialogues_per_draw={options.per_draw}"]
     with tempfile.TemporaryDirectory() as name, tarfile.open(harness.data_file("sgd.tar.xz")) as tar:
         tar.extractall(name, filter="data")
         sgd = Path(name, "sgd")
-        records = sorted(short_turns(sgd, TRAIN, "train.json"), key=place_of_draw)
-        (out / "train.json").write_text(json.dumps(records[:train]))
+        records = sorted(short_turns(sgd, TRAIN + draws, "train.json"), key=partial(place_of_draw, options.per_draw))
+        (out / "train.json").write_text(json.dumps(records[: options.train]))
         for file in (sgd / "train").glob("dialogues_*.json"):
             file.unlink()
         for title, (flags, file) in SETS.items():
             records = short_turns(sgd, [*flags, "--dialogues_per_draw=128"], file)  # few documentations to compress
-            chosen = set(random.Random(0).sample([record["uid"] for record in records], score))
+            chosen = set(random.Random(0).sample([record["uid"] for record in records], options.score))
             (out / f"{title}.json").write_text(json.dumps([one for one in records if one["uid"] in chosen]))
 
 
@@ -116,15 +117,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--train", type=int, default=4800, help="samples to train on")
+    parser.add_argument("--others", type=int, default=4, help="the most other functions on offer in training")
+    parser.add_argument("--per-draw", type=int, default=4, help="dialogues that share their documentation in training")
     parser.add_argument("--score", type=int, default=200, help="samples to score in each set")
     parser.add_argument("--jobs", type=int, default=1, help="arms that run at once, with 6 GB each")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     options = parser.parse_args()
     out = options.out
     out.mkdir(parents=True, exist_ok=True)
-    settings, note = json.dumps([options.train, options.score, options.overrides]), out / "settings.json"
+    settings = json.dumps([options.train, options.others, options.per_draw, options.score, options.overrides])
+    note = out / "settings.json"
     if not note.exists():
-        write_samples(out, options.train, options.score)
+        write_samples(options)
         note.write_text(settings)
     if note.read_text() != settings:
         sys.exit(f"{out} holds a run with other settings. Choose another --out.")
