@@ -10,9 +10,9 @@ packing:
 training:
   per_device_train_batch_size: 16
   num_train_epochs: 1
-  learning_rate: 5e-4
+  learning_rate: 3e-4
   lr_scheduler_type: cosine
-  warmup_steps: 0.05
+  warmup_steps: 0.03
   save_steps: 50
   save_total_limit: 2
 generate:
