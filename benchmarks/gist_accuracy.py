@@ -24,7 +24,7 @@ from benchmarks import harness
 
 RECIPE = Path(__file__).parents[1] / "recipes" / "gist-tools.yaml"
 ARMS = {"hd": "Gists with names", "blind": "Names, descriptions deleted", "off": "The full text"}
-TRAIN = ["--no_calls", "--meaningless_names=0.3"]
+TRAIN = ["--no_calls", "--meaningless_names=0.4"]
 SETS = {  # what the converter is given, and which of its files is taken
     "SGD dev": ([], "dev.json"),
     "SGD-X v5": (["--dataset_name=sgd_x"], "v5/dev.json"),
@@ -53,19 +53,14 @@ def short_turns(sgd: Path, flags: list[str], file: str) -> list[Json]:
         return [one for one in json.loads(Path(name, file).read_text("utf-8")) if len(one["input"]) <= LONGEST]
 
 
-def place_of_draw(per_draw: int, record: Json) -> float:
-    file, number = record["dialogue_id"].split("_")
-    return random.Random(f"{file} {int(number) // per_draw}").random()
-
-
 def write_samples(options: argparse.Namespace) -> None:
-    """Whole draws to train on. Single turns to score, the same in each wording of dev."""
+    """To train on, the first draws, which hold every service. To score, the same turns in each wording of dev."""
     out = options.out
     draws = [f"--other_functions={options.others}", f"--dialogues_per_draw={options.per_draw}"]
     with tempfile.TemporaryDirectory() as name, tarfile.open(harness.data_file("sgd.tar.xz")) as tar:
         tar.extractall(name, filter="data")
         sgd = Path(name, "sgd")
-        records = sorted(short_turns(sgd, TRAIN + draws, "train.json"), key=partial(place_of_draw, options.per_draw))
+        records = sorted(short_turns(sgd, TRAIN + draws, "train.json"), key=lambda record: record.get("draw", 0))
         (out / "train.json").write_text(json.dumps(records[: options.train]))
         for file in (sgd / "train").glob("dialogues_*.json"):
             file.unlink()
@@ -116,9 +111,9 @@ def print_table(arms: dict[str, dict[str, Json]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--train", type=int, default=4800, help="samples to train on")
+    parser.add_argument("--train", type=int, default=2400, help="samples to train on")
     parser.add_argument("--others", type=int, default=4, help="the most other functions on offer in training")
-    parser.add_argument("--per-draw", type=int, default=4, help="dialogues that share their documentation in training")
+    parser.add_argument("--per-draw", type=int, default=3, help="dialogues of a service that share documentation")
     parser.add_argument("--score", type=int, default=200, help="samples to score in each set")
     parser.add_argument("--jobs", type=int, default=1, help="arms that run at once, with 6 GB each")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")

@@ -28,6 +28,7 @@ from snugpack.settings.data import Data
 from snugpack.settings.gist import Gist
 
 REQUESTS, ROOM = 8, 192
+ROUNDS = 3  # with and without constraints, which differ by less than two runs of either do
 
 
 def questions(count: int) -> list[tuple[Case, Any]]:
@@ -68,7 +69,7 @@ def main() -> None:
     tokenizer = harness.smol_tokenizer()
     formatter = Formatter(tokenizer, add_scheme(tokenizer, Gist(keep_names=True)))
     model = transformers.AutoModelForCausalLM.from_pretrained(harness.MODEL, dtype=torch.float32).eval()
-    add_rows(model, formatter.scheme)
+    add_rows(model, formatter.scheme, tokenizer)
     decoder = Decoder(model, formatter, model.config.max_position_embeddings)
     assert decoder.grammars  # made once for a model
     compressed = decoder.compress(formatter.prefixes([case.tool.documentation for case in cases]))
@@ -85,8 +86,10 @@ def main() -> None:
     outcomes = [harness.judge("smaller", full[1] / ours[1], 5), harness.judge("faster", full[0] / ours[0], 2)]
 
     print(f"{len(cases)} tools, {len(texts[-1]):,} tokens of JSON")
-    report("gists, constrained", *(ours := decode(decoder, offered(compressed), cases, signatures)))
-    report("gists, free", *(free := decode(decoder, offered(compressed), cases)))
+    rounds = [[decode(decoder, offered(compressed), cases, some) for some in (signatures, None)] for _ in range(ROUNDS)]
+    ours, free = map(min, zip(*rounds, strict=True))
+    report("gists, constrained", *ours)
+    report("gists, free", *free)
     outcomes.append(harness.judge("time with constraints", ours[0] / free[0], 1.1, at_most=True))
     sys.exit(not all(outcomes))
 

@@ -1,5 +1,5 @@
 # SmolLM2-135M, all weights, learning to choose among tools. Add data.train=FILE: conversations with tools,
-# or what `snugpack gist convert --other_functions=4 --no_calls --meaningless_names=0.3 --dialogues_per_draw=4` wrote.
+# or what `snugpack gist convert --other_functions=4 --no_calls --meaningless_names=0.4 --dialogues_per_draw=3` wrote.
 task: gist
 model:
   name: HuggingFaceTB/SmolLM2-135M
@@ -7,13 +7,13 @@ gist:
   keep_names: true
 packing:
   order: grouped
+  budget: 4096
 training:
   per_device_train_batch_size: 16
   num_train_epochs: 1
-  learning_rate: 3e-4
-  lr_scheduler_type: cosine
-  warmup_steps: 0.03
+  learning_rate: 1.5e-4
+  lr_scheduler_type: linear
+  warmup_steps: 0.05
+  per_device_eval_batch_size: 100
   save_steps: 50
   save_total_limit: 2
-generate:
-  max_new_tokens: 128

@@ -51,13 +51,18 @@ def test_random_logits_give_valid_calls_wherever_they_are_cut(kit):
     formatter, grammars, tool, named = kit
     torch.manual_seed(0)
     lean = torch.tensor([3.0 * (formatter.spelling[t] in set('",[]}')) for t in range(len(formatter.tokenizer))])
-    openings = [tool.answer({name: 1}).rpartition(": ")[0] + ":" for name in SCHEMA["properties"] if name != "on"] * 5
+    calls = [tool.answer({name: 1}) for name in SCHEMA["properties"] if name != "on"]
+    keys = [f"{json.dumps(slot)}:" for slot, one in tool.signature.arguments.items() if one.name != "on"]
+    if not named:
+        keys = [call[2:].partition(" ")[0] for call in calls]
+    openings = ["".join(call.partition(key)[:2]) for call, key in zip(calls, keys, strict=True)] * 10
     constraints, met = grammars.constraints([tool.signature], len(openings), choose=False), set()
     for opening, constraint in zip(formatter.encode(openings), constraints, strict=True):
         tokens = [constraint.next_token(lean, token) for token in opening.tolist()]
-        while len(tokens) < len(opening) + 50:
+        while True:
             logits = torch.randn(len(lean)) + lean
-            if (token := constraint.next_token(logits, int(logits.argmax()))) == formatter.end:
+            token = constraint.next_token(logits, int(logits.argmax()))
+            if token == formatter.end or len(tokens) == len(opening) + 50:
                 break
             tokens.append(token)
         for end in range(len(tokens), len(opening), -11):
@@ -83,8 +88,37 @@ def test_every_token_of_a_right_answer_is_allowed_and_a_repeated_argument_is_not
     assert allowed(write_calls([answer, tool.answer({})])) == allowed("none") == named
     seats = tool.answer({"seats": 2})
     assert allowed(quoted := seats.replace(": 2", ': "2"')) and answer_of(quoted, tool, named).arguments == {"seats": 2}
-    pair = seats[seats.index("{") + 1 : -2]
+    pair = seats[seats.index("{") + 1 : seats.index(": 2") + 3]
     assert not allowed(seats.replace(pair, f"{pair},{pair}")) and not allowed(seats.replace(": 2", ": 12"))
+
+
+@pytest.mark.parametrize("style", ["bytes", "sentencepiece"])
+@pytest.mark.parametrize(
+    ("schema", "values"),
+    [
+        ({"type": "string"}, ["none", " none", "", " ", "a b"]),
+        ({"enum": ["none", " none", " ", "a"]}, ["none", " none", " ", "a"]),
+        ({"type": "string", "minLength": 2, "maxLength": 2}, ["ab", " a"]),
+        ({"type": "string", "pattern": "^a|^b"}, ["a", "b c"]),
+        ({"type": "string", "format": "date"}, ["2019-03-01"]),
+        ({"type": "object"}, [{"x": " none"}, {"x": "none"}]),
+        ({"type": "array", "items": {"properties": {"y": {"enum": ["a"]}}}}, [[{"y": "a"}, " a", ["b"]]]),
+    ],
+)
+def test_neither_the_space_before_a_text_nor_the_word_for_unsaid_changes_a_value(style, schema, values):
+    formatter, tool = make_formatter("hd", style), tool_of({"properties": {"x": schema}, "required": ["x"]})
+    grammars, nothing = Grammars(formatter.tokenizer, named=True), torch.zeros(len(formatter.tokenizer))
+    for given in {}, *({"x": value} for value in values):
+        (constraint,), text = grammars.constraints([tool.signature], 1, choose=True), tool.answer(given)
+        assert all(constraint.next_token(nothing, token) == token for token in formatter.answers([text])[0].tolist())
+        for constrained in True, False:
+            call = checked(read_answer(text, [tool.signature], named=True, constrained=constrained), [tool.signature])
+            assert (call.arguments, call.missing, call.left_out) == (given, [] if given else ["x"], [])
+
+
+def test_a_call_with_names_goes_through_every_argument():
+    tool = tool_of({"properties": {"a": {"type": "string"}, "b": {"enum": ["x"]}, "c": {}, "d": {"type": "integer"}}})
+    assert tool.answer({"d": 1, "b": "x", "a": "York"}) == '"f": { "a": " York", "b": "x", "c": "none", "d": 1 }'
 
 
 @pytest.mark.parametrize(
@@ -94,6 +128,7 @@ def test_every_token_of_a_right_answer_is_allowed_and_a_repeated_argument_is_not
         ('"f": { "seats": 1, "code": "AB', {"seats": 1}, ["code"]),
         ('"f": { "seats": 1, "tags": ["a", "a"], "co', {"seats": 1}, ["tags"]),
         ('"f": { "seats": 1, "price": 1e999 }\n"f', {"seats": 1}, ["price"]),
+        pytest.param('"f": { "seats": 1, "tags": ' + "[" * 700 + "]" * 700 + ", ", {"seats": 1}, ["tags"], id="deep"),
     ],
 )
 def test_a_cut_call_keeps_its_whole_arguments_and_names_the_others(text, arguments, left_out):

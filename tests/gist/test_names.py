@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,9 +10,11 @@ from snugpack import SnugpackError
 from snugpack.gist import GistModel, Gists
 from snugpack.gist.data.sources import read_cases
 from snugpack.gist.data.tools import read_tool
+from snugpack.gist.embeddings import add_rows
 from snugpack.gist.formatter import Formatter
 from snugpack.gist.inference.decoding import Decoder, DecodingBatch
 from snugpack.gist.inference.evaluation import requests_of
+from snugpack.gist.inference.prefill import Request
 from snugpack.gist.scheme import KEY, TOKENS, add_scheme, read_scheme
 from snugpack.gist.training import ChoosingLoss, Limit, TokenizedCases
 from snugpack.objective import TokenObjective
@@ -24,7 +25,6 @@ from snugpack.settings.packing import Packing
 from snugpack.step import run_passes
 from tests.gist.kit import MODES, make_model, make_tokenizer
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 PATH = {"type": "string", "description": "A path"}
 LEVELS = [{"const": 1, "title": "Low"}, {"const": 2, "title": "High", "description": "Wakes people"}]
 TOOLS = [
@@ -63,25 +63,37 @@ def test_names_titles_and_gists_are_kept_and_no_description_is():
         text = formatter.tokenizer.decode([token for n, token in enumerate(prefix.tokens) if n not in hidden])
         return re.sub(r"\|?(_gist\|)?", "", text).replace(" ", "")
 
-    assert seen(move, None) == "<s>move<slot>source<slot>target<slot>"
-    assert seen(alert, None) == "<s>alert<slot>level<slot>"
-    assert seen(alert, "level") == "<s>alert<slot>1Low2High<value>level<slot>"
+    assert seen(move, None) == "<s><slot>move<slot>source<slot>target"
+    assert seen(alert, None) == "<s><slot>alert<slot>level"
+    assert seen(alert, "level") == "<s><slot>alert<slot>1Low2High<value>level"
 
 
-@pytest.mark.parametrize(
-    ("version", "text"),
-    [
-        (3, '"Tell someone": "alert"S, "level" { "1" Low, "2" High: Wakes peopleV }: "level"S'),
-        (2, '"alert": "Tell someone"S, "level": "level" { "1" Low, "2" High: Wakes peopleV }S'),
-    ],
-)
-def test_a_model_reads_the_layout_that_it_was_trained_on(version, text):
+def test_a_model_reads_the_layout_that_it_was_trained_on_or_is_refused():
     tokenizer = named_formatter().tokenizer
-    assert tokenizer.init_kwargs[KEY]["version"] == 3
-    tokenizer.init_kwargs[KEY]["version"] = version
     formatter = Formatter(tokenizer, read_scheme(tokenizer, "the model"))
     (prefix,) = formatter.prefixes([read_tool(TOOLS[1], "", keep_names=True).documentation])
-    assert tokenizer.decode(prefix.tokens[1:]).replace(TOKENS[0], "S").replace(TOKENS[1], "V") == text
+    text = tokenizer.decode(prefix.tokens[1:]).replace(TOKENS[0], "S").replace(TOKENS[1], "V")
+    assert text == 'Tell someoneS: "alert", levelS { "1" Low, "2" High: Wakes peopleV }: "level"'
+    assert tokenizer.init_kwargs[KEY]["version"] == 4
+    for version in 2, 3:
+        tokenizer.init_kwargs[KEY]["version"] = version
+        with pytest.raises(SnugpackError, match="Train it again"):
+            read_scheme(tokenizer, "the model")
+
+
+def test_gists_start_as_a_full_stop_and_are_never_written():
+    formatter = named_formatter()
+    scheme, stop = formatter.scheme, formatter.tokenizer.convert_tokens_to_ids(".")
+    model = make_model(scheme.slot_gist)
+    add_rows(model, scheme, formatter.tokenizer)
+    rows = model.get_input_embeddings().weight
+    assert torch.equal(rows[[scheme.slot_gist, scheme.value_gist]], rows[[stop, stop]])
+
+    liked = torch.zeros(len(rows)).index_put((torch.tensor([*scheme.tokens, stop]),), torch.tensor([9e3] * 3 + [8e3]))
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits + liked)
+    decoder = Decoder(model, formatter, 512)
+    (kept,) = decoder.compress(formatter.prefixes([read_tool(TOOLS[2], "", keep_names=True).documentation]))
+    assert decoder.write([Request(kept, formatter.dialogues(["x"])[0])], 2) == [[stop, stop]]
 
 
 def test_the_control_reads_no_description():
@@ -204,49 +216,6 @@ def test_all_tools_that_cannot_be_served_are_named_at_once_or_skipped(chooser):
     with pytest.raises(SnugpackError, match=r"(?s)3 tools cannot.*tool a .*tool 4 .*of b has.*bad_tools=skip"):
         model.compress([TOOLS[0], *bad])
     assert list(model.compress([TOOLS[0], *bad], bad_tools="skip").functions) == ["move"]
-
-
-def test_the_converter_offers_other_functions_and_writes_turns_without_a_call(cli, tmp_path):
-    source = tmp_path / "sgd" / "train"
-    source.mkdir(parents=True)
-    (own,) = json.loads((EXAMPLES / "sgd/train/schema.json").read_text())[:1]
-    strangers = [
-        own
-        | {"service_name": f"{domain}_9", "intents": [one | {"name": domain + one["name"]} for one in own["intents"]]}
-        for domain in ("Other", "Far", "Off", own["service_name"].partition("_")[0])
-    ]
-    (source / "schema.json").write_text(json.dumps([own, *strangers]))
-    slot = own["intents"][0]["required_slots"][0]
-    turns = [
-        {"speaker": "USER", "utterance": "x", "frames": [{"service": own["service_name"], "state": state}]}
-        for state in (
-            {"active_intent": own["intents"][0]["name"], "slot_values": {slot: ["dontcare"]}},
-            {"active_intent": "NONE", "slot_values": {}},
-        )
-    ]
-    (source / "dialogues_1.json").write_text(json.dumps([{"dialogue_id": str(n), "turns": turns} for n in range(400)]))
-    flags = ["--use_index", "--other_functions=2", "--no_calls", "--meaningless_names=0.5"]
-    cli("gist", "convert", source.parent, "--out", tmp_path, *flags)
-    cases = read_cases(str(tmp_path / "train.json"), Data(), split="train", seed=0, gist=Gist(keep_names=True))
-    offers = [{tool.signature.name for tool in case.tools} for case in cases]
-    real = {domain + intent["name"] for intent in own["intents"] for domain in ("", "Other", "Far", "Off")}
-    assert all(offer <= real or all(re.fullmatch(r"f\d+", n) for n in offer) for offer in offers)
-    assert all(case.answer == "none" for case in cases[1::2]) and offers[::2] == offers[1::2]
-    name = own["intents"][0]["name"]
-    named = [(case, offer) for case, offer in zip(cases[::2], offers[::2], strict=True) if offer <= real]
-    assert all((case.answer == "none") == (name not in offer) for case, offer in named)
-    for declined in False, True:  # the number of tools does not give the answer away
-        sizes = {len(case.tools) for case in cases[::2] if (case.answer == "none") == declined}
-        assert sizes == {1, *range(len(own["intents"]), len(own["intents"]) + 3)}
-    written = {re.sub(r"\d+", "", case.answer) for case in cases[::2]}
-    assert written == {"none", '"f": { "s": "dontcare" }', f'"{name}": {{ "{slot}": "dontcare" }}'}
-    with pytest.raises(SnugpackError, match=r"gist\.keep_names=true"):
-        read_cases(str(tmp_path / "train.json"), Data(), split="train", seed=0)
-
-    cli("gist", "convert", source.parent, "--out", tmp_path / "fours", *flags, "--dialogues_per_draw=4")
-    shared = read_cases(str(tmp_path / "fours/train.json"), Data(), split="train", seed=0, gist=Gist(keep_names=True))
-    assert [case.uid for case in shared] == [case.uid for case in cases]
-    assert [case.tools for case in shared] == [case.tools for case in cases[::8] for _ in range(8)]
 
 
 def cases_of(tmp_path, *rows, keep_names=True):

@@ -34,10 +34,10 @@ def test_every_mode_trains_and_its_checkpoint_scores_as_in_training(cli, train, 
 
 @pytest.mark.parametrize("spare", [0, 10])
 def test_new_rows_start_at_the_mean_of_the_old_ones(spare):
-    scheme = make_formatter("hd").scheme
+    scheme = (formatter := make_formatter("hd")).scheme
     model = make_model(scheme.slot_gist + spare)
     old = [layer.weight[: scheme.slot_gist].clone() for layer in (model.model.embed_tokens, model.lm_head)]
-    add_rows(model, scheme)
+    add_rows(model, scheme, formatter.tokenizer)
     for layer, rows in zip((model.model.embed_tokens, model.lm_head), old, strict=True):
         assert torch.equal(layer.weight[: len(rows)], rows)
         torch.testing.assert_close(layer.weight[scheme.tokens], rows.mean(0).expand(3, -1))

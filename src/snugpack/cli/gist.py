@@ -43,7 +43,7 @@ def convert(
         float, typer.Option("--meaningless_names", min=0, max=1, help="The share of dialogues with numbers for names.")
     ] = 0.0,
     dialogues_per_draw: Annotated[
-        int, typer.Option("--dialogues_per_draw", min=1, help="Neighbouring dialogues that share their documentation.")
+        int, typer.Option("--dialogues_per_draw", min=1, help="Dialogues of a service that share documentation.")
     ] = 1,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that are already there.")] = False,
     as_json: AsJson = False,

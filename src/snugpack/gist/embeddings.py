@@ -9,8 +9,11 @@ from snugpack.gist.scheme import Scheme
 
 
 @torch.no_grad()
-def add_rows(model: Any, scheme: Scheme) -> None:
-    """Start each new row at the mean of the old tokens' rows. Some models already have spare rows there."""
+def add_rows(model: Any, scheme: Scheme, tokenizer: Any) -> None:
+    """Start each new row at the mean of the old tokens' rows. Some models already have spare rows there.
+
+    With names, a gist is read as a full stop at first: a pretrained model already sums up a sentence there.
+    """
     from peft.utils.integrations import gather_params_ctx  # does nothing unless ZeRO-3 has sharded the weights
 
     old, size = min(scheme.tokens), max(scheme.tokens) + 1
@@ -19,6 +22,9 @@ def add_rows(model: Any, scheme: Scheme) -> None:
     for layer in _layers(model):
         with gather_params_ctx(weight := layer.weight):
             weight[scheme.tokens] = weight[: min(old, rows)].mean(0, dtype=torch.float32).to(weight.dtype)
+            if scheme.keep_names and layer is model.get_input_embeddings():
+                stop = tokenizer.encode("a.", add_special_tokens=False)[-1]
+                weight[[scheme.slot_gist, scheme.value_gist]] = weight[stop].clone()
 
 
 def lora_options(model: Any, scheme: Scheme) -> dict[str, Any]:

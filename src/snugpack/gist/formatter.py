@@ -107,7 +107,7 @@ class Formatter:
     def prefixes(self, documentations: Sequence[Documentation]) -> list[Prefix]:
         deleting = self.scheme.keep_names and self.scheme.mode == "blind"
         pieces = {
-            one: list((one.without_descriptions() if deleting else one).pieces(names_first=self.scheme.names_first))
+            one: list((one.without_descriptions() if deleting else one).pieces())
             for one in dict.fromkeys(documentations)
         }
         encoded = self._encode_pieces(list({piece for some in pieces.values() for piece in some}))

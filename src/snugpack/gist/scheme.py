@@ -13,7 +13,7 @@ from snugpack.notices import say_once
 from snugpack.settings.gist import Gist, GistMode
 
 KEY = "snugpack_gist"
-VERSION = 3  # a record without keep_names is still written as version 1
+VERSION = 4  # a record without keep_names is still written as version 1
 TOKENS = ("<|slot_gist|>", "<|value_gist|>", "<|rewrite|>")
 
 
@@ -26,7 +26,6 @@ class Scheme:
     separator: int
     cue: str | None = None  # what followed the quoted dialogue in training; None if it was not quoted
     keep_names: bool = False
-    names_first: bool = False  # in version 2, a name stands before its description
 
     @property
     def tokens(self) -> list[int]:
@@ -56,7 +55,9 @@ def read_scheme(tokenizer: Any, model: str) -> Scheme | None:
     try:
         fields = dict(stored)
         check_version(version := fields.pop("version"), VERSION, f"The gist record of {model}")
-        scheme = Scheme(**fields, names_first=version == 2)
+        if 1 < version < VERSION:
+            raise SnugpackError(f"{model} keeps names in a layout that no release has had. Train it again.")
+        scheme = Scheme(**fields)
     except (KeyError, TypeError):
         scheme = None
     ids = tokenizer.convert_tokens_to_ids(list(TOKENS))
@@ -76,7 +77,6 @@ def add_scheme(tokenizer: Any, settings: Gist, cue: str | None = None) -> Scheme
     scheme = Scheme(
         mode=mode, k=k, slot_gist=slot, value_gist=value, separator=separator, cue=cue, keep_names=keep_names
     )
-    implied = ["names_first"] if keep_names else ["names_first", "keep_names"]
-    record = {name: field for name, field in asdict(scheme).items() if name not in implied}
+    record = {name: field for name, field in asdict(scheme).items() if keep_names or name != "keep_names"}
     tokenizer.init_kwargs[KEY] = {"version": VERSION if keep_names else 1, **record}
     return scheme

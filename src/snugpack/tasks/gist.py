@@ -45,11 +45,6 @@ def job(recipe: Recipe, args: TrainingArguments) -> Job:
         trained = read_scheme(load_tokenizer(Model(name=checkpoint)), checkpoint)
         if trained is None:
             raise SnugpackError(f"{checkpoint} was not trained with gists, so task=gist cannot resume it.")
-        if trained.names_first:
-            raise SnugpackError(
-                f"{checkpoint} reads each name before its description, and training puts it after. "
-                "Start a new run with it as model.name."
-            )
         trained.check(Gist(mode=scheme.mode, k=scheme.k, keep_names=scheme.keep_names), checkpoint)
 
     def adapt(base: Any) -> dict[str, Any]:
@@ -58,7 +53,7 @@ def job(recipe: Recipe, args: TrainingArguments) -> Job:
                 raise SnugpackError(
                     f"{recipe.model.name} is an adapter without gist tokens. Start from a merged model."
                 )
-            add_rows(base, scheme)
+            add_rows(base, scheme, sets.tokenizer)
         return lora_options(base, scheme)
 
     return token_job(recipe, args, sets, TokenObjective(loss, recipe.packing), adapt=adapt)

@@ -54,12 +54,6 @@ class Piece:
     def named(self, name: str) -> "Piece":
         return self.then('"', json.dumps(name)[1:-1]).then('"')
 
-    def opened(self, name: str, description: str, names_first: bool) -> "Piece":
-        return (self.named(name).then(": ") if names_first else self).then(f'"{_escaped(description)}"')
-
-    def closed(self, name: str, names_first: bool) -> "Piece":
-        return self if names_first else self.then(": ").named(name)
-
 
 @dataclass(frozen=True)
 class Documentation:
@@ -67,7 +61,7 @@ class Documentation:
     slots: tuple[Slot, ...]
     name: str | None = None  # the tool's, if names are kept
 
-    def pieces(self, *, names_first: bool = False) -> Iterator[Piece]:
+    def pieces(self) -> Iterator[Piece]:
         """The text, cut at each gist. With ``<S>`` and ``<V>`` for the gists::
 
             Book a table. "s1": "Time"<S>, "s3": "Seats { s3.0: 4<V>, s3.1: 1<V> }"<S>
@@ -75,7 +69,7 @@ class Documentation:
         All text is escaped as JSON, so no description can end its own string or open another slot.
         """
         if self.name is not None:
-            yield from self._named_pieces(self.name, names_first)
+            yield from self._named_pieces(self.name)
             return
         yield Piece(_escaped(self.description) + ("" if self.description.endswith((".", "!", "?")) else "."))
         for number, slot in enumerate(self.slots):
@@ -85,14 +79,16 @@ class Documentation:
                 yield Piece(f", {_escaped(listed)}" if place else f"{text} {{ {_escaped(listed)}", "value", slot.id)
             yield Piece(' }"' if slot.values else f'{text}"', "slot", slot.id)
 
-    def _named_pieces(self, name: str, names_first: bool) -> Iterator[Piece]:
-        """A name follows what describes it, so its kept tokens have read that too. A described value has a gist::
+    def _named_pieces(self, name: str) -> Iterator[Piece]:
+        """A gist ends each description, as a full stop would. The name follows, so its kept tokens have read both::
 
-        "Book a table": "book"<S>, "When": "time"<S>, "Where" { "bar", "2" Terrace: Outside<V> }: "area"<S>
+        Book a table<S>: "book", When<S>: "time", Where<S> { "bar", "2" Terrace: Outside<V> }: "area"
         """
-        yield Piece("", "slot").opened(name, self.description, names_first).closed(name, names_first)
+        yield Piece(_escaped(self.description), "slot")
+        piece = Piece(": ").named(name)
         for slot in self.slots:
-            piece = Piece(", ").opened(slot.id, slot.description, names_first)
+            yield replace(piece.then(f", {_escaped(slot.description)}".rstrip()), gist="slot", slot=slot.id)
+            piece = Piece("")
             for place, (pair, description) in enumerate(zip_longest(slot.values, slot.value_descriptions)):
                 value, title = map(_escaped, pair)
                 piece = piece.then(', "' if place else ' { "', value, slot.id).then('"')
@@ -100,8 +96,8 @@ class Documentation:
                 if description:
                     yield replace(piece.then(f": {_escaped(description)}"), gist="value", slot=slot.id)
                     piece = Piece("")
-            piece = piece.then(" }" if slot.values else "").closed(slot.id, names_first)
-            yield replace(piece, gist="slot", slot=slot.id)
+            piece = piece.then(" }: " if slot.values else ": ").named(slot.id)
+        yield piece
 
     def without_descriptions(self) -> "Documentation":
         slots = tuple(replace(slot, description="", value_descriptions=()) for slot in self.slots)

@@ -7,7 +7,7 @@ from typing import Any
 from snugpack.errors import SnugpackError
 from snugpack.files import check_version
 from snugpack.gist.data.case import Case, Expected
-from snugpack.gist.data.documentation import NO_CALL, read_instruction, write_answer
+from snugpack.gist.data.documentation import NO_CALL, read_instruction
 from snugpack.gist.data.sgd_turns import FORMAT
 from snugpack.gist.data.signature import Argument, Malformed, Signature
 from snugpack.gist.data.tools import Tool, with_names
@@ -51,8 +51,8 @@ def _call(row: dict[str, Any], output: str, tool: Tool) -> tuple[str, list[Expec
     for name, value in arguments.items():
         matching = [listed[name]] if name in listed else [some for some in listed.values() if some[:1] == [value]]
         forms[name] = matching[0] if matching and value in matching[0] else [value]
-    shown = tool.documentation.name
-    answer = write_answer(json.loads(output) if shown is None else arguments, shown)
+    named = tool.documentation.name is not None
+    answer = tool.signature.write(arguments if named else json.loads(output), named=named)
     return answer, [Expected(tool.signature.name, forms)]
 
 

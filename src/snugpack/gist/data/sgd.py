@@ -1,12 +1,14 @@
 """Schema-Guided Dialogue and SGD-X into records of the D3ST format. No torch."""
 
 import json
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from snugpack.errors import SnugpackError
 from snugpack.files import read_json, replacing
-from snugpack.gist.data.sgd_turns import Conversion, Json, Service, records
+from snugpack.gist.data.sgd_draws import Json, Service, number_draws
+from snugpack.gist.data.sgd_turns import Conversion, records
 
 SPLITS = ("train", "dev", "test")
 VARIANTS = ("v1", "v2", "v3", "v4", "v5")
@@ -53,34 +55,52 @@ def _refuse_to_overwrite(folders: list[Path], splits: list[str]) -> None:
 
 
 def _write(folder: Path, targets: dict[Path, dict[str, Service]], how: Conversion) -> dict[str, int]:
-    """Read each file of dialogues once, however many wordings are written."""
+    """All wordings are written in one pass over the dialogues."""
     counts = dict.fromkeys(targets, 0)
+    draws = number_draws(_openers(folder), how.dialogues_per_draw, how.seed) if how.dialogues_per_draw > 1 else {}
     with ExitStack() as stack:
         files = {
             path: stack.enter_context(stack.enter_context(replacing(path)).open("w", encoding="utf-8"))
             for path in targets
         }
-        for source in sorted(folder.glob("dialogues_*.json")):
-            dialogues = read_json(source)
-            if not isinstance(dialogues, list):
-                raise SnugpackError(f"{source} must hold a JSON array of dialogues.")
-            for number, dialogue in enumerate(dialogues, 1):
-                first = number - 1 - (number - 1) % how.dialogues_per_draw
-                group = dialogues[first : first + how.dialogues_per_draw]
-                which = f"dialogues {first + 1} to {first + len(group)}" if len(group) > 1 else f"dialogue {number}"
-                try:
-                    for path, services in targets.items():
-                        for record in records(dialogue, group, folder.name, services, how):
-                            files[path].write(",\n" if counts[path] else "[\n")
-                            files[path].write(json.dumps(record, ensure_ascii=False))
-                            counts[path] += 1
-                except SnugpackError as error:
-                    raise SnugpackError(f"{source}, {which}: {error}") from None
-                except (LookupError, TypeError, AttributeError, UnicodeError) as error:
-                    raise SnugpackError(f"{source}, {which}: {_fault(error)}") from None
+        for where, dialogue in _dialogues(folder):
+            with _blaming(where):
+                draw = draws[dialogue["dialogue_id"]] if draws else None
+                for path, services in targets.items():
+                    for record in records(dialogue, draw, folder.name, services, how):
+                        files[path].write(",\n" if counts[path] else "[\n")
+                        files[path].write(json.dumps(record, ensure_ascii=False))
+                        counts[path] += 1
         for path, file in files.items():
             file.write("\n]\n" if counts[path] else "[]\n")
     return {str(path): count for path, count in counts.items()}
+
+
+def _dialogues(folder: Path) -> Iterator[tuple[str, Json]]:
+    for source in sorted(folder.glob("dialogues_*.json")):
+        if not isinstance(dialogues := read_json(source), list):
+            raise SnugpackError(f"{source} must hold a JSON array of dialogues.")
+        yield from ((f"{source}, dialogue {number}", dialogue) for number, dialogue in enumerate(dialogues, 1))
+
+
+def _openers(folder: Path) -> list[tuple[str, str]]:
+    """Each dialogue's id and first service."""
+    openers = {}
+    for where, dialogue in _dialogues(folder):
+        with _blaming(where):
+            services = (str(frame["service"]) for turn in dialogue["turns"] for frame in turn["frames"])
+            openers[dialogue["dialogue_id"]] = next(services, "")
+    return list(openers.items())
+
+
+@contextmanager
+def _blaming(where: str) -> Iterator[None]:
+    try:
+        yield
+    except SnugpackError as error:
+        raise SnugpackError(f"{where}: {error}") from None
+    except (LookupError, TypeError, AttributeError, UnicodeError) as error:
+        raise SnugpackError(f"{where}: {_fault(error)}") from None
 
 
 def _fault(error: Exception) -> str:

@@ -3,16 +3,13 @@
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from snugpack.errors import SnugpackError
 from snugpack.gist.data.documentation import NO_CALL, Documentation, Slot, with_cue, write_answer
+from snugpack.gist.data.sgd_draws import Json, Service, draw_groups, on_offer
 
 FORMAT = 2  # which adds "others", and the output "none". A record without those is still written as format 1
-_WITHHELD = 0.1  # the share of dialogues whose own functions are not on offer, so that no call fits
-_ALONE = 0.3  # the share that are offered a single function, whether or not it fits
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,15 +27,6 @@ class Conversion:
 
 
 @dataclass(frozen=True)
-class Service:
-    """A service under the names that dialogues use, and as it is worded for the model."""
-
-    original: Json
-    worded: Json
-    seen: bool | None
-
-
-@dataclass(frozen=True)
 class _Function:
     slots: dict[str, tuple[str, Slot]]  # by the name that dialogues use: the name in the record, and the slot
     described: Json
@@ -47,20 +35,22 @@ class _Function:
 @dataclass(frozen=True)
 class _Offer:
     functions: dict[str, _Function]
-    alone: bool  # a turn is offered only the function that fits, or else the first
+    alone: bool
 
 
 def records(
-    dialogue: Json, group: list[Json], split: str, services: dict[str, Service], how: Conversion
+    dialogue: Json, draw: int | None, split: str, services: dict[str, Service], how: Conversion
 ) -> Iterator[Json]:
-    """``group`` holds the dialogues that share this one's draw of ids, names and other functions."""
+    """Dialogues of one ``draw`` share their ids, names and other functions. Without one, each has its own."""
     said = []
-    offers: dict[str, _Offer] = {}
+    met: set[Service] = set()
+    offers: dict[tuple[str, Service, int], _Offer] = {}
     for number, turn in enumerate(dialogue["turns"]):
         said.append(f"{turn['speaker']}: {turn['utterance']}")
         if turn["speaker"] != "USER" or not turn["frames"]:
             continue
         frame = turn["frames"][-1]
+        met |= {services[one["service"]] for one in turn["frames"] if one["service"] in services}
         if (intent := frame["state"]["active_intent"]) == "NONE" and not how.no_calls:
             continue
         if frame["service"] not in services:
@@ -68,47 +58,33 @@ def records(
         service = services[frame["service"]]
         uid = f"{dialogue['dialogue_id']}:{number}"
         # The key leaves out the wording, so a sample has the same ids in SGD and in all of SGD-X.
-        key = f"{how.seed} {split} {uid if how.shuffle == 'sample' else group[0]['dialogue_id']} {frame['service']}"
-        if key not in offers:
-            offers[key] = _offer(service, _strangers(group, services) if how.other_functions else [], key, how)
-        if intent != "NONE" and all(intent != known["name"] for known in service.original["intents"]):
+        own = uid if how.shuffle == "sample" else dialogue["dialogue_id"]
+        key = f"{how.seed} {split} {own if draw is None else draw}"
+        if (known := (key, service, len(met))) not in offers:
+            groups = draw_groups(list(services.values()), key, how.other_functions, vary=how.no_calls)
+            lot = random.Random(f"{key} {own} {service.name}") if how.other_functions and how.no_calls else None
+            offers[known] = _Offer(_offered(on_offer(groups, service, met, lot), service, key, how), groups.alone)
+        if intent != "NONE" and intent not in service.intents:
             raise KeyError(intent)
-        if call := _call(offers[key], intent, frame["state"]["slot_values"], service):
+        if call := _call(offers[known], intent, frame["state"]["slot_values"], service):
             text = " ".join(said)
             version = FORMAT if "others" in call or call["output"] == NO_CALL else 1
             where = {"dialogue_id": dialogue["dialogue_id"], "turn": number, "seen": service.seen, "format": version}
+            where |= {} if draw is None else {"draw": draw}
             yield {"uid": uid, "input": with_cue(text) if how.add_prompt else text, **call, **where}
 
 
-def _strangers(dialogues: list[Json], services: dict[str, Service]) -> list[Service]:
-    """Those of other domains than the dialogues'. Hotels_2 could do what was asked of Hotels_1."""
-    frames = (frame for dialogue in dialogues for turn in dialogue["turns"] for frame in turn["frames"])
-    domains = {frame["service"].partition("_")[0] for frame in frames}
-    return [one for name, one in services.items() if name.partition("_")[0] not in domains and one.original["intents"]]
-
-
-def _offer(service: Service, strangers: list[Service], key: str, how: Conversion) -> _Offer:
-    """The service's functions by their intents, and then those of the strangers that are drawn.
-
-    Offers where no call fits look like all others. If they were smaller, a model would learn to count the functions.
-    """
-    rng = random.Random(f"{key} offer")
+def _offered(group: list[Service], own: Service, key: str, how: Conversion) -> dict[str, _Function]:
+    """The functions of ``own`` by their intents, and then those of the group's other services."""
+    rng = random.Random(f"{key} {group[0].name} offer")
     numbers = iter(rng.sample(range(1000), 1000)) if rng.random() < how.meaningless_names else None
-    functions = _functions(service, random.Random(key), how, numbers)
-    count, alone = how.other_functions, False
-    if strangers and how.no_calls:
-        count, alone = rng.randint(0, count), rng.random() < _ALONE
-        if rng.random() < _WITHHELD:
-            stand_in = rng.choice(strangers)
-            own = list(_functions(stand_in, rng, how, numbers).values())
-            functions = {f"stand-in {n}": one for n, one in enumerate(rng.sample(own, len(own)))}
-            strangers = [other for other in strangers if other is not stand_in]
-    pool = [(other, intent["name"]) for other in strangers for intent in other.original["intents"]]
-    for other, intent in rng.sample(pool, min(len(pool), count)):
-        function = _functions(other, rng, how, numbers)[intent]
+    made = {one: _functions(one, random.Random(f"{key} {one.name}"), how, numbers) for one in group}
+    functions = made.pop(own, {})
+    others = [(f"{one.name} {intent}", function) for one, some in made.items() for intent, function in some.items()]
+    for label, function in rng.sample(others, len(others)):
         if all(function.described["function"] != one.described["function"] for one in functions.values()):
-            functions[f"{other.original['service_name']} {intent}"] = function
-    return _Offer(functions, alone=alone or not how.other_functions)
+            functions[label] = function
+    return functions
 
 
 def _functions(

@@ -3,15 +3,16 @@
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from snugpack.errors import SnugpackError
-from snugpack.gist.data.documentation import NO_CALL, STRING
+from snugpack.gist.data.documentation import NO_CALL, STRING, write_answer
 
 NO_PREFERENCE = "dontcare"
+UNSAID = "none"  # with names, in place of a value that the dialogue does not give. The text "none" is " none"
 _NAME = re.compile(rf"\s*({STRING}):")
 
 TYPES: dict[str, tuple[type, ...]] = {
@@ -36,7 +37,17 @@ class Argument:
     values: dict[str, Any] = field(default_factory=dict)  # by id
     required: bool = False
 
-    def restore(self, written: Any) -> Any:
+    def spaced(self, value: Any) -> Any:
+        """Text begins with a space, so that it has the tokens that it had in the dialogue."""
+        is_listed = self.values and isinstance(value, str) and value != UNSAID and not value.startswith(" ")
+        return value if is_listed else _with_texts(value, lambda text: f" {text}")
+
+    def restore(self, written: Any, *, named: bool = False) -> Any:
+        if named:
+            try:
+                written = _with_texts(written, lambda text: text.removeprefix(" "))
+            except RecursionError:
+                raise Malformed(f"{self.name} is nested too deeply") from None
         if written == NO_PREFERENCE and NO_PREFERENCE not in self.values:
             return written
         if self.values:
@@ -69,14 +80,22 @@ class Signature:
             return {"type": argument.types} if argument.types else {}
         return own | {key: self.rules[key] for key in ("$defs",) if key in self.rules}
 
-    def read(self, text: str) -> dict[str, Any]:
+    def write(self, values: dict[str, Any], *, named: bool) -> str:
+        """With names, a call goes through every argument: a small model answers each more easily than it picks some."""
+        if not named:
+            return write_answer(values)
+        every = {slot: one.spaced(values[slot]) if slot in values else UNSAID for slot, one in self.arguments.items()}
+        return write_answer(every, self.name)
+
+    def read(self, text: str, *, named: bool = False) -> dict[str, Any]:
         """The arguments that ``text`` gives, under their real names."""
         written = parse(text)
         if not isinstance(written, dict):
             raise Malformed("it is not a JSON object")
         if unknown := [slot for slot in written if slot not in self.arguments]:
             raise Malformed(f"{unknown[0]!r} is not the id of an argument")
-        return {self.arguments[slot].name: self.arguments[slot].restore(value) for slot, value in written.items()}
+        given = ((self.arguments[slot], value) for slot, value in written.items() if not named or value != UNSAID)
+        return {argument.name: argument.restore(value, named=named) for argument, value in given}
 
 
 def read_calls(text: str, signatures: Sequence[Signature], *, named: bool) -> list[tuple[Signature, dict[str, Any]]]:
@@ -90,7 +109,7 @@ def read_calls(text: str, signatures: Sequence[Signature], *, named: bool) -> li
         if not (name := _NAME.match(line)) or parse(name[1]) not in by_name:
             raise Malformed("it does not name a tool that is on offer")
         signature = by_name[parse(name[1])]
-        calls.append((signature, signature.read(line[name.end() :])))
+        calls.append((signature, signature.read(line[name.end() :], named=True)))
     return calls
 
 
@@ -106,6 +125,15 @@ def parse(text: str) -> Any:
         raise
     except (ValueError, RecursionError):
         raise Malformed("it is not valid JSON") from None
+
+
+def _with_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """Change each text that follows a key, at any depth."""
+    if isinstance(value, dict):
+        return {key: _with_texts(inner, change) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [item if isinstance(item, str) else _with_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from snugpack.errors import SnugpackError, nearest
-from snugpack.gist.data.documentation import Documentation, Slot, write_answer
+from snugpack.gist.data.documentation import Documentation, Slot
 from snugpack.gist.data.schemas import CHOICES, Json, parameters, rules, type_names
 from snugpack.gist.data.signature import TYPES, Argument, Signature, same
 from snugpack.gist.data.validation import in_order, unreadable_patterns
@@ -38,7 +38,7 @@ class Tool:
                 raise SnugpackError(f"{value!r} is not an allowed value of {name} in {self.signature.name}.")
             own = self.signature.rules_of(argument)
             written[slots[name]] = ids[0] if ids else in_order(value, own, own.get("$defs", {}))
-        return write_answer(written, self.documentation.name)
+        return self.signature.write(written, named=self.documentation.name is not None)
 
 
 @dataclass(frozen=True)

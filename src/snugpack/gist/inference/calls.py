@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from snugpack.gist.data.documentation import NO_CALL, STRING
-from snugpack.gist.data.signature import NO_PREFERENCE, Malformed, Signature, parse, read_calls
+from snugpack.gist.data.signature import NO_PREFERENCE, UNSAID, Malformed, Signature, parse, read_calls
 from snugpack.gist.data.validation import errors
 
 _OPENING = re.compile(rf" ?(?:({STRING}): )?\{{")
@@ -68,14 +68,14 @@ def _closed_calls(text: str, signatures: Sequence[Signature], cut: bool) -> tupl
     for line in text.split("\n"):
         if opening := _OPENING.match(line):
             signature = by_name[json.loads(opening[1])] if opening[1] else signatures[0]
-            calls.append(_closed_call(line, opening.end(), signature))
+            calls.append(_closed_call(line, opening.end(), signature, named=bool(opening[1])))
         cut = cut or not opening or calls[-1].cut
     if not calls:
         raise Malformed("the tokens ran out before a call began; raise max_new_tokens")
     return calls, cut
 
 
-def _closed_call(line: str, start: int, signature: Signature) -> Call:
+def _closed_call(line: str, start: int, signature: Signature, *, named: bool) -> Call:
     arguments: dict[str, Any] = {}
     left_out = []
     while (key := _KEY.match(line, start)) and (argument := signature.arguments[json.loads(key[1])]):
@@ -89,7 +89,8 @@ def _closed_call(line: str, start: int, signature: Signature) -> Call:
         if line[end - 1].isdigit() and line[end : end + 1] not in (",", " "):  # the number might have gone on
             break
         with suppress(Malformed):
-            arguments[argument.name] = argument.restore(parse(line[key.end() : end]))
+            if (written := parse(line[key.end() : end])) != UNSAID or not named:
+                arguments[argument.name] = argument.restore(written, named=named)
             left_out.pop()
         start = end
     return Call(signature.name, arguments, [], line.strip(), cut=line[start:] != " }", left_out=left_out)

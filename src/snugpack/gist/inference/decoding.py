@@ -82,6 +82,7 @@ class Decoder:
         """Each request's answer, without its end token. One that does not end stops at ``max_new_tokens`` tokens."""
         return self.finish(DecodingBatch(self, requests), max_new_tokens, constraints)
 
+    @torch.inference_mode()
     def finish(
         self, batch: "DecodingBatch", max_new_tokens: int, constraints: Sequence[Constraint] = ()
     ) -> list[list[int]]:
@@ -90,6 +91,8 @@ class Decoder:
         room = [min(max_new_tokens, self.limit - position) for position in batch.positions.tolist()]
         rows, writing = list(range(count)), set(range(count))
         while True:
+            if self.formatter.scheme.keep_names:  # under a tied head, gists begin as likely as a full stop
+                batch.logits[:, self.formatter.scheme.tokens] = -torch.inf
             tokens = batch.logits.argmax(-1).tolist()
             for place, row in enumerate(rows):
                 if constraints and row in writing:

@@ -12,9 +12,10 @@ from torch import Tensor
 from snugpack.errors import SnugpackError
 from snugpack.gist.data.documentation import NO_CALL
 from snugpack.gist.data.schemas import CHOICES, Json, subschemas
-from snugpack.gist.data.signature import NO_PREFERENCE, Argument, Signature
+from snugpack.gist.data.signature import NO_PREFERENCE, UNSAID, Argument, Signature
 
 _BITS = 64  # a rule's parameter remembers this many arguments as written. A repeat of a later one ends the call
+_TEXT = b'": "'
 _OPTIONS = {  # JSON as training wrote it. What the library cannot enforce is checked afterwards, in calls.py
     "whitespace_flexible": False,
     "item_separator": ", ",
@@ -25,13 +26,25 @@ _OPTIONS = {  # JSON as training wrote it. What the library cannot enforce is ch
 
 
 class Constraint:
-    """Follows one answer."""
+    """Follows one answer. With ``spaced``, the space that begins a text is kept from the grammar."""
 
-    def __init__(self, matcher: LLMatcher, end: int) -> None:
-        self._matcher, self._end = matcher, end
+    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer, *, spaced: bool) -> None:
+        self._matcher, self._tokenizer, self._end, self._spaced = matcher, tokenizer, tokenizer.eos_token, spaced
+        self._tail = b""
 
     def next_token(self, logits: Tensor, likeliest: int) -> int:
         """The likeliest token that fits. A trained model's own choice nearly always does, which saves the mask."""
+        token = likeliest if self._takes_spaced(likeliest) else self._fitting(logits, likeliest)
+        self._tail = (self._tail + self._tokenizer.decode_bytes([token]))[-len(_TEXT) :]
+        return token
+
+    def _takes_spaced(self, token: int) -> bool:
+        if not self._spaced or self._tail != _TEXT or (text := self._tokenizer.decode_bytes([token]))[:1] != b" ":
+            return False
+        rest = self._tokenizer.tokenize_bytes(text[1:])
+        return self._matcher.validate_tokens(rest) == len(rest) and self._matcher.consume_tokens(rest)
+
+    def _fitting(self, logits: Tensor, likeliest: int) -> int:
         matcher = self._matcher
         if matcher.is_accepting() if likeliest == self._end else matcher.try_consume_tokens([likeliest]):
             return likeliest
@@ -56,8 +69,9 @@ class Grammars:
 
     def constraints(self, signatures: Sequence[Signature], count: int, *, choose: bool) -> list[Constraint]:
         """With ``choose``, an answer is any number of calls. Otherwise it is one."""
+        call = self._named_call if self._named else self._call
         lines = [f"call: {' | '.join(f't{n}' for n in range(len(signatures)))}"]
-        lines += [line for n, signature in enumerate(signatures) for line in self._call(f"t{n}", signature)]
+        lines += [line for n, signature in enumerate(signatures) for line in call(f"t{n}", signature)]
         # SentencePiece begins with a space.
         start = f'({_literal(NO_CALL)} | call ("\\n" call)*)' if choose else "call"
         grammar = "\n".join([f'start: " "? {start}', *lines])
@@ -66,14 +80,23 @@ class Grammars:
         if (matcher := self._last[1]).is_error():
             reason = matcher.get_error().partition("\n")[0]
             raise SnugpackError(f"These tools make too large a grammar ({reason}). Offer fewer at a time.")
-        return [Constraint(matcher.deep_copy(), self._tokenizer.eos_token) for _ in range(count)]
+        return [Constraint(matcher.deep_copy(), self._tokenizer, spaced=self._named) for _ in range(count)]
+
+    def _named_call(self, rule: str, signature: Signature) -> list[str]:
+        """Every argument comes in its turn. Any may be unsaid, so that none is invented."""
+        keys = [_literal(f"{',' if n else ''} {json.dumps(slot)}: ") for n, slot in enumerate(signature.arguments)]
+        pairs = " ".join(f"{key} {rule}_{n}" for n, key in enumerate(keys))
+        values = [self._value(argument, signature.rules_of(argument)) for argument in signature.arguments.values()]
+        return [
+            f'{rule}: {_literal(json.dumps(signature.name) + ": {")} {pairs} " }}"',
+            *(f"{rule}_{n}: {value} | {_literal(json.dumps(UNSAID))}" for n, value in enumerate(values)),
+        ]
 
     def _call(self, rule: str, signature: Signature) -> list[str]:
         """Arguments come in any order and at most once. None is forced, so that none is invented."""
-        opening = _literal(f"{json.dumps(signature.name)}: {{" if self._named else "{")
         count = len(signature.arguments)
         if not count:
-            return [f'{rule}: {opening} " }}"']
+            return [f'{rule}: "{{ }}"']
         choices, values = [], []
         for n, (slot, argument) in enumerate(signature.arguments.items()):
             rest = f"{rule}_rest::set_bit({n}) %if bit_clear({n})" if n < _BITS else f"{rule}_rest::_"
@@ -81,7 +104,7 @@ class Grammars:
             values.append(f"{rule}_{n}: {self._value(argument, signature.rules_of(argument))}")
         more = f" %if not(is_ones([0:{count}]))" if count <= _BITS else ""
         return [
-            f'{rule}: {opening} (" }}" | " " {rule}_next::0x0)',
+            f'{rule}: "{{" (" }}" | " " {rule}_next::0x0)',
             f"{rule}_next::_ : " + "\n  | ".join(choices),
             f'{rule}_rest::_ : " }}"\n  | ", " {rule}_next::_{more}',
             *values,
