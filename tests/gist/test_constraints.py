@@ -52,8 +52,9 @@ def test_random_logits_give_valid_calls_wherever_they_are_cut(kit):
     torch.manual_seed(0)
     lean = torch.tensor([3.0 * (formatter.spelling[t] in set('",[]}')) for t in range(len(formatter.tokenizer))])
     calls = [tool.answer({name: 1}) for name in SCHEMA["properties"] if name != "on"]
-    keys = [f"{json.dumps(slot)}:" for slot, one in tool.signature.arguments.items() if one.name != "on"]
-    if not named:
+    if named:
+        keys = [f"{json.dumps(slot)}:" for slot, one in tool.signature.arguments.items() if one.name != "on"]
+    else:
         keys = [call[2:].partition(" ")[0] for call in calls]
     openings = ["".join(call.partition(key)[:2]) for call, key in zip(calls, keys, strict=True)] * 10
     constraints, met = grammars.constraints([tool.signature], len(openings), choose=False), set()

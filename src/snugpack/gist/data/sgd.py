@@ -7,7 +7,8 @@ from pathlib import Path
 
 from snugpack.errors import SnugpackError
 from snugpack.files import read_json, replacing
-from snugpack.gist.data.sgd_draws import Json, Service, number_draws
+from snugpack.gist.data.schemas import Json
+from snugpack.gist.data.sgd_draws import Service, number_draws
 from snugpack.gist.data.sgd_turns import Conversion, records
 
 SPLITS = ("train", "dev", "test")
@@ -83,14 +84,14 @@ def _dialogues(folder: Path) -> Iterator[tuple[str, Json]]:
         yield from ((f"{source}, dialogue {number}", dialogue) for number, dialogue in enumerate(dialogues, 1))
 
 
-def _openers(folder: Path) -> list[tuple[str, str]]:
+def _openers(folder: Path) -> dict[str, str]:
     """Each dialogue's id and first service."""
     openers = {}
     for where, dialogue in _dialogues(folder):
         with _blaming(where):
             services = (str(frame["service"]) for turn in dialogue["turns"] for frame in turn["frames"])
             openers[dialogue["dialogue_id"]] = next(services, "")
-    return list(openers.items())
+    return openers
 
 
 @contextmanager

@@ -6,14 +6,14 @@ dialogue calls is a wrong choice in another, and is computed once for both.
 
 import random
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+
+from snugpack.gist.data.schemas import Json
 
 _WITHHELD = 0.1  # the share of dialogues that are offered another group, so that no call fits
 _ALONE = 0.3  # the share of draws that offer a single function, whether or not it fits
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,11 +24,11 @@ class Service:
     worded: Json
     seen: bool | None
 
-    @property
+    @cached_property
     def name(self) -> str:
         return str(self.original["service_name"])
 
-    @property
+    @cached_property
     def intents(self) -> set[str]:
         return {intent["name"] for intent in self.original["intents"]}
 
@@ -43,10 +43,10 @@ class Draw:
     alone: bool  # a turn is offered only the function that fits, or else the first
 
 
-def number_draws(openers: Iterable[tuple[str, str]], size: int, seed: int) -> dict[str, int]:
+def number_draws(openers: Mapping[str, str], size: int, seed: int) -> dict[str, int]:
     """Each dialogue's draw, from its id and first service. A draw has ``size`` dialogues of each that has some left."""
     by_service = defaultdict(list)
-    for dialogue, service in openers:
+    for dialogue, service in openers.items():
         by_service[service].append(dialogue)
     return {
         dialogue: place // size
@@ -57,8 +57,10 @@ def number_draws(openers: Iterable[tuple[str, str]], size: int, seed: int) -> di
 
 def draw_groups(services: list[Service], key: str, others: int, *, vary: bool) -> Draw:
     """Beside its own functions, no service is offered with more than ``others``."""
+    if not others:
+        return Draw([[service] for service in services], alone=True)
     rng = random.Random(f"{key} groups")
-    alone = not others or (vary and rng.random() < _ALONE)
+    alone = vary and rng.random() < _ALONE
     others = 0 if alone else rng.randint(0, others) if vary else others
 
     def fits(service: Service, group: list[Service]) -> bool:

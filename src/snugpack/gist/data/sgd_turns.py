@@ -7,7 +7,8 @@ from typing import Literal
 
 from snugpack.errors import SnugpackError
 from snugpack.gist.data.documentation import NO_CALL, Documentation, Slot, with_cue, write_answer
-from snugpack.gist.data.sgd_draws import Json, Service, draw_groups, on_offer
+from snugpack.gist.data.schemas import Json
+from snugpack.gist.data.sgd_draws import Service, draw_groups, on_offer
 
 FORMAT = 2  # which adds "others", and the output "none". A record without those is still written as format 1
 

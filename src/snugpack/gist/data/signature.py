@@ -94,8 +94,12 @@ class Signature:
             raise Malformed("it is not a JSON object")
         if unknown := [slot for slot in written if slot not in self.arguments]:
             raise Malformed(f"{unknown[0]!r} is not the id of an argument")
-        given = ((self.arguments[slot], value) for slot, value in written.items() if not named or value != UNSAID)
-        return {argument.name: argument.restore(value, named=named) for argument, value in given}
+        return self.given(written, named=named)
+
+    def given(self, written: dict[str, Any], *, named: bool) -> dict[str, Any]:
+        """The values that were written by slot id, under their real names and without those that were not said."""
+        said = ((self.arguments[slot], value) for slot, value in written.items() if not named or value != UNSAID)
+        return {argument.name: argument.restore(value, named=named) for argument, value in said}
 
 
 def read_calls(text: str, signatures: Sequence[Signature], *, named: bool) -> list[tuple[Signature, dict[str, Any]]]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from snugpack.gist.data.documentation import NO_CALL, STRING
-from snugpack.gist.data.signature import NO_PREFERENCE, UNSAID, Malformed, Signature, parse, read_calls
+from snugpack.gist.data.signature import NO_PREFERENCE, Malformed, Signature, parse, read_calls
 from snugpack.gist.data.validation import errors
 
 _OPENING = re.compile(rf" ?(?:({STRING}): )?\{{")
@@ -39,7 +39,7 @@ def read_answer(
     """Arguments are as the model gave them, ``dontcare`` included. With ``cut``, more calls might have followed."""
     try:
         if constrained:
-            calls, cut = _closed_calls(text, signatures, cut)
+            calls, cut = _closed_calls(text, signatures, cut, named=named)
         else:
             calls = [Call(one.name, given, [], text) for one, given in read_calls(text, signatures, named=named)]
     except Malformed as error:
@@ -60,15 +60,15 @@ def _joined(calls: list[Call], text: str, cut: bool) -> Call:
     return replace(first, text=text, cut=cut, calls=calls, fault=next((c.fault for c in calls if c.fault), None))
 
 
-def _closed_calls(text: str, signatures: Sequence[Signature], cut: bool) -> tuple[list[Call], bool]:
+def _closed_calls(text: str, signatures: Sequence[Signature], cut: bool, *, named: bool) -> tuple[list[Call], bool]:
     """The text follows the grammar, but may stop anywhere."""
     if text.strip() == NO_CALL:
         return [], False
     calls, by_name = [], {signature.name: signature for signature in signatures}
     for line in text.split("\n"):
         if opening := _OPENING.match(line):
-            signature = by_name[json.loads(opening[1])] if opening[1] else signatures[0]
-            calls.append(_closed_call(line, opening.end(), signature, named=bool(opening[1])))
+            signature = by_name[json.loads(opening[1])] if named else signatures[0]
+            calls.append(_closed_call(line, opening.end(), signature, named=named))
         cut = cut or not opening or calls[-1].cut
     if not calls:
         raise Malformed("the tokens ran out before a call began; raise max_new_tokens")
@@ -89,8 +89,7 @@ def _closed_call(line: str, start: int, signature: Signature, *, named: bool) ->
         if line[end - 1].isdigit() and line[end : end + 1] not in (",", " "):  # the number might have gone on
             break
         with suppress(Malformed):
-            if (written := parse(line[key.end() : end])) != UNSAID or not named:
-                arguments[argument.name] = argument.restore(written, named=named)
+            arguments |= signature.given({json.loads(key[1]): parse(line[key.end() : end])}, named=named)
             left_out.pop()
         start = end
     return Call(signature.name, arguments, [], line.strip(), cut=line[start:] != " }", left_out=left_out)

@@ -35,11 +35,12 @@ class Constraint:
     def next_token(self, logits: Tensor, likeliest: int) -> int:
         """The likeliest token that fits. A trained model's own choice nearly always does, which saves the mask."""
         token = likeliest if self._takes_spaced(likeliest) else self._fitting(logits, likeliest)
-        self._tail = (self._tail + self._tokenizer.decode_bytes([token]))[-len(_TEXT) :]
+        if self._spaced:
+            self._tail = (self._tail + self._tokenizer.decode_bytes([token]))[-len(_TEXT) :]
         return token
 
     def _takes_spaced(self, token: int) -> bool:
-        if not self._spaced or self._tail != _TEXT or (text := self._tokenizer.decode_bytes([token]))[:1] != b" ":
+        if self._tail != _TEXT or (text := self._tokenizer.decode_bytes([token]))[:1] != b" ":
             return False
         rest = self._tokenizer.tokenize_bytes(text[1:])
         return self._matcher.validate_tokens(rest) == len(rest) and self._matcher.consume_tokens(rest)
