@@ -5,6 +5,7 @@ model:
   name: HuggingFaceTB/SmolLM2-135M
 gist:
   keep_names: true
+  reconstruct: 0.2
 packing:
   order: grouped
   budget: 4096

@@ -1,9 +1,12 @@
+import json
+import random
+
 import numpy as np
 import pytest
 import torch
 
 from snugpack.gist.data.documentation import Documentation, Slot
-from snugpack.gist.window import Window
+from snugpack.gist.window import NamedWindow, Window
 from tests.gist.kit import CASES, MODES, TABLE, make_formatter, make_model, masked_logits, path_of, table_mask
 
 
@@ -20,7 +23,7 @@ def test_each_token_sees_what_the_table_says(mode, style):
     formatter = make_formatter(mode, style)
     for case in CASES:
         (prefix,) = formatter.prefixes([case.tool.documentation])
-        rewrite = formatter.rewrite(prefix, formatter.answers([case.tool.documentation.as_line()])[0])
+        rewrite = formatter.path(prefix, *formatter.rewrites([case.tool.documentation])[0])
         for path in path_of(formatter, case), rewrite:
             assert torch.equal(
                 mask_of(path), table_mask(formatter, case.tool.documentation, path.tokens, path.at[0] + 1)
@@ -75,6 +78,30 @@ def test_the_window_follows_json_strings_however_the_text_is_cut(text, slot):
         window = Window(["s3", "s13"])
         window.read(text[:cut])
         assert window.read(text[cut:]) == slot
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_with_names_a_slot_is_open_from_its_colon_to_the_end_of_a_value_of_any_type(seed):
+    rng, names = random.Random(seed), ["f", "a", 'b"a', " a,", "{é:"]
+
+    def value(depth):
+        plain = [-1.5, 12, None, "", "\\", '", "a": "', "]}\n", [], {}]
+        nested = [[value(depth - 1), value(depth - 1)], {rng.choice(names): value(depth - 1)}] if depth else []
+        return rng.choice(plain + nested * 5)
+
+    pieces = []  # each with the tool and the slot that are open after every one of its characters
+    for tool in rng.choices(names, k=8):
+        pieces += [(json.dumps(tool), None, None), (": {", tool, None)]
+        for number, slot in enumerate(rng.sample(names, rng.randint(0, 5))):
+            text = json.dumps(value(2))
+            closing = text[-1] if text[-1] in '"]}' else ""
+            pieces += [("," * bool(number) + f" {json.dumps(slot)}", tool, None)]
+            pieces += [(": " + text.removesuffix(closing), tool, slot), (closing, tool, None)]
+        pieces += [(" ", tool, next(slot for text, _, slot in reversed(pieces) if text)), ("}", tool, None)]
+        pieces += [("\n", None, None)]
+    window = NamedWindow(names, [None, *names])
+    for text, tool, slot in pieces:
+        assert [(window.read(character), window.tool) for character in text] == [(slot, tool)] * len(text)
 
 
 @pytest.mark.parametrize("style", ["bytes", "sentencepiece"])

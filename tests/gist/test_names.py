@@ -3,6 +3,7 @@
 import json
 import re
 
+import numpy as np
 import pytest
 import torch
 
@@ -34,6 +35,10 @@ TOOLS = [
 ]
 MOVE, ALERT = ("move", {"target": "b", "source": "a"}), ("alert", {"level": 2})
 TALKS = {"mv": [MOVE], "shout": [ALERT], "both": [ALERT, MOVE], "hello": []}
+REWRITES = {
+    "move": ("Move a file\n", '"move": { "source": " A path", "target": " A path" }'),
+    "alert": ("Tell someone\n", '"alert": { "level": " level" }'),
+}
 
 
 def conversation(said, calls):
@@ -63,8 +68,9 @@ def test_names_titles_and_gists_are_kept_and_no_description_is():
         text = formatter.tokenizer.decode([token for n, token in enumerate(prefix.tokens) if n not in hidden])
         return re.sub(r"\|?(_gist\|)?", "", text).replace(" ", "")
 
-    assert seen(move, None) == "<s><slot>move<slot>source<slot>target"
-    assert seen(alert, None) == "<s><slot>alert<slot>level"
+    assert seen(move, None) == "<s><slot>movesourcetarget"
+    assert seen(move, "target") == "<s><slot>movesource<slot>target"
+    assert seen(alert, None) == "<s><slot>alertlevel"
     assert seen(alert, "level") == "<s><slot>alert<slot>1Low2High<value>level"
 
 
@@ -74,8 +80,8 @@ def test_a_model_reads_the_layout_that_it_was_trained_on_or_is_refused():
     (prefix,) = formatter.prefixes([read_tool(TOOLS[1], "", keep_names=True).documentation])
     text = tokenizer.decode(prefix.tokens[1:]).replace(TOKENS[0], "S").replace(TOKENS[1], "V")
     assert text == 'Tell someoneS: "alert", levelS { "1" Low, "2" High: Wakes peopleV }: "level"'
-    assert tokenizer.init_kwargs[KEY]["version"] == 4
-    for version in 2, 3:
+    assert tokenizer.init_kwargs[KEY]["version"] == 5
+    for version in 2, 3, 4:
         tokenizer.init_kwargs[KEY]["version"] = version
         with pytest.raises(SnugpackError, match="Train it again"):
             read_scheme(tokenizer, "the model")
@@ -103,7 +109,7 @@ def test_the_control_reads_no_description():
     assert "High" in text and "Tell" not in text and "Wakes" not in text
 
 
-def stock_loss(model, formatter, case):
+def stock_loss(model, formatter, case, given, written):
     """Each tool runs alone through the stock model, and the rest goes on from their caches, a token at a time."""
     prefixes = formatter.prefixes([tool.documentation for tool in case.tools])
     caches = [model(torch.from_numpy(prefix.tokens)[None], use_cache=True).past_key_values for prefix in prefixes]
@@ -120,12 +126,12 @@ def stock_loss(model, formatter, case):
             for kind in ("keys", "values")
         )
         past.update(keys, values, n)
-    dialogue, answer = formatter.dialogues([case.dialogue])[0].tolist(), formatter.answers([case.answer])[0].tolist()
+    dialogue, answer = given.tolist(), formatter.answers([written])[0].tolist()
     tokens = dialogue + answer
     sees = torch.ones(len(tokens), len(entries) + len(tokens), dtype=torch.bool).tril(len(entries))
     for query in range(len(tokens)):
         line = formatter.tokenizer.decode(tokens[len(dialogue) : query + 1]).rpartition("\n")[2]
-        tool, slot = re.match(r' ?"(\w+)":', line), re.search(r'"(\w+)": "[^"]*\Z', line)
+        tool, slot = re.match(r' ?"(\w+)":', line), re.search(r'[{,] "(\w+)":( ("[^"]*)?)?\Z', line)
         for column, (own, owner, _, _) in enumerate(entries):
             sees[query, column] = (not tool or own in (None, tool[1])) and owner in (None, slot and slot[1])
     mask = torch.zeros(sees.shape).masked_fill(~sees, torch.finfo(torch.float32).min)[None, None]
@@ -140,11 +146,16 @@ def test_training_and_decoding_equal_the_stock_model_on_tools_read_alone(talks, 
     model = make_model(len(formatter.tokenizer))
     cases = read_cases(str(talks), Data(), split="train", seed=0, gist=Gist(keep_names=True))
     assert [case.answer for case in cases[1::2]] == ['"alert": { "level": "2" }', "none"]
-    losses = [stock_loss(model, formatter, case) for case in cases]
-    expected = torch.autograd.grad(torch.cat(losses).mean(), list(model.parameters()))
+    losses = [stock_loss(model, formatter, one, formatter.dialogues([one.dialogue])[0], one.answer) for one in cases]
+    rewriting = []
+    for case in cases if mode == "hd" else ():
+        cue, text = REWRITES[case.tool.signature.name]
+        given = np.append(formatter.scheme.separator, formatter.encode([cue])[0])
+        rewriting.append(stock_loss(model, formatter, case, given, text))
+    expected = torch.autograd.grad(torch.cat(losses + rewriting).mean(), list(model.parameters()))
 
-    rows = TokenizedCases(cases, formatter, Limit(512, "the limit"))
-    objective = TokenObjective(ChoosingLoss(formatter), Packing())
+    rows = TokenizedCases(cases, formatter, Limit(512, "the limit"), rewrite=bool(rewriting))
+    objective = TokenObjective(ChoosingLoss(formatter, reconstruct=1), Packing())
     objective.prepare(model)
     passes = objective.plan(Step(samples=list(rows), budget=1024)).passes
     run_passes(objective, model, passes, lambda loss, _: loss.backward())

@@ -71,7 +71,7 @@ def test_samples_with_one_documentation_share_its_reconstruction():
         objective_of(Packing(), formatter, reconstruct=chance).plan(Step(samples=list(rows), budget=2048)).computed
         for chance in (0, 1)
     )
-    assert rewriting - plain == len(rows[0].rewrite)  # once, with the separator in place of the end token
+    assert rewriting - plain == len(rows[0].rewrite[1])  # once, with the separator in place of the end token
 
 
 def test_the_reconstruction_draw_depends_on_seed_epoch_and_uid_alone():

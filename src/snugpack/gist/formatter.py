@@ -9,6 +9,8 @@ With names kept, several tools can be on offer. Each is read as if it came first
 
     tokens     <s> book . . S | move . S | USER: two
     positions  0   1    2 3 4 | 1    2 3 | 5     6
+
+There a slot's own gist, like those of its values, is seen only while the slot is open.
 """
 
 import re
@@ -24,7 +26,7 @@ import numpy as np
 from snugpack.errors import SnugpackError
 from snugpack.gist.data.documentation import Documentation, Piece
 from snugpack.gist.scheme import Scheme
-from snugpack.gist.window import Owners, Spelling, Window, visible
+from snugpack.gist.window import Owners, Spelling, visible, window_for
 from snugpack.plan.sample import IGNORE, POSITION, Ints, TokenPath, View
 
 _BATCH = 1024
@@ -137,7 +139,8 @@ class Formatter:
             owners |= {len(tokens) + n: slot for n, slot in names.items() if slot is None or mode == "hd"}
             tokens += ids
             if piece.gist == "slot" and mode in ("slots", "hd"):
-                owners[len(tokens)] = None
+                # Seen alone, a gist need not be looked up by its name, which a small model is slow to learn.
+                owners[len(tokens)] = piece.slot if scheme.keep_names and scheme.mode == "hd" else None
                 tokens.append(scheme.slot_gist)
             elif piece.gist == "value" and mode == "hd":
                 owners[len(tokens)] = piece.slot
@@ -168,7 +171,7 @@ class Formatter:
         views, columns = _apart(prefix, len(tokens)) if prefix.parts else ([], {})
         views.append(View(len(prefix.tokens), prefix.hidden(None)))
         if prefix.parts or any(owner is not None for owner in prefix.owners):
-            window, owning = Window(prefix.slots, prefix.tools), set(prefix.owners)
+            window, owning = window_for(prefix.slots, prefix.tools), set(prefix.owners)
             showing: tuple[str | None, str | None] = None, None
             for position, token in enumerate(written.tolist(), first):
                 slot = window.read(self.spelling[token])
@@ -177,9 +180,11 @@ class Formatter:
                     showing = now
         return TokenPath(tokens, labels, tuple(views), columns)
 
-    def rewrite(self, prefix: Prefix, text: Ints) -> TokenPath:
-        """The path that reconstructs a documentation's ``text``. It branches off after the last gist."""
-        return self.path(prefix, np.array([self.scheme.separator]), text)
+    def rewrites(self, documentations: Sequence[Documentation]) -> list[tuple[Ints, Ints]]:
+        """What is given and what is written to reconstruct each, on a path that branches off after the last gist."""
+        pairs = [documentation.reconstruction() for documentation in documentations]
+        given, written = self.encode([cue for cue, _ in pairs]), self.answers([text for _, text in pairs])
+        return [(np.append(self.scheme.separator, cue), text) for cue, text in zip(given, written, strict=True)]
 
 
 def _overlapping(offsets: Sequence[tuple[int, int]], start: int, end: int) -> range:

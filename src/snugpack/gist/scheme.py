@@ -13,7 +13,8 @@ from snugpack.notices import say_once
 from snugpack.settings.gist import Gist, GistMode
 
 KEY = "snugpack_gist"
-VERSION = 4  # a record without keep_names is still written as version 1
+VERSION = 5  # a record without keep_names is still written as version 1
+_UNRELEASED = (2, 3, 4)
 TOKENS = ("<|slot_gist|>", "<|value_gist|>", "<|rewrite|>")
 
 
@@ -55,7 +56,7 @@ def read_scheme(tokenizer: Any, model: str) -> Scheme | None:
     try:
         fields = dict(stored)
         check_version(version := fields.pop("version"), VERSION, f"The gist record of {model}")
-        if 1 < version < VERSION:
+        if version in _UNRELEASED:
             raise SnugpackError(f"{model} keeps names in a layout that no release has had. Train it again.")
         scheme = Scheme(**fields)
     except (KeyError, TypeError):

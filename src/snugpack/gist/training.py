@@ -48,8 +48,7 @@ class TokenizedCase:
     prefix: Prefix
     dialogue: Ints
     answer: Ints
-    rewrite: Ints | None  # the text of one tool's documentation, if this sample may have to reconstruct it
-    rewritten: Prefix  # that tool
+    rewrite: tuple[Ints, Ints] | None  # given and written, if this sample may have to reconstruct a documentation
 
     def __len__(self) -> int:
         """The positions that it takes. Tools that are on offer together share theirs."""
@@ -61,8 +60,7 @@ class TokenizedCase:
         return self._after(len(self.prefix.tokens))
 
     def _after(self, prefix: int) -> int:
-        rewrite = 0 if self.rewrite is None else len(self.rewritten.tokens) + 1 + len(self.rewrite)
-        return max(prefix + len(self.dialogue) + len(self.answer), rewrite)
+        return prefix + max(len(self.dialogue) + len(self.answer), sum(map(len, self.rewrite or ())))
 
 
 class TokenizedCases(Sequence[TokenizedCase]):
@@ -84,7 +82,7 @@ class TokenizedCases(Sequence[TokenizedCase]):
         every = list(dict.fromkeys(tool.documentation for case in cases for tool in case.tools))
         alone = dict(zip(every, formatter.prefixes(every), strict=True))
         distinct = every if rewrite else []
-        rewrites = dict(zip(distinct, formatter.answers([one.as_line() for one in distinct]), strict=True))
+        rewrites = dict(zip(distinct, formatter.rewrites(distinct), strict=True))
         offers = [frozenset(alone[tool.documentation] for tool in case.tools) for case in cases]
         together = {some: offer(list(some)) for some in set(offers)}
         prefixes = [together[some] for some in offers]
@@ -94,8 +92,7 @@ class TokenizedCases(Sequence[TokenizedCase]):
         self._rows: list[TokenizedCase] = []
         policy = LengthPolicy(limit.tokens, too_long, limit.source)
         for case, prefix, dialogue, answer in zip(cases, prefixes, dialogues, answers, strict=True):
-            own = case.tool.documentation
-            row = TokenizedCase(case.uid, prefix, dialogue, answer, rewrites.get(own), alone[own])
+            row = TokenizedCase(case.uid, prefix, dialogue, answer, rewrites.get(case.tool.documentation))
             try:
                 if too_long != "drop" and len(row) > limit.tokens:
                     _check_documentation(row, limit)
@@ -173,7 +170,7 @@ class GistLoss(CrossEntropy):
         paths = [self.formatter.path(row.prefix, row.dialogue, row.answer)]
         drawn = training and random.Random(f"{self.seed} {epoch} {row.uid}").random() < self.reconstruct
         if drawn and row.rewrite is not None:
-            paths.append(self.formatter.rewrite(row.rewritten, row.rewrite))
+            paths.append(self.formatter.path(row.prefix, *row.rewrite))
         return Sample(tuple(paths))
 
 

@@ -10,15 +10,12 @@ Owners = tuple[str | None, ...]
 class Window:
     """Reads an answer piece by piece. A slot is open from ``"s3": "`` until that JSON string ends::
 
-        text    Jose  ",  _"  s  3  ":  _"  s   3   .   3   ",
-        open    s4    -   -   -  -  -   s3  s3  s3  s3  s3  -
-
-    Where names are kept, a tool is open from ``"name":`` at the start of a line until that line ends.
+    text    Jose  ",  _"  s  3  ":  _"  s   3   .   3   ",
+    open    s4    -   -   -  -  -   s3  s3  s3  s3  s3  -
     """
 
-    def __init__(self, slots: Iterable[str], tools: Iterable[str | None] = ()) -> None:
+    def __init__(self, slots: Iterable[str]) -> None:
         self._openers = {f'{json.dumps(slot)}: "': slot for slot in slots}
-        self._tools = {f"{json.dumps(tool)}:": tool for tool in set(tools) if tool is not None}
         self._outside = ""
         self._escaped = False
         self.open: str | None = None
@@ -27,19 +24,64 @@ class Window:
     def read(self, text: str) -> str | None:
         """The slot that is open after ``text``."""
         for character in text:
-            if self._tools and character == "\n":
-                self.open, self.tool, self._outside, self._escaped = None, None, "", False
-            elif self.open is None:
-                self._outside += character
-                if character == ":" and self.tool is None:
-                    self.tool = self._tools.get(self._outside.lstrip())
-                elif self._outside.endswith(': "'):
-                    self.open = next((s for o, s in self._openers.items() if self._outside.endswith(o)), None)
-            elif self._escaped or character == "\\":
-                self._escaped = not self._escaped
-            elif character == '"':
-                self.open, self._outside = None, ""
+            self._take(character)
         return self.open
+
+    def _take(self, character: str) -> None:
+        if self.open is None:
+            self._outside += character
+            if self._outside.endswith(': "'):
+                self.open = next((s for o, s in self._openers.items() if self._outside.endswith(o)), None)
+        elif self._ends_string(character):
+            self.open, self._outside = None, ""
+
+    def _ends_string(self, character: str) -> bool:
+        ends = character == '"' and not self._escaped
+        self._escaped = character == "\\" and not self._escaped
+        return ends
+
+
+class NamedWindow(Window):
+    """A tool is open from ``"name":`` at the start of a line until that line ends.
+
+    A slot is open from ``"name":`` until its value ends, of whatever type. That early, its gist helps to decide whether
+    there is a value at all.
+    """
+
+    def __init__(self, slots: Iterable[str], tools: Iterable[str | None]) -> None:
+        self._openers = {f"{json.dumps(slot)}:": slot for slot in slots}
+        self._tools = {f"{json.dumps(tool)}:": tool for tool in set(tools) if tool is not None}
+        self._new_line()
+
+    def _new_line(self) -> None:
+        self.open, self.tool, self._outside = None, None, ""
+        self._depth, self._quoted, self._escaped = 0, False, False
+
+    def _take(self, character: str) -> None:
+        if character == "\n":
+            self._new_line()
+        elif self.open is not None:
+            if self._ends_value(character):
+                self.open = None
+        else:
+            self._outside = (self._outside + character).lstrip(" ,{")
+            if self.tool is None and self._outside in self._tools:
+                self.tool, self._outside = self._tools[self._outside], ""
+            elif self._outside in self._openers:
+                self.open, self._outside = self._openers[self._outside], ""
+
+    def _ends_value(self, character: str) -> bool:
+        if self._quoted:
+            self._quoted = not self._ends_string(character)
+            return not self._quoted and not self._depth
+        self._quoted = character == '"'
+        self._depth = max(0, self._depth + (character in "[{") - (character in "]}"))
+        return character in ",]}" and not self._depth
+
+
+def window_for(slots: Iterable[str], tools: Sequence[str | None]) -> Window:
+    """``tools`` is empty unless names are kept."""
+    return NamedWindow(slots, tools) if tools else Window(slots)
 
 
 def visible(

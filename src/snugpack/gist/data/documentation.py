@@ -106,6 +106,17 @@ class Documentation:
     def as_line(self) -> str:
         return "".join(piece.text for piece in self.pieces())
 
+    def reconstruction(self) -> tuple[str, str]:
+        """A cue, and the text that follows from it and the gists.
+
+        With names, a tool's description asks for a call of that tool, whose values are its arguments' descriptions.
+        Gists are so read at the very places where a real call needs them.
+        """
+        if self.name is None:
+            return "", self.as_line()
+        described = {slot.id: f" {slot.description}" for slot in self.slots}
+        return f"{self.description}\n", write_answer(described, self.name)
+
     def as_json(self, service: str) -> str:
         slots = {
             slot.id: {"description": slot.description}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
-from snugpack.gist.window import Owners, Window, visible
+from snugpack.gist.window import Owners, Window, visible, window_for
 
 States = list[tuple[Tensor, Tensor]]
 """Each layer's keys and values, with tokens on the last axis but one."""
@@ -34,7 +34,7 @@ class Compressed:
         return visible(self.owners, self.tools, slot, tool)
 
     def window(self) -> Window:
-        return Window(self.slots, self.tools)
+        return window_for(self.slots, self.tools)
 
 
 def offered(parts: Sequence[Compressed]) -> Compressed:
