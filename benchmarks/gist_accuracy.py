@@ -14,10 +14,12 @@ import tarfile
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import yaml
 from scipy.stats import bootstrap
 
 from benchmarks import harness
@@ -60,8 +62,10 @@ def write_samples(options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as name, tarfile.open(harness.data_file("sgd.tar.xz")) as tar:
         tar.extractall(name, filter="data")
         sgd = Path(name, "sgd")
-        records = sorted(short_turns(sgd, TRAIN + draws, "train.json"), key=lambda record: record.get("draw", 0))
-        (out / "train.json").write_text(json.dumps(records[: options.train]))
+        records = sorted(short_turns(sgd, TRAIN + draws, "train.json"), key=itemgetter("draw"))
+        for number in range(options.rounds):
+            part = records[number * options.train :][: options.train]
+            (out / f"train-{number + 1}.json").write_text(json.dumps(part))
         for file in (sgd / "train").glob("dialogues_*.json"):
             file.unlink()
         for title, (flags, file) in SETS.items():
@@ -73,13 +77,18 @@ def write_samples(options: argparse.Namespace) -> None:
 def run_arm(options: argparse.Namespace, mode: str) -> dict[str, Json]:
     """The scores on each set, and under ``right`` whether each sample was."""
     out = options.out
-    words = [RECIPE, f"gist.mode={mode}", f"training.output_dir={out / mode}", f"data.train={out}/train.json"]
-    snugpack(out / f"{mode}.json", "train", *words, *options.overrides, "training.resume_from_checkpoint=true")
+    words = [RECIPE, f"gist.mode={mode}", *options.overrides]
+    words += [] if mode == "hd" else ["gist.reconstruct=0"]  # the controls have no description in a gist
+    for number in range(1, options.rounds + 1):
+        folder = out / f"{mode}-{number}"
+        run = [f"data.train={out}/train-{number}.json", f"training.output_dir={folder}"]
+        snugpack(folder.with_suffix(".json"), "train", *words, *run, "training.resume_from_checkpoint=true")
+        words.append(f"model.name={folder}")
     scores = {}
     for title, file in ({t: out / f"{t}.json" for t in SETS} | {"BFCL": harness.data_file("bfcl.jsonl")}).items():
         lines = out / f"{mode}, {title}.jsonl"
         chosen = [f"data.eval={file}", f"gist.eval_samples={options.score}", f"gist.predictions={lines}"]
-        found = snugpack(lines.with_suffix(".json"), "gist", "eval", *words, *chosen, *options.overrides)
+        found = snugpack(lines.with_suffix(".json"), "gist", "eval", *words, *chosen)
         scores[title] = found | {"right": [json.loads(line)["correct"] for line in lines.read_bytes().splitlines()]}
     return scores
 
@@ -111,16 +120,20 @@ def print_table(arms: dict[str, dict[str, Json]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--train", type=int, default=2400, help="samples to train on")
+    parser.add_argument("--train", type=int, default=2400, help="samples to train on in each round")
+    parser.add_argument("--rounds", type=int, default=2, help="runs of the recipe, each from the last one's weights")
     parser.add_argument("--others", type=int, default=4, help="the most other functions on offer in training")
     parser.add_argument("--per-draw", type=int, default=3, help="dialogues of a service that share documentation")
     parser.add_argument("--score", type=int, default=200, help="samples to score in each set")
     parser.add_argument("--jobs", type=int, default=1, help="arms that run at once, with 6 GB each")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     options = parser.parse_args()
+    if options.per_draw < 2:
+        parser.error("--per-draw must be 2 or more: the samples are taken draw by draw")
     out = options.out
     out.mkdir(parents=True, exist_ok=True)
-    settings = json.dumps([options.train, options.others, options.per_draw, options.score, options.overrides])
+    chosen = {name: value for name, value in vars(options).items() if name not in ("out", "jobs")}
+    settings = json.dumps(chosen | {"recipe": yaml.safe_load(RECIPE.read_text())})
     note = out / "settings.json"
     if not note.exists():
         write_samples(options)
