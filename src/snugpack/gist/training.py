@@ -81,7 +81,7 @@ class TokenizedCases(Sequence[TokenizedCase]):
             )
         every = list(dict.fromkeys(tool.documentation for case in cases for tool in case.tools))
         alone = dict(zip(every, formatter.prefixes(every), strict=True))
-        distinct = every if rewrite else []
+        distinct = list(dict.fromkeys(case.tool.documentation for case in cases)) if rewrite else []
         rewrites = dict(zip(distinct, formatter.rewrites(distinct), strict=True))
         offers = [frozenset(alone[tool.documentation] for tool in case.tools) for case in cases]
         together = {some: offer(list(some)) for some in set(offers)}

@@ -8,10 +8,12 @@ Owners = tuple[str | None, ...]
 
 
 class Window:
-    """Reads an answer piece by piece. A slot is open from ``"s3": "`` until that JSON string ends::
+    """Reads an answer piece by piece.
 
-    text    Jose  ",  _"  s  3  ":  _"  s   3   .   3   ",
-    open    s4    -   -   -  -  -   s3  s3  s3  s3  s3  -
+    A slot is open from ``"s3": "`` until that JSON string ends::
+
+        text    Jose  ",  _"  s  3  ":  _"  s   3   .   3   ",
+        open    s4    -   -   -  -  -   s3  s3  s3  s3  s3  -
     """
 
     def __init__(self, slots: Iterable[str]) -> None:

@@ -78,7 +78,9 @@ def _closed_calls(text: str, signatures: Sequence[Signature], cut: bool, *, name
 def _closed_call(line: str, start: int, signature: Signature, *, named: bool) -> Call:
     arguments: dict[str, Any] = {}
     left_out = []
-    while (key := _KEY.match(line, start)) and (argument := signature.arguments[json.loads(key[1])]):
+    while key := _KEY.match(line, start):
+        slot = json.loads(key[1])
+        argument = signature.arguments[slot]
         if argument.name in arguments:
             break
         left_out.append(argument.name)
@@ -89,7 +91,7 @@ def _closed_call(line: str, start: int, signature: Signature, *, named: bool) ->
         if line[end - 1].isdigit() and line[end : end + 1] not in (",", " "):  # the number might have gone on
             break
         with suppress(Malformed):
-            arguments |= signature.given({json.loads(key[1]): parse(line[key.end() : end])}, named=named)
+            arguments |= signature.given({slot: parse(line[key.end() : end])}, named=named)
             left_out.pop()
         start = end
     return Call(signature.name, arguments, [], line.strip(), cut=line[start:] != " }", left_out=left_out)
