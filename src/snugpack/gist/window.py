@@ -1,33 +1,45 @@
 """Which tool's call and which slot's value are being written. Training and decoding both ask this scanner."""
 
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 Owners = tuple[str | None, ...]
 
 
-class Window:
-    """Reads an answer piece by piece.
+class Scanner(ABC):
+    """Reads an answer piece by piece."""
 
-    A slot is open from ``"s3": "`` until that JSON string ends::
-
-        text    Jose  ",  _"  s  3  ":  _"  s   3   .   3   ",
-        open    s4    -   -   -  -  -   s3  s3  s3  s3  s3  -
-    """
-
-    def __init__(self, slots: Iterable[str]) -> None:
-        self._openers = {f'{json.dumps(slot)}: "': slot for slot in slots}
-        self._outside = ""
-        self._escaped = False
-        self.open: str | None = None
-        self.tool: str | None = None
+    open: str | None = None
+    tool: str | None = None
+    _outside = ""
+    _escaped = False
 
     def read(self, text: str) -> str | None:
         """The slot that is open after ``text``."""
         for character in text:
             self._take(character)
         return self.open
+
+    @abstractmethod
+    def _take(self, character: str) -> None: ...
+
+    def _ends_string(self, character: str) -> bool:
+        ends = character == '"' and not self._escaped
+        self._escaped = character == "\\" and not self._escaped
+        return ends
+
+
+class Window(Scanner):
+    """A slot is open from ``"s3": "`` until that JSON string ends::
+
+    text    Jose  ",  _"  s  3  ":  _"  s   3   .   3   ",
+    open    s4    -   -   -  -  -   s3  s3  s3  s3  s3  -
+    """
+
+    def __init__(self, slots: Iterable[str]) -> None:
+        self._openers = {f'{json.dumps(slot)}: "': slot for slot in slots}
 
     def _take(self, character: str) -> None:
         if self.open is None:
@@ -37,13 +49,8 @@ class Window:
         elif self._ends_string(character):
             self.open, self._outside = None, ""
 
-    def _ends_string(self, character: str) -> bool:
-        ends = character == '"' and not self._escaped
-        self._escaped = character == "\\" and not self._escaped
-        return ends
 
-
-class NamedWindow(Window):
+class NamedWindow(Scanner):
     """A tool is open from ``"name":`` at the start of a line until that line ends.
 
     A slot is open from ``"name":`` until its value ends, of whatever type. That early, its gist helps to decide whether
@@ -81,7 +88,7 @@ class NamedWindow(Window):
         return character in ",]}" and not self._depth
 
 
-def window_for(slots: Iterable[str], tools: Sequence[str | None]) -> Window:
+def window_for(slots: Iterable[str], tools: Sequence[str | None]) -> Scanner:
     """``tools`` is empty unless names are kept."""
     return NamedWindow(slots, tools) if tools else Window(slots)
 

@@ -114,7 +114,7 @@ class Documentation:
         """
         if self.name is None:
             return "", self.as_line()
-        described = {slot.id: f" {slot.description}" for slot in self.slots}
+        described = {slot.id: with_space(slot.description) for slot in self.slots}
         return f"{self.description}\n", write_answer(described, self.name)
 
     def as_json(self, service: str) -> str:
@@ -144,6 +144,11 @@ def write_answer(arguments: Mapping[str, Any], name: str | None = None) -> str:
     """A call as the model writes it. Keys and the name are ASCII, which the window relies on."""
     pairs = ",".join(f" {json.dumps(k)}: {json.dumps(v, ensure_ascii=False)}" for k, v in arguments.items())
     return f"{{{pairs} }}" if name is None else f"{json.dumps(name)}: {{{pairs} }}"
+
+
+def with_space(text: str) -> str:
+    """With names, a text value begins with a space, so that it has the tokens that it had in the dialogue."""
+    return f" {text}"
 
 
 def write_calls(calls: Sequence[str]) -> str:

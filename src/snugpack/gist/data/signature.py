@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from snugpack.errors import SnugpackError
-from snugpack.gist.data.documentation import NO_CALL, STRING, write_answer
+from snugpack.gist.data.documentation import NO_CALL, STRING, with_space, write_answer
 
 NO_PREFERENCE = "dontcare"
 UNSAID = "none"  # with names, in place of a value that the dialogue does not give. The text "none" is " none"
@@ -38,9 +38,9 @@ class Argument:
     required: bool = False
 
     def spaced(self, value: Any) -> Any:
-        """Text begins with a space, so that it has the tokens that it had in the dialogue."""
+        """As it is written with names. A listed value needs no space, unless it could be misread without one."""
         is_listed = self.values and isinstance(value, str) and value != UNSAID and not value.startswith(" ")
-        return value if is_listed else _with_texts(value, lambda text: f" {text}")
+        return value if is_listed else _with_texts(value, with_space)
 
     def restore(self, written: Any, *, named: bool = False) -> Any:
         if named:

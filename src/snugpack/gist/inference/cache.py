@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
-from snugpack.gist.window import Owners, Window, visible, window_for
+from snugpack.gist.window import Owners, Scanner, visible, window_for
 
 States = list[tuple[Tensor, Tensor]]
 """Each layer's keys and values, with tokens on the last axis but one."""
@@ -33,7 +33,7 @@ class Compressed:
     def visible(self, slot: str | None, tool: str | None = None) -> list[bool]:
         return visible(self.owners, self.tools, slot, tool)
 
-    def window(self) -> Window:
+    def window(self) -> Scanner:
         return window_for(self.slots, self.tools)
 
 
