@@ -1,4 +1,4 @@
-"""What the gists contribute: SmolLM2-135M trained three ways on the same samples and steps, and scored on five sets.
+"""What the gists contribute: SmolLM2-135M trained three ways on the same samples and steps, on SGD and then on tools.
 
     python -m benchmarks.gist_accuracy --out runs/accuracy [KEY=VALUE ...]
 
@@ -7,14 +7,10 @@ It runs the commands that a user would. Work that is already in --out is kept, s
 
 import argparse
 import json
-import random
-import subprocess
 import sys
-import tarfile
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -23,74 +19,48 @@ import yaml
 from scipy.stats import bootstrap
 
 from benchmarks import harness
+from benchmarks.gist_samples import NEW_TOOLS, SGD_SETS, TOOL_ROUND, Json, write_sgd, write_tools
 
 RECIPE = Path(__file__).parents[1] / "recipes" / "gist-tools.yaml"
 ARMS = {"hd": "Gists with names", "blind": "Names, descriptions deleted", "off": "The full text"}
-TRAIN = ["--no_calls", "--meaningless_names=0.4"]
-SETS = {  # what the converter is given, and which of its files is taken
-    "SGD dev": ([], "dev.json"),
-    "SGD-X v5": (["--dataset_name=sgd_x"], "v5/dev.json"),
-    "Meaningless names": (["--meaningless_names=1"], "dev.json"),
-    "Among other tools": (["--other_functions=12"], "dev.json"),
-}
-LONGEST = 260  # characters of dialogue
-
-Json = dict[str, Any]
 
 
-def snugpack(result: Path, *words: Any) -> Json:
-    if not result.exists():
-        command = [sys.executable, "-m", "snugpack", *map(str, words), "--json"]
-        with result.with_suffix(".log").open("a") as log:
-            done = subprocess.run(command, check=False, stdout=subprocess.PIPE, stderr=log)
-        if done.returncode:
-            sys.exit(Path(log.name).read_text()[-2000:])
-        result.write_bytes(done.stdout)
-    return json.loads(result.read_text())
+@dataclass
+class Arm:
+    mode: str
+    options: argparse.Namespace
+    model: Path | None = None  # of the last round
 
+    def words(self) -> list[Any]:
+        words = [RECIPE, f"gist.mode={self.mode}", *self.options.overrides]
+        words += [] if self.mode == "hd" else ["gist.reconstruct=0"]  # the controls have no description in a gist
+        return words + ([f"model.name={self.model}"] if self.model else [])
 
-def short_turns(sgd: Path, flags: list[str], file: str) -> list[Json]:
-    with tempfile.TemporaryDirectory() as name:
-        snugpack(Path(name, "counts.json"), "gist", "convert", sgd, "--out", name, "--use_index", *flags)
-        return [one for one in json.loads(Path(name, file).read_text("utf-8")) if len(one["input"]) <= LONGEST]
+    def train(self, name: str, *files: str) -> None:
+        folder = self.options.out / f"{self.mode}-{name}"
+        data = json.dumps([str(self.options.out / file) for file in files])
+        run = [f"data.train={data}", f"training.output_dir={folder}", "training.resume_from_checkpoint=true"]
+        harness.snugpack(folder.with_suffix(".json"), "train", *self.words(), *run)
+        self.model = folder
 
-
-def write_samples(options: argparse.Namespace) -> None:
-    """To train on, the first draws, which hold every service. To score, the same turns in each wording of dev."""
-    out = options.out
-    draws = [f"--other_functions={options.others}", f"--dialogues_per_draw={options.per_draw}"]
-    with tempfile.TemporaryDirectory() as name, tarfile.open(harness.data_file("sgd.tar.xz")) as tar:
-        tar.extractall(name, filter="data")
-        sgd = Path(name, "sgd")
-        records = sorted(short_turns(sgd, TRAIN + draws, "train.json"), key=itemgetter("draw"))
-        for number in range(options.rounds):
-            part = records[number * options.train :][: options.train]
-            (out / f"train-{number + 1}.json").write_text(json.dumps(part))
-        for file in (sgd / "train").glob("dialogues_*.json"):
-            file.unlink()
-        for title, (flags, file) in SETS.items():
-            records = short_turns(sgd, [*flags, "--dialogues_per_draw=128"], file)  # few documentations to compress
-            chosen = set(random.Random(0).sample([record["uid"] for record in records], options.score))
-            (out / f"{title}.json").write_text(json.dumps([one for one in records if one["uid"] in chosen]))
+    def score(self, title: str, file: Path | None = None) -> Json:
+        """The scores, and under ``right`` whether each sample was."""
+        out = self.options.out
+        lines = out / f"{self.mode}, {title}.jsonl"
+        chosen = [f"data.eval={file or out / f'{title}.json'}", f"gist.eval_samples={self.options.score}"]
+        chosen += [f"gist.predictions={lines}"]
+        found = harness.snugpack(lines.with_suffix(".json"), "gist", "eval", *self.words(), *chosen)
+        return found | {"right": [json.loads(line)["correct"] for line in lines.read_bytes().splitlines()]}
 
 
 def run_arm(options: argparse.Namespace, mode: str) -> dict[str, Json]:
-    """The scores on each set, and under ``right`` whether each sample was."""
-    out = options.out
-    words = [RECIPE, f"gist.mode={mode}", *options.overrides]
-    words += [] if mode == "hd" else ["gist.reconstruct=0"]  # the controls have no description in a gist
+    arm = Arm(mode, options)
     for number in range(1, options.rounds + 1):
-        folder = out / f"{mode}-{number}"
-        run = [f"data.train={out}/train-{number}.json", f"training.output_dir={folder}"]
-        snugpack(folder.with_suffix(".json"), "train", *words, *run, "training.resume_from_checkpoint=true")
-        words.append(f"model.name={folder}")
-    scores = {}
-    for title, file in ({t: out / f"{t}.json" for t in SETS} | {"BFCL": harness.data_file("bfcl.jsonl")}).items():
-        lines = out / f"{mode}, {title}.jsonl"
-        chosen = [f"data.eval={file}", f"gist.eval_samples={options.score}", f"gist.predictions={lines}"]
-        found = snugpack(lines.with_suffix(".json"), "gist", "eval", *words, *chosen)
-        scores[title] = found | {"right": [json.loads(line)["correct"] for line in lines.read_bytes().splitlines()]}
-    return scores
+        arm.train(str(number), f"train-{number}.json")
+    scores = {title: arm.score(title) for title in SGD_SETS}
+    arm.train("tools", *TOOL_ROUND)
+    later = {NEW_TOOLS: None, "BFCL": harness.data_file("bfcl.jsonl"), "SGD dev again": options.out / "SGD dev.json"}
+    return scores | {title: arm.score(title, file) for title, file in later.items()}
 
 
 def cell(share: float, interval: Any) -> str:
@@ -121,7 +91,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--train", type=int, default=2400, help="samples to train on in each round")
-    parser.add_argument("--rounds", type=int, default=2, help="runs of the recipe, each from the last one's weights")
+    parser.add_argument("--rounds", type=int, default=3, help="runs on SGD, each from the last one's weights")
     parser.add_argument("--others", type=int, default=4, help="the most other functions on offer in training")
     parser.add_argument("--per-draw", type=int, default=3, help="dialogues of a service that share documentation")
     parser.add_argument("--score", type=int, default=200, help="samples to score in each set")
@@ -136,7 +106,8 @@ def main() -> None:
     settings = json.dumps(chosen | {"recipe": yaml.safe_load(RECIPE.read_text())})
     note = out / "settings.json"
     if not note.exists():
-        write_samples(options)
+        write_sgd(out, **{name: value for name, value in chosen.items() if name != "overrides"})
+        write_tools(out)
         note.write_text(settings)
     if note.read_text() != settings:
         sys.exit(f"{out} holds a run with other settings. Choose another --out.")

@@ -1,7 +1,9 @@
 """What the text benchmarks share: real rows, a model of SmolLM2's shape, and arms that are timed alike."""
 
+import json
 import multiprocessing
 import os
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -36,6 +38,18 @@ def data_file(name: str) -> Path:
         print("Skipped: SNUGPACK_DATA does not name the folder of real data.")
         sys.exit(0)
     return Path(os.environ["SNUGPACK_DATA"], name)
+
+
+def snugpack(result: Path, *words: Any) -> dict[str, Any]:
+    """What a command prints with ``--json``. It runs only if ``result`` does not hold that yet."""
+    if not result.exists():
+        command = [sys.executable, "-m", "snugpack", *map(str, words), "--json"]
+        with result.with_suffix(".log").open("a") as log:
+            done = subprocess.run(command, check=False, stdout=subprocess.PIPE, stderr=log)
+        if done.returncode:
+            sys.exit(Path(log.name).read_text()[-2000:])
+        result.write_bytes(done.stdout)
+    return json.loads(result.read_text())
 
 
 @cache
