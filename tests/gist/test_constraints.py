@@ -8,7 +8,7 @@ import torch
 
 from snugpack.gist.data.documentation import write_calls
 from snugpack.gist.data.tools import read_tool
-from snugpack.gist.inference.calls import checked, read_answer
+from snugpack.gist.inference.calls import checked, overruled_in, read_answer
 from snugpack.gist.inference.grammar import Grammars
 from tests.gist.kit import make_formatter
 
@@ -198,3 +198,53 @@ def test_rules_that_no_call_can_be_held_to_are_reported(caplog):
     tool = tool_of({"properties": {"x": {"pattern": "(", "maxLength": 1}}, "required": ["x", "mode"]})
     assert "pattern '('" in caplog.text and "requires mode" in caplog.text
     assert [answer_of(tool.answer({"x": text}), tool).missing for text in ("a", "ab")] == [["mode"], ["x", "mode"]]
+
+
+@pytest.mark.parametrize("style", ["bytes", "sentencepiece"])
+@pytest.mark.parametrize(
+    ("schema", "wanted", "written", "forced", "left_out"),
+    [
+        ({"type": "integer", "maximum": 10}, "50,", "5,", ["x"], []),
+        ({"type": "integer", "minimum": 0}, "-3,", "3,", ["x"], []),
+        ({"type": "integer", "minimum": 10}, "5,", "50,", ["x"], []),
+        ({"type": "integer"}, "12.5,", "125,", ["x"], []),
+        ({"type": "string", "maxLength": 2}, '" 123",', '" 12",', ["x"], []),
+        ({"enum": ["12"]}, '"13",', '"12",', ["x"], []),
+        ({"type": "integer"}, '"?",', '"none",', [], ["x"]),
+        ({"type": "integer"}, "5 }", "5,", [], []),
+        ({"type": "integer"}, '5, "y": " 2",', '5, "y": " 2" }', [], []),
+        ({"type": "integer"}, "5,", "5,", [], []),
+    ],
+)
+def test_a_value_that_the_constraints_changed_is_named(style, schema, wanted, written, forced, left_out):
+    formatter, tool = make_formatter("hd", style), tool_of({"properties": {"x": schema, "y": {}}})
+    before = '"f": { "x": "none", "y": 1 }\n"f": { "x": '
+    written += ' "y": 2 }' * written.endswith(",")
+    own, answer = (one.tolist() for one in formatter.encode([before + wanted, before + written]))
+    (constraint,) = Grammars(formatter.tokenizer, named=True).constraints([tool.signature], 1, choose=True)
+    for place, token in enumerate(answer):  # the model writes its own for as long as it may, and then gives in
+        likeliest = own[place] if own[:place] == answer[:place] and place < len(own) else token
+        assert constraint.next_token((torch.arange(len(formatter.tokenizer)) == token).float(), likeliest) == token
+    places, text = overruled_in(answer, constraint.overruled, formatter), formatter.spelling.text(answer)
+    found = read_answer(text, [tool.signature], named=True, constrained=True, overruled=places)
+    calls = checked(found, [tool.signature]).calls
+    assert [(call.forced, call.left_out) for call in calls] == [([], []), (forced, left_out)]
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "string", "format": "date"}, "2024-02-29", "2023-02-29"),
+        ({"type": "string", "format": "date-time"}, "2024-02-29T10:00:00Z", "2023-02-29T10:00:00Z"),
+        ({"type": "number", "multipleOf": 0.01}, 19.99, 19.995),
+        ({"type": "array", "items": {"multipleOf": 0.1}}, [0.3, 7, "a"], [0.35]),
+    ],
+)
+def test_dates_are_checked_by_the_calendar_and_multiples_in_decimal(schema, good, bad):
+    tool = tool_of({"properties": {"x": schema}})
+    assert [answer_of(tool.answer({"x": value}), tool).arguments for value in (good, bad)] == [{"x": good}, {}]
+
+
+def test_an_answer_that_ends_before_its_call_begins_is_cut():
+    call = answer_of('"f', tool_of(SCHEMA))
+    assert call.cut and "ran out" in call.fault

@@ -189,6 +189,9 @@ def test_a_model_chooses_one_tool_several_or_none_in_whatever_order_they_were_co
     assert (answers[0].name, answers[3].name, answers[3].fault) == ("move", None, None)
     assert model.call_batch(stored, list(TALKS)) == answers
     assert [call.name for call in model.call(stored, "hello", function="alert").calls] == ["alert"]
+    assert not any(call.forced for answer in answers for call in answer.calls)
+    with pytest.raises(SnugpackError, match=r"Gists\.load"):
+        model.call(tmp_path / "gists", "hello")
     assert b"Wakes" not in (tmp_path / "gists").read_bytes()
 
 

@@ -92,6 +92,7 @@ def of_one(schema):
         ({"Parameters": PARAMETERS}, 'where "parameters" belongs'),
         (of_one({"$ref": "#/properties/x"}), "refers to itself"),
         (of_one({"$ref": "other.json#/Area"}), "does not point into"),
+        (of_one({"$ref": "#/$defs/Gone"}), "has no schema there"),
         (of_one({"enum": []}), "one value or more"),
         (of_one({"enum": list(range(5000))}), "5,000 values, over the limit"),
         (of_one({"type": "str"}), "type 'str'"),
@@ -110,3 +111,12 @@ def test_a_definition_we_cannot_express_is_refused_by_name(function, message):
 def test_a_training_call_outside_its_schema_is_refused(call, message):
     with pytest.raises(SnugpackError, match=message):
         TOOL.answer(call)
+
+
+def test_what_a_server_gives_in_place_of_all_its_tools_is_named(caplog):
+    with pytest.raises(SnugpackError, match=r"server's error.*Method not found"):
+        listed({"jsonrpc": "2.0", "id": 1, "error": {"code": -32601, "message": "Method not found"}})
+    with pytest.raises(SnugpackError, match="tools/list"):
+        listed({"mcpServers": {"files": {"command": "serve"}}})
+    assert listed({"result": {"tools": [{"name": "f"}], "nextCursor": "2"}}) == [{"name": "f"}]
+    assert "one page" in caplog.text

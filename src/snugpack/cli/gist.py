@@ -108,6 +108,10 @@ def call(overrides: Overrides = None, as_json: AsJson = False) -> None:
                 logger.warning(
                     f"Left out of {one.name}, as unfinished or against its schema: {', '.join(one.left_out)}."
                 )
+            if one.forced:
+                logger.warning(
+                    f"Forced to fit the schema of {one.name}, so perhaps not as meant: {', '.join(one.forced)}."
+                )
             if one.missing:
                 logger.warning(f"The call of {one.name} lacks required arguments: {', '.join(one.missing)}.")
         if written.cut and not written.fault:

@@ -51,7 +51,13 @@ class _Value:
 def listed(tools: Any) -> list[Any]:
     """The definitions in a list, in a request, or in an MCP server's reply; or one definition."""
     if isinstance(tools, dict):
+        if "error" in tools and "name" not in tools and not tools.keys() & {"result", "tools", "functions"}:
+            raise SnugpackError(f"this is a server's error, not its tools: {json.dumps(tools['error'])[:300]}")
+        if "mcpServers" in tools:
+            raise SnugpackError("this says how to start MCP servers. Give a server's reply to tools/list.")
         tools = tools["result"] if isinstance(tools.get("result"), dict) else tools
+        if tools.get("nextCursor"):
+            say_once("The server's reply has a nextCursor, so it is one page of its tools. Join the pages to have all.")
         tools = tools.get("tools", tools.get("functions", [tools]))
     if not isinstance(tools, list):
         raise SnugpackError("tools must be a list of definitions, each with a name, a description and parameters.")
@@ -79,7 +85,8 @@ def read_tools(
 def refuse_or_skip(faults: list[str], *, skip: bool, source: str = "") -> None:
     if faults and not skip:
         listing = faults[0] if len(faults) == 1 else "\n  ".join([f"{len(faults):,} tools cannot be served:", *faults])
-        raise SnugpackError(f"{source}{listing}{' ' if len(faults) == 1 else chr(10)}Or set gist.bad_tools=skip.")
+        hint = " To go on without it" if len(faults) == 1 else "\nTo go on without them"
+        raise SnugpackError(f"{source}{listing}{hint}, set gist.bad_tools=skip.")
     for fault in faults:
         say_once(f"{source}{fault} It is left out.")
 

@@ -1,19 +1,22 @@
 """A value against the ``rules`` of a schema: whether it keeps them, and the order in which its keys are decoded."""
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from datetime import date
+from fractions import Fraction
 from typing import Any
 
 import regex
-from jsonschema import Draft202012Validator, ValidationError, validators
+from jsonschema import Draft202012Validator, FormatChecker, ValidationError, validators
 
 from snugpack.gist.data.schemas import CHOICES, Json, subschemas
 
 
 def errors(value: Any, rules: Json) -> Iterator[ValidationError]:
     with suppress(re.error):  # in patternProperties, which is then left to the grammar
-        yield from _Validator(rules).iter_errors(value)
+        yield from _Validator(rules, format_checker=_FORMATS).iter_errors(value)
 
 
 def unreadable_patterns(rules: Json) -> list[str]:
@@ -51,4 +54,19 @@ def _pattern(validator: Any, pattern: str, value: Any, schema: Json) -> Iterator
         yield ValidationError(f"{value!r} does not match {pattern!r}")
 
 
-_Validator = validators.extend(Draft202012Validator, {"pattern": _pattern})
+def _multiple_of(validator: Any, step: float, value: Any, schema: Json) -> Iterator[ValidationError]:
+    """In decimal, as both were written: in binary, 19.99 is no multiple of 0.01."""
+    if validator.is_type(value, "number") and step:
+        finite = all(isinstance(number, int) or math.isfinite(number) for number in (value, step))
+        if not finite or Fraction(str(value)) % Fraction(str(step)):
+            yield ValidationError(f"{value!r} is not a multiple of {step}")
+
+
+def _begins_with_a_day(value: Any) -> bool:
+    """The grammar knows the form of a date, but not the leap years."""
+    return not isinstance(value, str) or bool(date.fromisoformat(value[:10]))
+
+
+_FORMATS = FormatChecker(["date", "email", "ipv4", "ipv6", "uuid"])  # those that jsonschema checks without extras
+_FORMATS.checks("date-time", raises=ValueError)(_begins_with_a_day)
+_Validator = validators.extend(Draft202012Validator, {"pattern": _pattern, "multipleOf": _multiple_of})

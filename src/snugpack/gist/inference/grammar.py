@@ -30,11 +30,15 @@ class Constraint:
 
     def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer, *, spaced: bool) -> None:
         self._matcher, self._tokenizer, self._end, self._spaced = matcher, tokenizer, tokenizer.eos_token, spaced
-        self._tail = b""
+        self._tail, self._count = b"", 0
+        self.overruled: dict[int, int] = {}  # the model's own token, at each place where it did not fit
 
     def next_token(self, logits: Tensor, likeliest: int) -> int:
         """The likeliest token that fits. A trained model's own choice nearly always does, which saves the mask."""
         token = likeliest if self._takes_spaced(likeliest) else self._fitting(logits, likeliest)
+        if token != likeliest:
+            self.overruled[self._count] = likeliest
+        self._count += 1
         if self._spaced:
             self._tail = (self._tail + self._tokenizer.decode_bytes([token]))[-len(_TEXT) :]
         return token

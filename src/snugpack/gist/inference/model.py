@@ -14,7 +14,7 @@ from snugpack.gist.data.conversations import dialogue_text
 from snugpack.gist.data.tools import listed, read_tools, refuse_or_skip
 from snugpack.gist.formatter import Formatter
 from snugpack.gist.inference.cache import Compressed, offered
-from snugpack.gist.inference.calls import Call, checked, read_answer
+from snugpack.gist.inference.calls import Call, checked, overruled_in, read_answer
 from snugpack.gist.inference.decoding import Decoder
 from snugpack.gist.inference.fingerprint import Fingerprints
 from snugpack.gist.inference.prefill import Request
@@ -98,6 +98,8 @@ class GistModel:
         constrain: bool = True,
     ) -> list[Call]:
         """``call`` for each dialogue, decoded in batches. ``function`` is one name, or one for each dialogue."""
+        if not isinstance(gists, Gists):
+            raise SnugpackError(f"gists must come from compress or Gists.load(path), not be a {type(gists).__name__}.")
         if not self._fingerprints.accepts(gists.fingerprint):
             raise SnugpackError(
                 f"These gists were made by another model ({gists.model}, with the weights it had then) and mean "
@@ -125,9 +127,10 @@ class GistModel:
         batches = [slice(start, start + batch_size) for start in range(0, len(requests), batch_size)]
         answers = [one for some in batches for one in decoder.write(requests[some], max_new_tokens, constraints[some])]
         calls = []
-        for name, answer, room in zip(names, answers, rooms, strict=True):
+        for n, (name, answer, room) in enumerate(zip(names, answers, rooms, strict=True)):
             text, cut = formatter.spelling.text(answer), named and name is None and len(answer) >= room
-            written = read_answer(text, signatures[name], named=named, constrained=constrain, cut=cut)
+            places = overruled_in(answer, constraints[n].overruled, formatter) if constrain else None
+            written = read_answer(text, signatures[name], named=named, constrained=constrain, cut=cut, overruled=places)
             calls.append(checked(written, signatures[name]))
         return calls
 

@@ -35,6 +35,9 @@ class Gists:
     model: str
     fingerprint: str
 
+    def __repr__(self) -> str:
+        return f"<Gists of {', '.join(self.functions)}, made by {self.model}>"
+
     def choose(self, name: str | None) -> Function:
         known = ", ".join(self.functions)
         if name is None and len(self.functions) > 1:
@@ -43,7 +46,7 @@ class Gists:
                 "only a model trained with gist.keep_names=true can choose."
             )
         if name is not None and name not in self.functions:
-            raise SnugpackError(f"The gists hold no tool {name}, only {known}.{nearest(name, self.functions)}")
+            raise SnugpackError(f"No tool {name} is on offer, only {known}.{nearest(name, self.functions)}")
         return self.functions[name or next(iter(self.functions))]
 
     def offer(self, names: str | Iterable[str]) -> Self:
