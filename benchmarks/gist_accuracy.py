@@ -95,7 +95,7 @@ def main() -> None:
     parser.add_argument("--others", type=int, default=4, help="the most other functions on offer in training")
     parser.add_argument("--per-draw", type=int, default=3, help="dialogues of a service that share documentation")
     parser.add_argument("--score", type=int, default=200, help="samples to score in each set")
-    parser.add_argument("--jobs", type=int, default=1, help="arms that run at once, with 6 GB each")
+    parser.add_argument("--jobs", type=int, default=1, help="arms that run at once, with up to 10 GB each")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     options = parser.parse_args()
     if options.per_draw < 2:
