@@ -161,12 +161,12 @@ class _Expansion:
 
     def _target(self, reference: str) -> Json:
         start, *keys = unquote(reference).split("/")
-        target = self._root if start == "#" else None
+        if start != "#":
+            raise SnugpackError(f"{reference} does not point into its own parameters. Write that schema out.")
+        target = self._root
         for key in keys:
             entries = {str(n): item for n, item in enumerate(target)} if isinstance(target, list) else target
             target = entries.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(entries, dict) else None
-        if not isinstance(target, dict) and start == "#":
-            raise SnugpackError(f"it refers to {reference}, and has no schema there.")
         if not isinstance(target, dict):
-            raise SnugpackError(f"{reference} does not point into its own parameters. Write that schema out.")
+            raise SnugpackError(f"it refers to {reference}, and has no schema there.")
         return target

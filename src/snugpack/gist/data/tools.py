@@ -51,7 +51,7 @@ class _Value:
 def listed(tools: Any) -> list[Any]:
     """The definitions in a list, in a request, or in an MCP server's reply; or one definition."""
     if isinstance(tools, dict):
-        if "error" in tools and "name" not in tools and not tools.keys() & {"result", "tools", "functions"}:
+        if "error" in tools and not tools.keys() & {"name", "result", "tools", "functions"}:
             raise SnugpackError(f"this is a server's error, not its tools: {json.dumps(tools['error'])[:300]}")
         if "mcpServers" in tools:
             raise SnugpackError("this says how to start MCP servers. Give a server's reply to tools/list.")
@@ -84,9 +84,10 @@ def read_tools(
 
 def refuse_or_skip(faults: list[str], *, skip: bool, source: str = "") -> None:
     if faults and not skip:
-        listing = faults[0] if len(faults) == 1 else "\n  ".join([f"{len(faults):,} tools cannot be served:", *faults])
-        hint = " To go on without it" if len(faults) == 1 else "\nTo go on without them"
-        raise SnugpackError(f"{source}{listing}{hint}, set gist.bad_tools=skip.")
+        if len(faults) == 1:
+            raise SnugpackError(f"{source}{faults[0]} To go on without it, set gist.bad_tools=skip.")
+        listing = "\n  ".join([f"{len(faults):,} tools cannot be served:", *faults])
+        raise SnugpackError(f"{source}{listing}\nTo go on without them, set gist.bad_tools=skip.")
     for fault in faults:
         say_once(f"{source}{fault} It is left out.")
 

@@ -5,8 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
-from operator import eq
+from os.path import commonprefix
 from typing import Any
 
 from snugpack.gist.data.documentation import NO_CALL, STRING
@@ -67,7 +66,7 @@ def overruled_in(answer: list[int], wanted: Mapping[int, int], formatter: Format
     for place, token in wanted.items():
         given = formatter.spelling.text(answer[: place + 1])
         own = formatter.spelling.text(answer[:place] + [token] * (token != formatter.end))
-        same = sum(takewhile(bool, map(eq, given, own)))
+        same = len(commonprefix([given, own]))  # noqa: RUF071
         found[same] = own[same : same + 1]
     return found
 
