@@ -7,43 +7,59 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.release.write import RUNS, USES, use
-from tests.words import command, logged
-
-RELEASE = Path(__file__).with_name("0.1.0")
-EXPECTED = json.loads((RELEASE / "expected.json").read_text())
+from tests.release.write import HERE, RELEASES, use
+from tests.words import command, figures, logged
 
 
-@pytest.fixture(autouse=True)
-def in_a_copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "release"))
+@pytest.fixture
+def expected(release, tmp_path, monkeypatch):
+    """The release's results, with a copy of its files as the working folder."""
+    monkeypatch.chdir(shutil.copytree(HERE / release, tmp_path / "release"))
+    return json.loads(Path("expected.json").read_text())
 
 
-@pytest.mark.parametrize("task", RUNS)
-def test_a_checkpoint_resumes_to_the_same_losses_dropout_included(task):
-    result = command("train", *RUNS[task], f"training.output_dir={task}", "training.resume_from_checkpoint=true")
+def resume(release, task):
+    words = RELEASES[release].runs[task]
+    return command("train", *words, f"training.output_dir={task}", "training.resume_from_checkpoint=true")
+
+
+@pytest.mark.parametrize(("release", "task"), [(name, task) for name, own in RELEASES.items() for task in own.runs])
+def test_a_checkpoint_resumes_to_the_same_losses_dropout_included(release, task, expected):
+    result = resume(release, task)
     assert result.exit_code == 0, result.output
-    assert logged(Path(task)) == pytest.approx(EXPECTED[task], rel=1e-5)
+    assert logged(Path(task)) == pytest.approx(expected[task], rel=1e-5)
     assert "Scoring" not in result.stderr  # DPO found its stored reference scores
 
 
-def test_a_dpo_reference_of_other_tokens_is_scored_again_from_the_original_weights():
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_dpo_reference_of_other_tokens_is_scored_again_from_the_original_weights(release, expected):
     wrong = {name: scores + 5 for name, scores in load_file("dpo/reference.safetensors").items()}
     save_file(wrong, "dpo/reference.safetensors", metadata={"format": "1", "origin": "tokens since corrected"})
-    result = command("train", *RUNS["dpo"], "training.output_dir=dpo", "training.resume_from_checkpoint=true")
-    assert "differ" in result.stderr
-    assert logged(Path("dpo")) == pytest.approx(EXPECTED["dpo"], rel=1e-5)
+    assert "differ" in resume(release, "dpo").stderr
+    assert logged(Path("dpo")) == pytest.approx(expected["dpo"], rel=1e-5)
 
 
-def test_a_gist_file_gives_the_same_text_freely_and_a_valid_call_under_constraints():
-    free = command(*USES["gist file"], "gist.constrain=false", "--json")
-    assert free.exit_code == 1 and json.loads(free.stdout).items() >= EXPECTED["gist file"].items()
-    call = use("gist file")
+@pytest.mark.parametrize("release", ["0.1.0"])
+def test_a_gist_file_gives_the_same_text_freely_and_a_valid_call_under_constraints(release, expected):
+    words = RELEASES[release].uses["gist file"]
+    free = command(*words, "gist.constrain=false", "--json")
+    assert free.exit_code == 1 and json.loads(free.stdout).items() >= expected["gist file"].items()
+    call = use(words)
     assert call["fault"] is None and call["arguments"].keys() <= {"city", "seats", "area"}
 
 
-@pytest.mark.parametrize("name", [name for name in USES if name != "gist file"])
-def test_a_stored_file_gives_the_same_result(name):
-    actual = use(name)
-    for key, value in EXPECTED[name].items():
+USES = [(name, stored) for name, own in RELEASES.items() for stored in own.uses]
+
+
+@pytest.mark.parametrize(("release", "stored"), [case for case in USES if case != ("0.1.0", "gist file")])
+def test_a_stored_file_gives_the_same_result(release, stored, expected):
+    actual = use(RELEASES[release].uses[stored])
+    for key, value in expected[stored].items():
         assert actual[key] == (pytest.approx(value, rel=1e-5) if isinstance(value, float) else value), key
+
+
+@pytest.mark.parametrize("release", ["ca9cf97"])
+def test_a_classifiers_adapter_keeps_the_names_of_its_classes(release, expected):
+    assert figures("merge", "model.name=classify")["merged"]
+    names = json.loads(Path("classify/merged/config.json").read_text())["id2label"]
+    assert list(names.values()) == ["blame", "neither", "praise"]
