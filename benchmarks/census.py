@@ -23,10 +23,9 @@ from transformers.models.auto import modeling_auto
 
 import snugpack
 from benchmarks.harness import judge
-from snugpack.attach.findings import found
-from snugpack.attach.miniature import miniature
-from snugpack.attach.probe import probe
 from snugpack.data.padding import pad_rows
+from snugpack.probe import probe
+from snugpack.probe.miniature import miniature
 
 TOLERANCE = 1e-4
 # Where the default configuration lacks the layers that the published models have.
@@ -122,7 +121,7 @@ def examine(kind: str) -> Entry:
         return Entry("refused", str(error))
     except Exception as error:
         return Entry("CRASHED", f"{type(error).__name__}: {error}")
-    layout = found(model, probe, causal=True)
+    layout = probe(model).layout
     return Entry(
         layout.name, (layout.obstacle or "") + " (stock path under packed)" * (not savings.packed_calls), saved
     )

@@ -21,10 +21,11 @@ import trl
 from benchmarks import harness
 from benchmarks.harness import Result, Row, judge
 from snugpack import Packing
+from snugpack.data.samples import Facts
 from snugpack.data.store import Record, Store, write_store
 from snugpack.losses.dpo import Dpo
-from snugpack.objective import TokenObjective
 from snugpack.plan.sample import Sample, TokenPath
+from snugpack.runner import TokenPlanner
 from snugpack.tasks.dpo import DpoTrainer
 
 STEP = 32
@@ -59,18 +60,18 @@ def peer(pairs: list[list[Row]], layers: int, micro_batch: int, step: int = STEP
 
 def write_pairs(folder: Path, pairs: list[list[Row]]) -> None:
     samples = (Sample(tuple(TokenPath.causal(row["input_ids"], row["labels"]) for row in pair)) for pair in pairs)
-    write_store(folder, (Record([own], 0, number) for number, own in enumerate(samples, 1)), dict)
+    write_store(folder, (Record([own], 0, number) for number, own in enumerate(samples, 1)), Facts)
 
 
 def ours(folder: Path, layers: int, budget: int | None, step: int = STEP) -> Any:
     args = harness.arguments(step, min(step, 8), learning_rate=1e-6)
-    rows, objective = Store(folder, ["pairs"]), TokenObjective(Dpo(), packing := Packing(budget=budget))
+    rows, planner = Store(folder, ["pairs"]), TokenPlanner(Dpo(), packing := Packing(budget=budget))
     return DpoTrainer(
         model=harness.smol_shape(layers),
         args=args,
         train_dataset=rows,
         packing=packing,
-        _objective=objective,
+        _planner=planner,
         origin="",
     )
 

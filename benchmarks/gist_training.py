@@ -16,9 +16,9 @@ from snugpack.gist.data.sources import read_cases, some
 from snugpack.gist.formatter import Formatter
 from snugpack.gist.scheme import add_scheme
 from snugpack.gist.training import GistLoss, Limit, TokenizedCases
-from snugpack.objective import TokenObjective
 from snugpack.plan.planner import Step
 from snugpack.plan.sample import Sample, TokenPath
+from snugpack.runner import TokenPlanner
 from snugpack.settings.data import Data
 from snugpack.settings.gist import Gist
 
@@ -39,11 +39,11 @@ class Folded(GistLoss):
 
 
 def trainer(rows, formatter, mode, options):
-    objective = TokenObjective(Folded(formatter, reconstruct=0.1), Packing(mode=mode))
-    objective.loss.vocabulary = harness.vocabulary(options.layers)
+    planner = TokenPlanner(Folded(formatter, reconstruct=0.1), Packing(mode=mode))
+    planner.loss.vocabulary = harness.vocabulary(options.layers)
     args = harness.arguments(STEP, STEP, use_cpu=not options.gpu, bf16=options.gpu)
     model = harness.smol_shape(options.layers)
-    return Trainer(model=model, args=args, train_dataset=rows, packing=objective.packing, _objective=objective)
+    return Trainer(model=model, args=args, train_dataset=rows, packing=planner.packing, _planner=planner)
 
 
 def main():
@@ -58,7 +58,7 @@ def main():
     cases = some(read_cases(options.file, Data(), split="train", seed=0), 8192)
     limit = Limit(1500, "1,500 tokens")
     everything = TokenizedCases(cases, formatter, limit, rewrite=True)
-    planner = TokenObjective(GistLoss(formatter, reconstruct=0.1), Packing(order="grouped"))
+    planner = TokenPlanner(GistLoss(formatter, reconstruct=0.1), Packing(order="grouped"))
     steps = planner.schedule(everything, STEP, 0)(0)
     for name, chosen in ("all steps", steps), ("the timed steps", steps[1 : options.steps + 1]):
         works = [planner.plan(Step(samples=[everything[index] for index in step], budget=2048)) for step in chosen]

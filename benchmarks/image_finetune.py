@@ -9,19 +9,20 @@ import json
 import shutil
 from argparse import ArgumentParser
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import TrainingArguments
 
-from snugpack.data.images.folder import Rules, read_folder
+from snugpack.diffusion.images.folder import Rules, read_folder
 from snugpack.plan.planner import Step
+from snugpack.runner import Runner
 from snugpack.settings.data import Data
 from snugpack.settings.diffusion import Diffusion, Pictures
 from snugpack.settings.model import Model
 from snugpack.settings.recipe import Recipe
-from snugpack.tasks import diffusion
+from snugpack.tasks.base import find_task
 
 
 def hold_out(photos, folder, max_pixels):
@@ -35,15 +36,12 @@ def hold_out(photos, folder, max_pixels):
 
 
 @torch.no_grad()
-def held_out_losses(job, draws):
+def held_out_losses(task, draws):
     """For each held-out image, the mean over its draws."""
-    job.objective.prepare(job.model.eval())
-    losses = []
-    for row in range(len(job.eval)):
-        step = Step(
-            samples=[job.eval[row + draw * len(job.eval)] for draw in range(draws)], budget=8192, training=False
-        )
-        losses.append(sum(job.objective.run(job.model, one).loss.item() for one in job.objective.plan(step).passes))
+    runner, held, losses = Runner(task.model.eval(), task.planner), task.data.held[""], []
+    for row in range(len(held)):
+        step = Step(samples=[held[row + draw * len(held)] for draw in range(draws)], budget=8192, training=False)
+        losses.append(runner.run(task.planner.plan(step).passes).loss.item())
     return losses
 
 
@@ -66,18 +64,16 @@ def main():
             data=Data(train=str(options.photos), eval=str(options.out / "held-out"), max_pixels=options.max_pixels),
             diffusion=Diffusion(leftovers=leftovers, pictures=Pictures(count=8, steps=15)),
         )
-        args = TrainingArguments(
-            str(options.out / leftovers), num_train_epochs=options.epochs, learning_rate=2e-5, save_strategy="no"
-        )
-        job = diffusion.job(recipe, args)
+        training = {"output_dir": str(options.out / leftovers), "num_train_epochs": options.epochs}
+        task = find_task(replace(recipe, training=training | {"save_strategy": "no", "logging_steps": 500}))
         if not losses:
-            losses["before"] = held_out_losses(job, options.draws)
-        job.trainer(
-            model=job.model, args=args, train_dataset=job.train, callbacks=list(job.callbacks), _objective=job.objective
-        ).train()
-        losses[leftovers] = held_out_losses(job, options.draws)
+            losses["before"] = held_out_losses(task, options.draws)
+        task.trainer().train()
+        losses[leftovers] = held_out_losses(task, options.draws)
 
-    trained, held = (np.array(["{}x{}".format(*each.size) for each in rows]) for rows in (job.train, job.eval))
+    trained, held = (
+        np.array(["{}x{}".format(*each.size) for each in rows]) for rows in (task.data.train, task.data.held[""])
+    )
     (options.out / "losses.json").write_text(json.dumps({"bucket": held.tolist(), **losses}))
     print("| Bucket | Trained on | Held out | Before | After `mix` | After `resample` |\n|---|--:|--:|--:|--:|--:|")
     for bucket in *sorted(set(held)), "all":

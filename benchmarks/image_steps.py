@@ -15,6 +15,7 @@ import tempfile
 import time
 from argparse import ArgumentParser
 from collections import Counter
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -22,16 +23,16 @@ import numpy as np
 import torch
 from diffusers import AutoencoderKL, DDIMScheduler, StableDiffusionPipeline, UNet2DConditionModel
 from PIL import Image
-from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer, TrainerCallback, TrainingArguments
+from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer, TrainerCallback
 from transformers.trainer_callback import PrinterCallback
 
 from snugpack import superbatches
-from snugpack.diffusion.objective import describe
+from snugpack.diffusion.loss import describe
 from snugpack.settings.data import Data
 from snugpack.settings.diffusion import Diffusion, Pictures
 from snugpack.settings.model import Lora, Model
 from snugpack.settings.recipe import Recipe
-from snugpack.tasks import diffusion
+from snugpack.tasks.base import find_task
 
 BATCH = 8
 FOLDERS = ["autocropped:8", "uncropped:8", "uncropped:1"]
@@ -95,20 +96,20 @@ class Clock(TrainerCallback):
         self.between()
 
 
-def accumulate(job, device):
+def accumulate(task, device):
     inputs = [
         [
             part[None].to(device)
-            for part in (*job.objective.noised(each, 0), torch.tensor(each.ids), describe(each.photo.frame))
+            for part in (*task.planner.loss.noised(each, 0), torch.tensor(each.ids), describe(each.photo.frame))
         ]
-        for each in job.train
+        for each in task.data.train
     ]
-    trained = [weight for weight in job.model.parameters() if weight.requires_grad]
+    trained = [weight for weight in task.model.parameters() if weight.requires_grad]
     optimiser = torch.optim.AdamW(trained, lr=1e-4, fused=True)
     start = now()
     for at, (noisy, timestep, target, ids, frames) in enumerate(inputs, 1):
         with torch.autocast(device.type, torch.bfloat16, enabled=CUDA):
-            guess = job.model(noisy, timestep, ids, frames)
+            guess = task.model(noisy, timestep, ids, frames)
         (torch.nn.functional.mse_loss(guess.float(), target) / BATCH).backward()
         if at % BATCH == 0 or at == len(inputs):
             torch.nn.utils.clip_grad_norm_(trained, 1.0)
@@ -126,15 +127,14 @@ def race(model, images, leftovers, epochs, peer):
         diffusion=Diffusion(caption="a photo", leftovers=leftovers, pictures=Pictures(count=0)),
     )
     options = {"per_device_train_batch_size": BATCH, "save_strategy": "no", "disable_tqdm": True, "bf16": CUDA}
-    args = TrainingArguments(str(model.parent / "run"), num_train_epochs=epochs, **options)
-    job = diffusion.job(recipe, args)
-    clock = Clock(lambda: leftovers == "mix" and peer.append(accumulate(job, args.device) / len(job.train)))
-    trainer = job.trainer(
-        model=job.model, args=args, train_dataset=job.train, callbacks=[clock], _objective=job.objective
-    )
+    options |= {"output_dir": str(model.parent / "run"), "num_train_epochs": epochs, "logging_steps": 500}
+    task = find_task(replace(recipe, training=options))
+    clock = Clock(lambda: leftovers == "mix" and peer.append(accumulate(task, task.args.device) / len(task.data.train)))
+    trainer = task.trainer()
+    trainer.add_callback(clock)
     trainer.remove_callback(PrinterCallback)
     trainer.train()
-    steps = superbatches([each.size for each in job.train], BATCH, leftovers=leftovers, budget=trainer.budget)
+    steps = superbatches([each.size for each in task.data.train], BATCH, leftovers=leftovers, budget=trainer.budget)
     return min(clock.seconds) / sum(len(one) for step in steps for one in step), sum(map(len, steps))
 
 

@@ -1,5 +1,7 @@
 """Resident memory over a long gist run in bfloat16 on a CPU, in which the passes keep changing shape.
 
+The heap is that of ``snugpack train``.
+
 python -m benchmarks.long_run [--layers 30] [--steps 500] [--samples 2] [--stock-heap]
 """
 
@@ -14,11 +16,12 @@ from benchmarks import harness
 from benchmarks.gist_training import Folded
 from snugpack import Packing, Trainer
 from snugpack.commands.bench.resident import resident
+from snugpack.commands.heap import keep_few_kernels, tuned_heap
 from snugpack.gist.data.sources import read_cases
 from snugpack.gist.formatter import Formatter
 from snugpack.gist.scheme import add_scheme
 from snugpack.gist.training import Limit, TokenizedCases
-from snugpack.objective import TokenObjective
+from snugpack.runner import TokenPlanner
 from snugpack.settings.data import Data
 from snugpack.settings.gist import Gist
 
@@ -47,6 +50,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.stock_heap:
         os.environ["GLIBC_TUNABLES"] = ""  # glibc has read it already, and snugpack takes it for the user's choice
+    keep_few_kernels()
     tokenizer = harness.smol_tokenizer()
     formatter = Formatter(tokenizer, add_scheme(tokenizer, Gist(mode="hd")))
     cases = read_cases(str(harness.data_file("tool-calls-sharegpt.json")), Data(), split="train", seed=0)
@@ -54,11 +58,12 @@ def main() -> None:
     loss = Folded(formatter, reconstruct=0.1)
     loss.vocabulary = harness.vocabulary(options.layers)
     changes = {"bf16": True, "max_steps": options.steps, "train_sampling_strategy": "random"}
-    args, objective = harness.arguments(options.samples, options.samples, **changes), TokenObjective(loss, Packing())
+    args, planner = harness.arguments(options.samples, options.samples, **changes), TokenPlanner(loss, Packing())
     model, watch = harness.smol_shape(options.layers), Watch()
-    trainer = Trainer(model=model, args=args, train_dataset=rows, callbacks=[watch], _objective=objective)
+    trainer = Trainer(model=model, args=args, train_dataset=rows, callbacks=[watch], _planner=planner)
     trainer.remove_callback(transformers.PrinterCallback)
-    trainer.train()
+    with tuned_heap(trainer):
+        trainer.train()
     growth = max(watch.peaks[2:]) / max(watch.peaks[:2])
     sys.exit(not harness.judge("the last three fifths against the first two", growth, 1.1, at_most=True))
 

@@ -9,7 +9,6 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,9 +16,8 @@ import transformers
 
 from benchmarks import harness
 from snugpack.recipe import read_recipe
-from snugpack.tasks import memory, sft
-from snugpack.tasks.arguments import training_arguments
-from snugpack.trainer import Trainer
+from snugpack.report import memory
+from snugpack.tasks.base import find_task
 
 TOKENS = 512
 LORA, HALF, CHECKPOINTING = "model.lora.rank=16", "training.bf16=true", "training.gradient_checkpointing=true"
@@ -51,13 +49,8 @@ SHAPES = {
 def peak(words: list[str]) -> tuple[float, float]:
     """The estimate and the measurement, in bytes. The libraries are loaded first, and count in neither."""
     recipe = read_recipe(words)
-    args, size = training_arguments(recipe, {}), memory.measure(recipe)
-
-    def trainer() -> Any:
-        job = sft.job(recipe, args)
-        return Trainer(job.model, args, train_dataset=job.train, packing=recipe.packing, _objective=job.objective)
-
-    return memory.tensor_bytes(size, memory.method_of(recipe, args), TOKENS), harness.timed(trainer).peak
+    task, size = find_task(recipe), memory.measure(recipe)
+    return memory.tensor_bytes(size, memory.method_of(recipe, task.args), TOKENS), harness.timed(task.trainer).peak
 
 
 def main() -> None:

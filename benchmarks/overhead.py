@@ -24,7 +24,7 @@ from snugpack.attach import attention
 from snugpack.attention import gather, runs
 from snugpack.commands.train import run
 from snugpack.recipe import read_recipe
-from snugpack.trainer.engine import Engine
+from snugpack.runner import Runner
 
 SPENT: Counter[str] = Counter()
 
@@ -56,7 +56,7 @@ def main() -> None:
     layers = parser.parse_args().layers
     for name in "get_batch_samples", "training_step":
         clock(snugpack.Trainer, name, "step")
-    clock(Engine, "run", "passes")
+    clock(Runner, "run", "passes")
     clock(runs.Runs, "attend", "attention")
     clock(attention, "read_rule", "attention")
     clock(gather._CpuFlash, "backward", "attention", staticmethod)

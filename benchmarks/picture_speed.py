@@ -19,7 +19,7 @@ from PIL import Image
 import snugpack
 from benchmarks import harness
 from snugpack.data.padding import pad_rows
-from snugpack.data.samples import Parser
+from snugpack.data.parser import Parser
 from snugpack.plan.prefixes import find_prefixes
 
 MODEL, TARGET = "HuggingFaceTB/SmolVLM-256M-Instruct", 3.0

@@ -40,11 +40,12 @@ TIGHT = Packing(budget=80)
 
 @contextmanager
 def counted(model):
-    """The tokens of each pass."""
+    """The tokens of each pass, without the probe's."""
     sizes = []
-    with torch.no_grad():
-        snugpack.logprobs(model, [])
     with model.get_input_embeddings().register_forward_hook(lambda _, args, __: sizes.append(args[0].numel())):
+        with torch.no_grad():
+            snugpack.logprobs(model, [])  # a new hook has the model probed again
+        sizes.clear()
         yield sizes
 
 
@@ -104,7 +105,7 @@ def test_logprobs_join_what_several_passes_predict_and_go_backward_later(reentra
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-5)
     torch.stack(actual).cumsum(1).sin().sum().backward()
     assert distance(take_gradient(model), gradient) < 1e-4
-    assert (sum(sizes) > 60 + 8 * 7) == ("reentrant checkpointing" in caplog.text) == bool(reentrant)
+    assert sum(sizes) <= 60 + 8 * 7 and not caplog.text
 
 
 @pytest.mark.parametrize("call", [snugpack.backward, snugpack.logprobs])

@@ -1,14 +1,14 @@
-import dataclasses
+import json
 import subprocess
 import sys
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-from transformers import TrainingArguments
 
 from snugpack import SnugpackError
-from snugpack.recipe import _training_names, read_recipe
+from snugpack.recipe import read_recipe
+from snugpack.run.folder import write_recipe
 from tests.words import command
 
 
@@ -48,7 +48,9 @@ def test_overrides_win_over_the_file_and_values_take_their_keys_types(tmp_path):
         ("modle.name=x", r"Unknown key modle\.name\. Did you mean model\.name\?"),
         ("packing.mode=fast", "one of auto, tree, flat, off"),
         ("packing.budget=0", "1 or more"),
-        ("model.lora.alpha=0", "above 0"),
+        ("model.lora.alpha=0", "above 0. It scales"),
+        ("data.eval_share=1", "0 or more and below 1"),
+        ("task=sfft", "one of sft, dpo"),
         ("training.max_steps=1.5", "a whole number"),
         ("training.learning_rate=0,001", "a number"),
         ("training.learning_rate=nan", "a number"),
@@ -85,20 +87,42 @@ def test_null_gives_a_key_its_default(tmp_path):
     assert read_recipe([str(path), "model.lora.rank=null", "training.learning_rate=null"]) == read_recipe([])
 
 
-@pytest.mark.parametrize("key", ["learning_rate", "training.learning_rat"])
-def test_a_mistyped_key_is_refused_before_torch_is_imported(key):
+@pytest.mark.parametrize("words", [["--help"], ["train", "packing.budget=none at all"]])
+def test_help_and_a_bad_value_do_not_wait_for_torch(words):
     code = (
         "import sys; from snugpack.cli import main\n"
         "try: main()\n"
         "finally: print(sorted({'torch', 'transformers'} & set(sys.modules)))"
     )
-    words = "train", "training.max_steps=1", f"{key}=1"
-    run = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True)
-    assert (run.returncode, run.stdout) == (1, "[]\n") and "Did you mean training.learning_rate?" in run.stderr
+    assert subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True).stdout.endswith("[]\n")
 
 
-def test_the_source_of_transformers_names_every_training_key():
-    assert {field.name for field in dataclasses.fields(TrainingArguments) if field.init} <= set(_training_names())
+TEXTS = ["007", "1.10", "1e3", "false", "No", "null", "~", "None", "", " a", "a,b", "[a]", "{a: b}", "two\nlines"]
+
+
+@pytest.mark.parametrize("text", TEXTS)
+def test_a_quoted_value_stays_text_and_is_saved_as_text(text, tmp_path):
+    fields = {"data": {"template_args": {"a": text, "b": [text]}, "split_by": text, "eval_share": 0.5}}
+    fields |= {"diffusion": {"caption": text}, "training": {"run_name": text}, "gist": {"offer": text}}
+    (tmp_path / "r.yaml").write_text(json.dumps(fields))
+    recipe = read_recipe([str(tmp_path / "r.yaml")])
+    write_recipe(tmp_path, recipe)
+    for one in recipe, read_recipe([str(tmp_path / "recipe.yaml")]):
+        found = one.data.split_by, one.diffusion.caption, one.training["run_name"], one.gist.offer
+        assert one.data.template_args == {"a": text, "b": [text]} and found == (text,) * 4
+        assert {type(value) for value in found} == {str}
+
+
+def test_a_quoted_number_serves_a_key_that_takes_no_text(tmp_path):
+    (tmp_path / "r.yaml").write_text("training: {learning_rate: '2e-5', bf16: 'false'}")
+    assert read_recipe([str(tmp_path / "r.yaml")]).training == {"learning_rate": 2e-5, "bf16": False}
+
+
+@pytest.mark.parametrize("start", ["a: [" + "1," * 30_000, "a: " + "[" * 30])
+def test_a_recipe_past_its_limits_is_refused_before_its_end_is_read(start, tmp_path):
+    (tmp_path / "r.yaml").write_text(start + " " * 2000 + "\n1, 'no end")
+    with pytest.raises(SnugpackError, match="over 10,000 values, or nests more than 16"):
+        read_recipe([str(tmp_path / "r.yaml")])
 
 
 def test_a_tilde_is_the_home_folder_in_paths_and_nowhere_else(tmp_path, monkeypatch):

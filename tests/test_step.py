@@ -8,9 +8,8 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 import snugpack
 from snugpack import Packing, SnugpackError
 from snugpack.attach import head, logits
-from snugpack.attach.head_probe import probe_head
-from snugpack.attach.probe import probe
 from snugpack.data.padding import pad_rows
+from snugpack.probe import probe
 from tests.oracle import (
     PACKED,
     ROWS,
@@ -23,6 +22,7 @@ from tests.oracle import (
     take_gradient,
     tiny_model,
 )
+from tests.test_keeping import counted
 
 
 def assert_same_step(model, rows, packing=Packing()):  # noqa: B008
@@ -36,8 +36,8 @@ def test_gradients_equal_those_of_one_sample_at_a_time(name, caplog):
     model = tiny_model(name).train(name != "phimoe")  # its router samples while training
     assert_same_step(model, awkward_rows(), Packing(mode="tree", budget=70))
     assert_same_step(model, awkward_rows(), Packing(mode="flat"))
-    assert probe(model).name == ("rows" if name in ROWS else "forest") and "cannot be packed" not in caplog.text
-    assert probe_head(model, True).transform is not None
+    assert probe(model).layout.name == ("rows" if name in ROWS else "forest") and "cannot be packed" not in caplog.text
+    assert probe(model).head.transform is not None
 
 
 @pytest.mark.parametrize("weighting", ["token", "sample"])
@@ -72,7 +72,7 @@ def test_a_head_that_is_not_just_scaled_or_capped_is_left_to_the_model():
     model.register_forward_hook(
         lambda module, args, output: type(output)(loss=output.loss, logits=output.logits + bias)
     )
-    assert probe_head(model, True).transform is None
+    assert probe(model).head.transform is None
     assert_same_step(model, awkward_rows())
 
 
@@ -115,7 +115,7 @@ def test_autocast_is_as_close_to_float32_as_the_stock_model_is(dtype):
     stock = take_gradient(model)
     with torch.autocast("cpu", dtype):
         snugpack.backward(model, rows, scale=64.0)
-        assert probe(model).obstacle is None
+        assert probe(model).layout.obstacle is None
     assert distance(take_gradient(model) / 64, exact) < 1.5 * distance(stock, exact)
 
 
@@ -142,11 +142,10 @@ def test_logprobs_stay_exact_when_backward_comes_later(name, reentrant, monkeypa
 
 
 def test_a_shared_prefix_is_computed_once():
-    model, seen = tiny_model(), []
+    model = tiny_model()
     rows = [{"input_ids": [3, 4, 5, 6, branch, leaf, 9]} for branch in (10, 11) for leaf in (20, 21)]
-    snugpack.logprobs(model, [])
-    model.get_input_embeddings().register_forward_hook(lambda module, args, output: seen.append(args[0].numel()))
-    snugpack.logprobs(model, rows)
+    with counted(model) as seen:
+        snugpack.logprobs(model, rows)
     assert seen == [4 + 2 + 4]
 
 

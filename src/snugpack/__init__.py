@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from snugpack import trl as trl
-    from snugpack.attach.packed import packed as packed
+    from snugpack.calls import packed as packed
     from snugpack.data.sampler import SuperbatchSampler as SuperbatchSampler
     from snugpack.errors import SnugpackError as SnugpackError
+    from snugpack.own_loop import backward as backward
+    from snugpack.own_loop import logprobs as logprobs
     from snugpack.plan.packs import pack as pack
     from snugpack.plan.superbatches import superbatches as superbatches
     from snugpack.settings.packing import Packing as Packing
-    from snugpack.step import backward as backward
-    from snugpack.step import logprobs as logprobs
     from snugpack.trainer import Trainer as Trainer
 
 # Names load on first use, so that `snugpack --help` and the planners do not wait for torch.
@@ -21,10 +21,10 @@ _HOMES = {
     "SnugpackError": "errors",
     "SuperbatchSampler": "data.sampler",
     "Trainer": "trainer",
-    "backward": "step",
-    "logprobs": "step",
+    "backward": "own_loop",
+    "logprobs": "own_loop",
     "pack": "plan.packs",
-    "packed": "attach.packed",
+    "packed": "calls",
     "superbatches": "plan.superbatches",
 }
 

@@ -12,3 +12,11 @@ def nearest(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the closest known word, or nothing."""
     matches = get_close_matches(word, list(known), n=1)
     return f" Did you mean {matches[0]}?" if matches else ""
+
+
+class BadFile(SnugpackError):
+    """A fault of the whole file or of the settings, though a row revealed it. It is never listed or skipped."""
+
+
+class NothingToTrain(SnugpackError, RuntimeError):
+    """A step's loss has no gradient. PyTorch's own ``backward`` raises a ``RuntimeError`` for that."""

@@ -6,7 +6,8 @@ import transformers
 
 from snugpack.losses.base import Loss
 from snugpack.losses.cross_entropy import CrossEntropy
-from snugpack.plan.planner import Step, StepPlan
+from snugpack.private import trainer as private
+from snugpack.runner import Runner, StepResult
 from snugpack.trainer import Trainer
 
 try:
@@ -20,17 +21,17 @@ __all__ = ["SFTTrainer"]
 class SFTTrainer(Trainer, trl.SFTTrainer):
     """``trl.SFTTrainer`` with the same data, steps, losses and gradients. It takes TRL's arguments and ``packing``."""
 
-    _reproduced: ClassVar[tuple[type, ...]] = (transformers.Trainer, trl.SFTTrainer)
-    _prepares_data: ClassVar[bool] = True
+    reproduced: ClassVar[tuple[type, ...]] = (transformers.Trainer, trl.SFTTrainer)
+    prepares_data: ClassVar[bool] = True
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if self._engine is not None and logs.keys() & {"loss", "eval_loss"}:
-            self._metrics["train" if self.model.training else "eval"]["num_tokens"] = [self._total_train_tokens]
+        if self._runner is not None and logs.keys() & {"loss", "eval_loss"}:
+            private.log_token_count(self)
         super().log(logs, *args, **kwargs)
 
-    def _count(self, step: Step, plan: StepPlan) -> None:
-        super()._count(step, plan)
-        self._total_train_tokens += sum(len(path) for sample in step.samples for path in sample.paths)
+    def _whole_step(self, runner: Runner, samples: list[Any]) -> StepResult:
+        private.count_tokens(self, sum(len(path) for sample in samples for path in sample.paths))
+        return super()._whole_step(runner, samples)
 
     def _choose_loss(self) -> Loss | None:
         loss = super()._choose_loss()
@@ -43,7 +44,7 @@ class SFTTrainer(Trainer, trl.SFTTrainer):
             f"loss_type={self.args.loss_type}": self.args.loss_type != "nll",
             "activation_offloading": self.args.activation_offloading,
             "The router's balancing loss": self.aux_loss_enabled,
-            "A data set with pictures": self._is_vision_dataset,
+            "A data set with pictures": private.has_pictures(self),
         }
         own = [f"{option} needs padded micro-batches" for option, used in options.items() if used]
         return own + super()._padding_reasons()

@@ -12,7 +12,9 @@ import snugpack
 from snugpack import Packing
 from snugpack.attach.cpu import products
 from snugpack.attach.cpu.layers import cpu_kernels
-from snugpack.trainer.host_memory import Heap
+from snugpack.commands.heap import Heap, prepare_process
+from snugpack.recipe import read_recipe
+from snugpack.tasks.base import find_task
 from tests.oracle import distance, random_rows, stock_step, take_gradient, tiny_model
 from tests.trainer.runs import arguments, packed_trainer
 
@@ -43,11 +45,11 @@ def kernels_in(model):
 
 def test_copies_of_llamas_layers_are_swapped_and_put_back_and_others_are_not(monkeypatch):
     model, rotary = tiny_model(), modeling_llama.apply_rotary_pos_emb
-    ours = {"Linear", "RmsNorm", "Rotary", "Embedding"}
+    ours = {"Linear", "RmsNorm", "Rotary"}
     for names in kernels_in(model), kernels_in(tiny_model("qwen3")):
         assert ours <= names and "SiluBackward0" not in names
     assert modeling_llama.apply_rotary_pos_emb is rotary and not any("forward" in vars(one) for one in model.modules())
-    assert kernels_in(tiny_model("cohere")) & ours == {"Linear", "Embedding"}  # it turns neighbouring channels
+    assert kernels_in(tiny_model("cohere")) & ours == {"Linear"}  # it turns neighbouring channels
     assert "RmsNorm" not in kernels_in(tiny_model("olmo2"))
     model.model.layers[0].mlp.down_proj.register_forward_hook(lambda *_: None)
     monkeypatch.setattr(modeling_llama.LlamaRMSNorm, "forward", lambda self, x: x * self.weight)
@@ -106,10 +108,10 @@ def test_a_resumed_run_repeats_the_unbroken_one_whatever_a_new_trial_would_say(c
 
 
 @pytest.mark.parametrize("own", [{}, {"DNNL_PRIMITIVE_CACHE_CAPACITY": "500"}, {"LRU_CACHE_CAPACITY": "8"}])
-def test_a_trainer_bounds_the_caches_of_kernels_unless_the_user_has(own, monkeypatch, tmp_path):
+def test_the_command_bounds_the_caches_of_kernels_unless_the_user_has(own, monkeypatch):
     others = {name: value for name, value in os.environ.items() if not name.endswith("CACHE_CAPACITY")}
     monkeypatch.setattr(os, "environ", others | own)
-    packed_trainer(arguments(tmp_path))
+    prepare_process(find_task(read_recipe(["training.use_cpu=true"])))
     found = {name: value for name, value in os.environ.items() if name.endswith("CACHE_CAPACITY")}
     assert found == own if own else found["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] == found["LRU_CACHE_CAPACITY"] == "64"
 
@@ -121,9 +123,9 @@ def test_freed_memory_is_kept_until_the_process_outgrows_a_step():
 
     heap = Heap()
     with heap.kept("cpu"):
-        heap.level()
+        heap.on_step_end()
         before = resident()
         torch.ones(before // 16)  # a quarter of it, in bytes
         held = resident()
-        heap.level()
+        heap.on_step_end()
         assert held > 1.05 * before and resident() < held - before // 8

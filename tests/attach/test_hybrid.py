@@ -11,12 +11,12 @@ from transformers.models.lfm2 import modeling_lfm2 as lfm2
 from transformers.models.qwen3_next import modeling_qwen3_next as qwen3_next
 
 import snugpack
-from snugpack.attach.probe import probe
 from snugpack.attention import scan
 from snugpack.data.padding import pad_rows
 from snugpack.plan.batches import build_forest
 from snugpack.plan.blocks import cut_blocks
 from snugpack.plan.sample import TokenPath
+from snugpack.probe import probe
 from tests.oracle import VOCABULARY, distance, random_rows, stock_logprobs, stock_step, take_gradient, tiny_model
 
 
@@ -60,7 +60,7 @@ def test_lora_is_exact_when_checkpointed_layers_run_again_later_in_another_threa
     thread = threading.Thread(target=torch.cat(snugpack.logprobs(model, rows)).sum().backward)
     thread.start()
     thread.join()
-    assert distance(take_gradient(model), expected) < 1e-4 and probe(model).name == layout
+    assert distance(take_gradient(model), expected) < 1e-4 and probe(model).layout.name == layout
 
 
 @pytest.mark.parametrize("left", [False, True])
@@ -94,14 +94,14 @@ def test_a_kernel_that_ignores_its_initial_state_gets_whole_rows(monkeypatch):
     stock = qwen3_next.torch_chunk_gated_delta_rule
     forgetful = lambda *args, initial_state, **kwargs: stock(*args, **kwargs)  # noqa: E731
     monkeypatch.setattr(qwen3_next, "torch_chunk_gated_delta_rule", forgetful)
-    layout = probe(slow_to_forget("qwen3_next"))
+    layout = probe(slow_to_forget("qwen3_next")).layout
     assert layout.name == "rows" and not layout.mixers.modules
 
 
 def test_a_fused_kernel_that_runs_only_in_training_keeps_its_rows(monkeypatch):
     fused = lambda projected, *args, **kwargs: projected[..., :32].cumsum(1)  # noqa: E731
     monkeypatch.setattr(granite, "mamba2_split_conv1d_scan_combined", fused)
-    assert probe(tiny_model("granitemoehybrid")).name == "rows"
+    assert probe(tiny_model("granitemoehybrid")).layout.name == "rows"
 
 
 def test_ids_that_cross_samples_are_found_however_little_they_change():
@@ -109,7 +109,7 @@ def test_ids_that_cross_samples_are_found_however_little_they_change():
     model.model.bigrams = table
     model.model.embed_tokens.register_forward_pre_hook(lambda _, args: ids.append(args[0]))
     model.model.embedding_norm.register_forward_hook(lambda _, args, out: out + 1e-9 * table(ids[-1].roll(1, 1)))
-    assert probe(model).name == "rows"
+    assert probe(model).layout.name == "rows"
 
 
 def test_another_thread_gets_the_stock_convolution_during_a_pass():

@@ -6,7 +6,7 @@ import torch
 import snugpack
 from benchmarks import census
 from snugpack import SnugpackError
-from snugpack.attach.probe import probe
+from snugpack.probe import probe
 from tests.oracle import distance, random_rows, stock_step, take_gradient, tiny_model
 
 
@@ -29,7 +29,7 @@ def test_a_module_that_mixes_tokens_far_below_rounding_is_not_taken_to_be_token_
     model = tiny_model("lfm2")
     leaky, sound = (layer.feed_forward for layer in model.model.layers)
     leaky.w2.register_forward_hook(lambda module, args, out: out + 1e-20 * out.cumsum(1))
-    tokenwise = probe(model).tokenwise
+    tokenwise = probe(model).layout.tokenwise
     assert sound in tokenwise and leaky not in tokenwise and leaky.w1 in tokenwise
 
 

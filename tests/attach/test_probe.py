@@ -2,10 +2,9 @@ import pytest
 import torch
 
 import snugpack
-from snugpack.attach.findings import found
-from snugpack.attach.probe import probe
 from snugpack.attention.kernels import card_kernels
 from snugpack.attention.rule import Unpackable, read_rule
+from snugpack.probe import probe
 from tests.cuda.cards import on_cards
 from tests.oracle import PACKED, ROWS, awkward_rows, distance, stock_step, take_gradient, tiny_model
 
@@ -14,7 +13,7 @@ from tests.oracle import PACKED, ROWS, awkward_rows, distance, stock_step, take_
     "name", ["llama", "gemma3_text", "mixtral", "roberta", "lfm2", "qwen3_next", "granitemoehybrid", *ROWS]
 )
 def test_half_precision_and_small_weights_do_not_change_the_verdict(name):
-    layout = probe(tiny_model(name, spread=0).bfloat16())
+    layout = probe(tiny_model(name, spread=0).bfloat16()).layout
     assert layout.name == ("forest" if name in PACKED else "rows")
     assert getattr(layout, "counts_after", None) == (1 if name == "roberta" else None)
 
@@ -22,11 +21,11 @@ def test_half_precision_and_small_weights_do_not_change_the_verdict(name):
 def test_a_leak_far_below_rounding_is_found():
     model = tiny_model()
     model.model.layers[0].mlp.register_forward_hook(lambda module, args, out: out + 1e-20 * out.cumsum(1))
-    assert "crosses" in probe(model).obstacle
+    assert "crosses" in probe(model).layout.obstacle
 
 
 def test_a_scale_that_shows_only_in_long_passes_is_found():
-    assert "count tokens" in probe(tiny_model("llama4_text", attn_temperature_tuning=True)).obstacle
+    assert "count tokens" in probe(tiny_model("llama4_text", attn_temperature_tuning=True)).layout.obstacle
 
 
 def test_an_unknown_argument_to_attention_is_not_ignored():
@@ -34,7 +33,7 @@ def test_an_unknown_argument_to_attention_is_not_ignored():
     model.model.layers[1].self_attn.register_forward_pre_hook(
         lambda module, args, kwargs: (args, {**kwargs, "position_bias": torch.zeros(1)}), with_kwargs=True
     )
-    assert "position_bias" in probe(model).obstacle
+    assert "position_bias" in probe(model).layout.obstacle
 
 
 def test_an_unknown_mask_is_not_mistaken_for_a_window():
@@ -51,10 +50,17 @@ def test_probing_leaves_modes_and_random_state_alone():
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@pytest.mark.parametrize("name", ["llama", "bart"])
-def test_a_model_whose_own_loss_differs_is_named(name, caplog):
-    snugpack.backward(tiny_model(name), awkward_rows())
-    assert ("own loss is not next-token" in caplog.text) == (name == "bart")
+@pytest.mark.parametrize(("name", "own_loss"), [("llama", "cross-entropy"), ("bart", "unshifted")])
+def test_a_models_own_loss_is_known(name, own_loss):
+    assert probe(tiny_model(name)).head.own_loss == own_loss
+
+
+def test_a_model_whose_own_loss_has_other_terms_is_named(caplog):
+    model = tiny_model()
+    stock = model.loss_function
+    model.loss_function = lambda logits, **others: stock(logits, **others) + logits.square().mean()
+    snugpack.backward(model, awkward_rows())
+    assert "own loss is not next-token" in caplog.text
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -70,8 +76,8 @@ def test_the_tolerance_follows_the_models_own_rounding(dtype):
 
         norm = model.transformer.ln_f if model is coarse else model.model.norm
         norm.register_forward_hook(disturb)
-    assert probe(coarse).name == "forest"
-    assert "differ" in probe(fine).obstacle
+    assert probe(coarse).layout.name == "forest"
+    assert "differ" in probe(fine).layout.obstacle
 
 
 @pytest.mark.cuda(brief=3)
@@ -83,7 +89,7 @@ def test_cuda_gradients_equal_those_of_one_sample_at_a_time(card, name):
     loss, gradient = stock_step(model, awkward_rows())
     assert snugpack.backward(model, awkward_rows()).item() == pytest.approx(loss, rel=1e-5)
     assert distance(take_gradient(model), gradient) < 1e-4
-    layout = found(model, probe, causal=True)
+    layout = probe(model).layout
     assert bool(getattr(layout, "varlen", ())) == (name not in ("bloom", "gemma2", "gpt_oss"))
 
 
@@ -100,5 +106,5 @@ def test_a_kernel_with_a_bad_backward_leaves_its_layers_to_the_next(fault, monke
         return q, k * 1.01, v
 
     monkeypatch.setattr(type(best), "backward", bad)
-    assert probe(tiny_model(attention="sdpa").half().cuda()).varlen == tuple(others)
+    assert probe(tiny_model(attention="sdpa").half().cuda()).layout.varlen == tuple(others)
     assert f"Not using this card's {best.name}" in caplog.text

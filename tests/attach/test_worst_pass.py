@@ -6,16 +6,15 @@ import torch
 
 from snugpack import Packing
 from snugpack.losses.cross_entropy import CrossEntropy
-from snugpack.objective import TokenObjective
 from snugpack.plan.planner import Step
-from snugpack.step import run_passes
+from snugpack.runner import Runner, TokenPlanner
 from tests.cuda.cards import CARDS
 from tests.oracle import tiny_model
 
 BUDGET = 120
 
 
-def kept_bytes(objective, model, one_pass):
+def kept_bytes(planner, model, one_pass):
     """Of the tensors saved for backward, and of the hidden states that the head is handed for its predictions."""
     saved = {}
 
@@ -24,7 +23,7 @@ def kept_bytes(objective, model, one_pass):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        run_passes(objective, model, [one_pass])
+        Runner(model, planner).run([one_pass])
     for parameter in model.parameters():
         saved.pop(parameter.untyped_storage().data_ptr(), None)
     head = len(one_pass.batch.predictions.at) * model.config.hidden_size * model.dtype.itemsize
@@ -32,21 +31,19 @@ def kept_bytes(objective, model, one_pass):
 
 
 def check(model, longest):
-    objective, rng = TokenObjective(CrossEntropy(), Packing()), np.random.default_rng(0)
-    objective.prepare(model)
-    worst = kept_bytes(objective, model, objective.filler(BUDGET, longest))
-    assert objective.filler(BUDGET, longest).batch.tokens.size <= BUDGET
+    planner, rng = TokenPlanner(CrossEntropy(), Packing()), np.random.default_rng(0)
+    planner.fit(model)
+    worst = kept_bytes(planner, model, planner.filler(BUDGET, longest))
+    assert planner.filler(BUDGET, longest).batch.tokens.size <= BUDGET
 
     def rows(length):
         return [[3 + row, *rng.integers(3, 97, length).tolist()] for row in range(BUDGET // length)]
 
     branching = [[*row[:-1], last] for row in rows(longest) for last in range(3, 3 + longest // 2)]
     for step in rows(longest), rows(min(longest, 60)), branching:
-        samples = objective.collate([{"input_ids": row} for row in step])
-        largest = max(
-            objective.plan(Step(samples=samples, budget=BUDGET)).passes, key=lambda one: one.batch.tokens.size
-        )
-        assert kept_bytes(objective, model, largest) <= worst
+        samples = planner.parse([{"input_ids": row} for row in step])
+        largest = max(planner.plan(Step(samples=samples, budget=BUDGET)).passes, key=lambda one: one.batch.tokens.size)
+        assert kept_bytes(planner, model, largest) <= worst
 
 
 @pytest.mark.parametrize(("name", "longest"), [("llama", 4), ("llama", 70), ("mamba", 70)])

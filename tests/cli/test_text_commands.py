@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from snugpack.attach.head import Head
-from snugpack.objective import TokenObjective
+from snugpack.runner import TokenPlanner
 from tests.oracle import distance, random_rows, tiny_model
 from tests.trainer.runs import arguments, stock_trainer, trained
 from tests.words import command, figures, logged, model_folder, questions, refusal, write_rows
@@ -115,9 +115,9 @@ def test_tensorboard_and_offline_wandb_get_the_losses(words, tmp_path):
 @pytest.mark.parametrize("order", ["trainer", "grouped"])
 def test_plan_foresees_the_run_without_weights(words, tmp_path, monkeypatch, order):
     words = [*words, f"packing.order={order}", "packing.budget=30", "packing.mode=tree", "training.num_train_epochs=1"]
-    works, plan = [], TokenObjective.plan
+    works, plan = [], TokenPlanner.plan
     with monkeypatch.context() as patch:
-        patch.setattr(TokenObjective, "plan", lambda self, step: works.append(plan(self, step)) or works[-1])
+        patch.setattr(TokenPlanner, "plan", lambda self, step: works.append(plan(self, step)) or works[-1])
         figures("train", *words)
     (tmp_path / "base" / "model.safetensors").unlink()
     result = figures("plan", *words)

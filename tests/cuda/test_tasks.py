@@ -12,7 +12,7 @@ import torch
 from snugpack.attention.kernels import card_kernels
 from snugpack.models import compute_dtype
 from snugpack.recipe import read_recipe
-from snugpack.tasks.arguments import training_arguments
+from snugpack.trainer.arguments import training_arguments
 from tests.cuda.cards import CARDS, SIMULATOR
 from tests.tasks import every_task
 from tests.words import command, figures, logged

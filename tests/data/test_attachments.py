@@ -1,4 +1,5 @@
 import base64
+import json
 
 import pytest
 
@@ -112,7 +113,8 @@ def test_a_model_of_text_says_that_it_takes_no_picture(tmp_path, image):
 
 def test_the_cache_watches_for_the_picture_of_a_skipped_row(tmp_path):
     rows = [asking("x"), asking("x", image="late.png")]
-    assert reading(tmp_path, rows, bad_rows="skip").store().facts["watched"][str(tmp_path / "late.png")] == "missing"
+    folder = reading(tmp_path, rows, bad_rows="skip").store().folder
+    assert json.loads((folder / "reading.json").read_text())["watched"][str(tmp_path / "late.png")] == "missing"
 
 
 def test_each_side_of_a_pair_gets_its_pictures(tmp_path, image):

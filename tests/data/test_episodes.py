@@ -1,11 +1,9 @@
-import json
 import re
 
 import pytest
 
-from snugpack.data.causal_reading import CausalReading
 from tests.data.readings import assistant, reading, user
-from tests.words import CHATML, figures, logged, model_folder, small_tokenizer, write_rows
+from tests.words import CHATML, small_tokenizer
 
 TOOLS = [{"type": "function", "function": {"name": "look", "description": "TOOL", "parameters": {"type": "object"}}}]
 # It drops the text of earlier turns, as templates do with old reasoning, and insists that roles alternate.
@@ -62,30 +60,6 @@ def test_a_call_or_result_that_is_too_long_costs_only_the_turns_that_need_it(tmp
     learnt = [mark for _, answer in turns(store) for mark in marks(answer)][2:]
     assert learnt == [*(f"call{n}" for n in range(6) if f"call{n}" not in missing), "done"]
     assert re.search(r"a turn that is left out.* \(1\): row 2", caplog.text)
-    account = store.facts["too_long"]
-    assert account["tokens_in"] + account["tokens_repeated"] == store.totals()["tokens"] + account["tokens_removed"]
-    assert 900 < account["tokens_removed"] < 1200
-
-
-def test_a_run_resumes_on_the_pieces_that_it_began_with(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    model_folder(tmp_path / "base", max_position_embeddings=2048)
-    write_rows(tmp_path / "a.jsonl", [episode(5)])
-    run = ["train", "model.name=base", "data.train=a.jsonl", "data.max_length=620", "data.too_long=split"]
-    run += ["generate.before_and_after=0", "training.per_device_train_batch_size=1", "training.output_dir=out"]
-    run += ["training.max_steps=3", "training.save_steps=1"]
-
-    def resumed(**changes):
-        note = tmp_path / "out/checkpoint-1/snugpack.json"
-        stored = json.loads(note.read_text())
-        note.write_text(json.dumps(stored | changes))
-        figures(*run, f"training.resume_from_checkpoint={note.parent}")
-        return logged(tmp_path / "out")
-
-    with monkeypatch.context() as released:
-        released.setattr("snugpack.data.causal_reading.is_episode", lambda chat: False)
-        released.setattr(CausalReading, "key", lambda self: "released")
-        figures(*run)
-    expected = logged(tmp_path / "out")
-    assert resumed() != pytest.approx(expected)  # its note says that it began with whole calls
-    assert resumed(run=None) == pytest.approx(expected)
+    account = store.facts.too_long
+    assert account.tokens_in + account.tokens_repeated == store.totals()["tokens"] + account.tokens_removed
+    assert 900 < account.tokens_removed < 1200

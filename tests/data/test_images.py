@@ -9,10 +9,10 @@ import pytest
 from PIL import Image, ImageOps
 
 from snugpack import SnugpackError
-from snugpack.data.images import pixels
-from snugpack.data.images.folder import Rules, read_folder
-from snugpack.data.images.memory import Allowance
-from snugpack.data.images.pixels import frame
+from snugpack.diffusion.images.folder import Rules, read_folder
+from snugpack.vision import pixels
+from snugpack.vision.allowance import Allowance
+from snugpack.vision.pixels import frame
 
 RULES = Rules(snap=8, least_side=8)
 

@@ -140,7 +140,7 @@ def test_a_column_that_cannot_be_honoured_stops_the_run(tmp_path, row, problem):
     ],
 )
 def test_the_facts_say_which_form_is_trained_and_how_to_get_the_other(tmp_path, caplog, row, chat, advice):
-    assert advice in reading(tmp_path, [row], chat=chat).store().facts["form"]
+    assert advice in reading(tmp_path, [row], chat=chat).store().facts.form
     assert not caplog.text
 
 

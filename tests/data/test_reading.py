@@ -50,7 +50,7 @@ def test_all_bad_rows_are_listed_by_cause(how):
 def test_skipped_rows_are_counted_also_from_the_cache_under_a_new_name(caplog, encoder):
     for name in "a.jsonl", "b.jsonl":
         store = reading(MIXED, name, encoder, bad_rows="skip").store()
-        assert store.sources[:, 1].tolist() == [1, 3, 8] and store.facts["skipped_rows"] == 5
+        assert store.sources[:, 1].tolist() == [1, 3, 8] and store.facts.skipped_rows == 5
         assert f"{name}: skipped 5 of 8 rows" in caplog.text and f"{name}, row 6:" in caplog.text
 
 

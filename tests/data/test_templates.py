@@ -12,6 +12,7 @@ from snugpack import SnugpackError
 from snugpack.data import encoding
 from snugpack.data.chat.template import DEFAULT_TEMPLATE, Renderer
 from snugpack.data.examples import Chat, Plain
+from snugpack.data.samples import Facts
 from snugpack.data.tokens import ExampleTokenizer
 from snugpack.data.usage import Usage
 from snugpack.settings.data import Data
@@ -200,7 +201,7 @@ def test_an_added_special_token_is_trained_but_no_message_can_end_a_turn():
         "\U0010f000?<|im_end|>\n<|im_start|>assistant\n<|move|><|im_end|><|im_end|>"
     )
     assert usage.remarks == {"text that spells the special token <|im_end|>, and is trained as text"}
-    assert tokenizer.facts(usage)["special_tokens"] == sorted([move, end])
+    assert usage.added_to(Facts(), tokenizer.stock).special_tokens == sorted([move, end])
 
 
 def sentencepiece(kind):

@@ -57,7 +57,7 @@ ASKED = "<s><|start|>user\n{}<|stop|>\n<|start|>assistant\n[{}<|stop|>]"
         ({"text": "hello"}, "[<s>hello</s>]"),
         (
             {"input_ids": [1, 3, 2, 0], "labels": [-100, 3, 2, 0], "attention_mask": [1, 1, 1, 0]},
-            "<s>[<|stop|><|start|>]",
+            "<s>[<|stop|><|start|></s>]",  # a label on the first padding is how many files teach the end
         ),
         ({"instruction": "a", "input": "b", "output": "c", "text": "d"}, ASKED.format("a\n\nb", "c")),
         ({"instruction": "a", "input": "", "output": "c"}, ASKED.format("a", "c")),
@@ -219,12 +219,12 @@ def test_tokens_in_equal_tokens_trained_and_reported(load, caplog, kind, action)
     rows = [*LONG[kind], LONG[kind][0] | {"text": "t", "prompt": "p", "completion": "c", "messages": chat("q", "a")}]
     rows[-1] = {name: rows[-1][name] for name in LONG[kind][0]}
     whole, store = load(rows), load(rows, max_length=40, too_long=action)
-    account = store.facts["too_long"]
+    account = store.facts.too_long
     assert store.lengths.max() <= 40
-    assert account["samples_touched"] == (whole.lengths > 40).sum() > 0
-    assert whole.totals()["tokens"] == store.totals()["tokens"] + account["tokens_removed"] - account["tokens_repeated"]
-    assert (account["tokens_repeated"] > 0) == (action == "split" and kind != "text")
-    assert f"removes {account['tokens_removed']} of {whole.totals()['tokens']} tokens" in caplog.text
+    assert account.samples_touched == (whole.lengths > 40).sum() > 0
+    assert whole.totals()["tokens"] == store.totals()["tokens"] + account.tokens_removed - account.tokens_repeated
+    assert (account.tokens_repeated > 0) == (action == "split" and kind != "text")
+    assert f"removes {account.tokens_removed} of {whole.totals()['tokens']} tokens" in caplog.text
 
 
 def test_split_pieces_all_begin_with_their_prompt_and_together_hold_the_answer(load):

@@ -5,12 +5,15 @@ from typing import Any
 import pytest
 import torch
 
+from snugpack import Packing
 from snugpack.diffusion.denoiser import load_denoiser
 from snugpack.diffusion.latents import Latents
-from snugpack.diffusion.objective import DiffusionObjective
+from snugpack.diffusion.loss import Denoising
 from snugpack.diffusion.opening import open_model
+from snugpack.diffusion.planner import ImagePlanner
 from snugpack.diffusion.pretrained import Pretrained
 from snugpack.diffusion.reading import read_examples
+from snugpack.runner import Runner
 from snugpack.settings.data import Data
 from snugpack.settings.diffusion import Diffusion
 from snugpack.settings.model import Lora, Model
@@ -42,10 +45,13 @@ class Rig:
     model: Any
     settings: Diffusion
 
-    def objective(self, **options):
-        options = {"step_size": len(self.train), "seed": 0, "cpu_budget": self.source.cpu_budget} | options
-        options |= {"settings": self.settings, "prompts": self.prompts}
-        return DiffusionObjective(self.train, self.latents, self.source.scheduler(), **options)
+    def planner(self, seed=0, mode="auto", **options):
+        loss = Denoising(self.latents, self.source.scheduler(), seed=seed, settings=self.settings, prompts=self.prompts)
+        options = {"step_size": len(self.train), "cpu_budget": self.source.cpu_budget} | options
+        return ImagePlanner(loss, Packing(mode=mode), self.train, **options)
+
+    def backward(self, planner, passes):
+        return Runner(self.model, planner).run(passes, "step").loss.item()
 
 
 @pytest.fixture
@@ -57,7 +63,7 @@ def rig(saved, tmp_path):
         data = data or Data(train=str(tiny.write_images(tmp_path / "images")))
         recipe = Recipe(task="diffusion", model=model, data=data, diffusion=Diffusion(**settings))
         source, _, prompts = open_model(recipe)
-        train, _ = read_examples(recipe, source, prompts, 0)
+        train = read_examples(recipe, source, prompts, 0).train
         vae = source.vae()
         latents = Latents(tmp_path / "cache", vae, source.unet_config["in_channels"])
         latents.fill([example.photo for example in train], torch.device("cpu"))

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from snugpack import SnugpackError
 from snugpack.diffusion.export import save_additions, save_pipeline
-from snugpack.diffusion.pictures import Painter
+from snugpack.diffusion.painter import Painter
 from snugpack.diffusion.tensor_file import LORA
 from snugpack.settings.diffusion import Pictures
 from snugpack.settings.model import Lora

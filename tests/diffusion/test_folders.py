@@ -14,7 +14,8 @@ from tests.diffusion.kit import PLAIN, UNET, distance, snugpack
 
 
 def samples(*words):
-    train, held = read_examples(read_recipe(["task=diffusion", *words]), None, None, 0)
+    data = read_examples(read_recipe(["task=diffusion", *words]), None, None, 0)
+    train, held = data.train, data.held.get("", [])
     return Counter((each.photo.path.parent.name, each.caption, each.prior) for each in train), train, held
 
 
@@ -83,16 +84,15 @@ def test_the_key_is_suggested_only_where_it_fits(project, images, tmp_path, capl
     assert "asks for 20,240,131 repeats" in snugpack("plan", f"data.train={project}", "data.folders=kohya")
 
 
-def test_a_run_that_began_with_its_masks_goes_on_with_them(train, images, tmp_path):
-    """The release trained on every image, and its checkpoints do not describe their run."""
-    shutil.copy(images / "0.png", images / "extra.png")
-    words = *PLAIN, "training.max_steps=3", "training.save_steps=1"
+def test_a_checkpoint_whose_hash_covers_masks_too_still_resumes(train, tmp_path, caplog):
+    words = *PLAIN, "training.max_steps=2", "training.save_steps=1"
     train("pixel", "whole", *words)
-    (images / "extra.png").rename(images / "0-masklabel.png")
-    (tmp_path / "whole/checkpoint-1/snugpack.json").write_text(json.dumps({"format": 1, "budget": 1200}))
-    for out, checkpoint in ("next", "whole/checkpoint-1"), ("last", "next/checkpoint-2"):
-        train("pixel", out, *words, f"training.resume_from_checkpoint={tmp_path / checkpoint}")
-        assert distance(tmp_path / out / UNET, tmp_path / "whole" / UNET) == 0
+    note = tmp_path / "whole/checkpoint-1/snugpack.json"
+    stored = json.loads(note.read_text())
+    stored["run"]["data"]["content"] = "all files 0123"
+    note.write_text(json.dumps(stored))
+    train("pixel", "next", *words, f"training.resume_from_checkpoint={note.parent}")
+    assert distance(tmp_path / "next" / UNET, tmp_path / "whole" / UNET) == 0 and "cannot be compared" in caplog.text
 
 
 def test_max_pixels_takes_a_size_and_questions_a_side(saved, tmp_path, caplog):

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from snugpack import SnugpackError
 from snugpack.diffusion.export import save_additions
-from snugpack.diffusion.pictures import Painter
+from snugpack.diffusion.painter import Painter
 from snugpack.diffusion.tensor_file import EMBEDDING, LORA
 from snugpack.settings.diffusion import Pictures
 from snugpack.settings.model import Lora
@@ -54,8 +54,8 @@ def test_kohyas_lora_goes_on_with_every_layer_rank_and_alpha(rig, tmp_path, fami
     painter = Painter(source=rig.source, vae=rig.vae, prompts=rig.prompts, settings=Pictures(steps=2))
     assert abs(np.asarray(painter.paint(rig.model, "a cat", (24, 16), 7)) - expected).max() <= 1
 
-    objective = rig.objective()
-    objective.run(rig.model, objective.filler(1, 1)).loss.backward()
+    planner = rig.planner()
+    rig.backward(planner, [planner.filler()])
     assert all(weight.grad is not None for weight in rig.model.parameters() if weight.requires_grad)
     save_additions(rig.model, None, tmp_path)
     assert len(load_file(tmp_path / LORA)) == len(load_file(file))

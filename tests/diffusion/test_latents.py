@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from snugpack.data.images.folder import Rules, read_folder
+from snugpack.diffusion.images.folder import Rules, read_folder
 from snugpack.diffusion.latents import Latents
 from tests.diffusion import tiny
 

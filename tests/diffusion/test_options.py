@@ -72,16 +72,15 @@ def as_text(tokenizer, ids):
 @pytest.mark.parametrize("family", ["sd1", "sd2", "sdxl"])
 def test_a_step_with_every_option_equals_the_stock_model_on_one_image_at_a_time(rig, saved, project, family):
     rig = rig(family, data=Data(train=str(project), folders="kohya"), clip_skip=2, **EVERY)
-    pipe, objective, copies, expected = DiffusionPipeline.from_pretrained(saved(family)), rig.objective(), Counter(), 0
+    pipe, planner, copies, expected = DiffusionPipeline.from_pretrained(saved(family)), rig.planner(), Counter(), 0
     for example in rig.train:
-        caption = as_text(pipe.tokenizer, objective._caption(example, 3))
+        caption = as_text(pipe.tokenizer, planner.loss._caption(example, 3))
         expected += stock_loss(pipe, example.photo, copies[example.photo.path], caption, 2) / 10
         copies[example.photo.path] += 1
     expected.backward()
-    passes = objective.plan(Step(samples=list(rig.train), budget=10**6, epoch=3)).passes
-    loss = sum(objective.run(rig.model, one).loss for one in passes)
-    loss.backward()
-    assert len(passes) == 2 and loss.item() == pytest.approx(expected.item(), rel=1e-5)
+    passes = planner.plan(Step(samples=list(rig.train), budget=10**6, epoch=3)).passes
+    loss = rig.backward(planner, passes)
+    assert len(passes) == 2 and loss == pytest.approx(expected.item(), rel=1e-5)
     got, wanted = (
         torch.cat([each.grad.flatten() for each in unet.parameters()]) for unet in (rig.model.unet, pipe.unet)
     )
@@ -98,7 +97,7 @@ def test_shuffling_keeps_the_first_tags_and_all_the_others(rig, project, token, 
     assert all(
         tags[: len(front)] == front and sorted(tags[len(front) - 1 :]) == sorted(TAGS.split(", ")) for tags in orders
     )
-    assert rig.objective()._caption(example, None) == example.ids
+    assert rig.planner().loss._caption(example, None) == example.ids
     assert {each.caption for each in rig.train if each.prior} == {"cat"}
 
 

@@ -9,8 +9,8 @@ from snugpack.gist.data.records import read_record
 from snugpack.gist.inference.decoding import Decoder
 from snugpack.gist.inference.scores import judge, summarise
 from snugpack.gist.training import GistLoss, TokenizedCases
-from snugpack.objective import TokenObjective
 from snugpack.plan.planner import Step
+from snugpack.runner import Runner, TokenPlanner
 from tests.gist.kit import make_formatter, make_model
 from tests.gist.test_decoding import requests_for
 from tests.gist.test_samples import ROOMY
@@ -31,13 +31,12 @@ def every_shuffle():
 def test_hd_learns_to_pick_the_right_value_and_blind_stays_at_chance(mode, accuracy):
     cases, formatter = list(every_shuffle()), make_formatter(mode)
     model = make_model(len(formatter.tokenizer))
-    objective = TokenObjective(GistLoss(formatter), Packing())
-    objective.prepare(model)
-    (one_pass,) = objective.plan(Step(samples=list(TokenizedCases(cases, formatter, ROOMY)), budget=2048)).passes
+    planner = TokenPlanner(GistLoss(formatter), Packing())
+    planner.fit(model)
+    (one_pass,) = planner.plan(Step(samples=list(TokenizedCases(cases, formatter, ROOMY)), budget=2048)).passes
     optimiser = torch.optim.AdamW(model.parameters(), 3e-3)
     for _ in range(200):
-        with objective.attached(model, one_pass):
-            objective.run(model, one_pass).loss.backward()
+        Runner(model, planner).run([one_pass], "step")
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimiser.step()
         optimiser.zero_grad()

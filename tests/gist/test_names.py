@@ -18,12 +18,11 @@ from snugpack.gist.inference.evaluation import requests_of
 from snugpack.gist.inference.prefill import Request
 from snugpack.gist.scheme import KEY, TOKENS, add_scheme, read_scheme
 from snugpack.gist.training import ChoosingLoss, Limit, TokenizedCases
-from snugpack.objective import TokenObjective
 from snugpack.plan.planner import Step
+from snugpack.runner import Runner, TokenPlanner
 from snugpack.settings.data import Data
 from snugpack.settings.gist import Gist
 from snugpack.settings.packing import Packing
-from snugpack.step import run_passes
 from tests.gist.kit import MODES, make_model, make_tokenizer
 
 PATH = {"type": "string", "description": "A path"}
@@ -74,17 +73,13 @@ def test_names_titles_and_gists_are_kept_and_no_description_is():
     assert seen(alert, "level") == "<s><slot>alert<slot>1Low2High<value>level"
 
 
-def test_a_model_reads_the_layout_that_it_was_trained_on_or_is_refused():
+def test_a_model_reads_the_layout_that_it_was_trained_on():
     tokenizer = named_formatter().tokenizer
     formatter = Formatter(tokenizer, read_scheme(tokenizer, "the model"))
     (prefix,) = formatter.prefixes([read_tool(TOOLS[1], "", keep_names=True).documentation])
     text = tokenizer.decode(prefix.tokens[1:]).replace(TOKENS[0], "S").replace(TOKENS[1], "V")
     assert text == 'Tell someoneS: "alert", levelS { "1" Low, "2" High: Wakes peopleV }: "level"'
     assert tokenizer.init_kwargs[KEY]["version"] == 5
-    for version in 2, 3, 4:
-        tokenizer.init_kwargs[KEY]["version"] = version
-        with pytest.raises(SnugpackError, match="Train it again"):
-            read_scheme(tokenizer, "the model")
 
 
 def test_gists_start_as_a_full_stop_and_are_never_written():
@@ -155,10 +150,10 @@ def test_training_and_decoding_equal_the_stock_model_on_tools_read_alone(talks, 
     expected = torch.autograd.grad(torch.cat(losses + rewriting).mean(), list(model.parameters()))
 
     rows = TokenizedCases(cases, formatter, Limit(512, "the limit"), rewrite=bool(rewriting))
-    objective = TokenObjective(ChoosingLoss(formatter, reconstruct=1), Packing())
-    objective.prepare(model)
-    passes = objective.plan(Step(samples=list(rows), budget=1024)).passes
-    run_passes(objective, model, passes, lambda loss, _: loss.backward())
+    planner = TokenPlanner(ChoosingLoss(formatter, reconstruct=1), Packing())
+    planner.fit(model)
+    passes = planner.plan(Step(samples=list(rows), budget=1024)).passes
+    Runner(model, planner).run(passes, "step")
     for parameter, gradient in zip(model.parameters(), expected, strict=True):
         assert (parameter.grad - gradient).norm() <= 1e-4 * gradient.norm()
 

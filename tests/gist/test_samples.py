@@ -3,22 +3,21 @@ import torch
 
 from snugpack import Packing, SnugpackError
 from snugpack.gist.training import GistLoss, Limit, TokenizedCases, find_limit
-from snugpack.objective import TokenObjective
 from snugpack.plan.planner import Step
+from snugpack.runner import Runner, TokenPlanner
 from snugpack.settings.data import Data
-from snugpack.step import run_passes
 from tests.gist.kit import CASES, MODES, make_formatter, make_model, masked_logits, table_mask
 
 ROOMY = Limit(512, "512")
 
 
-def objective_of(packing, formatter, **options):
-    return TokenObjective(GistLoss(formatter, **options), packing)
+def planner_of(packing, formatter, **options):
+    return TokenPlanner(GistLoss(formatter, **options), packing)
 
 
-def backward(objective, model, rows, budget=2048):
-    passes = objective.plan(Step(samples=list(rows), budget=budget)).passes
-    return run_passes(objective, model, passes, lambda loss, last: loss.backward()).loss.item(), passes
+def backward(planner, model, rows, budget=2048):
+    passes = planner.plan(Step(samples=list(rows), budget=budget)).passes
+    return Runner(model, planner).run(passes, "step").loss.item(), passes
 
 
 def one_at_a_time(model, formatter, reconstruct):
@@ -56,9 +55,9 @@ def test_packed_loss_and_gradients_equal_those_of_one_sample_at_a_time(mode, rec
     expected, wanted = one_at_a_time(model, formatter, reconstruct), gradient(model)
     rows = TokenizedCases(CASES, formatter, ROOMY, rewrite=bool(reconstruct))
     for packing, budget in ("tree", 2048), ("tree", 200), ("flat", 2048), ("off", 2048):
-        objective = objective_of(Packing(mode=packing), formatter, reconstruct=reconstruct)
-        objective.prepare(model.to(device))
-        loss, passes = backward(objective, model, rows, budget)
+        planner = planner_of(Packing(mode=packing), formatter, reconstruct=reconstruct)
+        planner.fit(model.to(device))
+        loss, passes = backward(planner, model, rows, budget)
         assert loss == pytest.approx(expected, abs=1e-4)
         assert (gradient(model) - wanted).norm() < 1e-4 * wanted.norm()
         assert (len(passes) == 1) == (packing != "off" and budget == 2048)
@@ -68,7 +67,7 @@ def test_samples_with_one_documentation_share_its_reconstruction():
     formatter = make_formatter("hd")
     rows = TokenizedCases(CASES[:2], formatter, ROOMY, rewrite=True)
     plain, rewriting = (
-        objective_of(Packing(), formatter, reconstruct=chance).plan(Step(samples=list(rows), budget=2048)).computed
+        planner_of(Packing(), formatter, reconstruct=chance).plan(Step(samples=list(rows), budget=2048)).computed
         for chance in (0, 1)
     )
     assert rewriting - plain == len(rows[0].rewrite[1])  # once, with the separator in place of the end token
@@ -79,9 +78,9 @@ def test_the_reconstruction_draw_depends_on_seed_epoch_and_uid_alone():
     rows = list(TokenizedCases(CASES, formatter, ROOMY, rewrite=True))
 
     def draws(rows, seed=0, training=True):
-        objective = objective_of(Packing(), formatter, reconstruct=0.25, seed=seed)
+        planner = planner_of(Packing(), formatter, reconstruct=0.25, seed=seed)
         return torch.tensor(
-            [[len(s.paths) - 1 for s in objective.loss.samples(rows, epoch=e, training=training)] for e in range(100)]
+            [[len(s.paths) - 1 for s in planner.loss.samples(rows, epoch=e, training=training)] for e in range(100)]
         )
 
     drawn = draws(rows)
@@ -93,7 +92,7 @@ def test_the_reconstruction_draw_depends_on_seed_epoch_and_uid_alone():
 def test_grouped_steps_keep_a_documentation_together_and_are_the_same_in_every_mode():
     formatters = [make_formatter(mode) for mode in ("off", "hd")]
     off, hd = (
-        objective_of(Packing(order="grouped"), one).schedule(TokenizedCases(CASES, one, ROOMY), 4, 0)
+        planner_of(Packing(order="grouped"), one).schedule(TokenizedCases(CASES, one, ROOMY), 4, 0)
         for one in formatters
     )
     assert all(off(epoch) == hd(epoch) and hd(epoch)[0].index(2) in (0, 3) for epoch in range(8))
@@ -123,4 +122,4 @@ def test_a_sliding_window_that_is_in_use_limits_the_length(kind, most, tokens):
 def test_a_model_whose_attention_cannot_be_masked_is_refused():
     formatter = make_formatter("hd")
     with pytest.raises(SnugpackError, match="has to mask attention, and MambaForCausalLM"):
-        objective_of(Packing(), formatter).prepare(make_model(len(formatter.tokenizer), "mamba"))
+        planner_of(Packing(), formatter).fit(make_model(len(formatter.tokenizer), "mamba"))

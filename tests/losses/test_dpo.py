@@ -92,7 +92,7 @@ def test_the_reference_is_scored_once_from_the_original_weights_however_the_run_
     words = [*words, "training.lr_scheduler_type=constant"]
     figures(*words, "training.output_dir=whole")
     scored, score = [], dpo.score_rows
-    monkeypatch.setattr(dpo, "score_rows", lambda *args: scored.append(len(args[3])) or score(*args))
+    monkeypatch.setattr(dpo, "score_rows", lambda *args: scored.append(len(args[2])) or score(*args))
     for steps in 1, 2, 3:
         figures(
             *words, "training.output_dir=parts", f"training.max_steps={steps}", "training.resume_from_checkpoint=true"

@@ -11,9 +11,8 @@ from transformers import DataCollatorForLanguageModeling, DataCollatorWithPaddin
 import snugpack
 from snugpack import Packing, SnugpackError
 from snugpack.losses.choose import choose_loss
-from snugpack.objective import TokenObjective
 from snugpack.plan.planner import Step
-from snugpack.step import run_passes
+from snugpack.runner import Runner, TokenPlanner
 from tests.encoders import ENCODERS, UNPACKABLE, alone, sentence_pairs, tiny_encoder, tiny_tokenizer
 from tests.oracle import distance, take_gradient
 
@@ -31,21 +30,21 @@ def classed_rows(count=12):
     return [{**row, "label": index % 3} for index, row in enumerate(sentence_pairs(count))]
 
 
-def objective_of(model, **packing):
-    objective = TokenObjective(choose_loss(model), Packing(**packing))
-    objective.read_inputs_of(model)
-    objective.prepare(model)
-    return objective
+def planner_of(model, **packing):
+    planner = TokenPlanner(choose_loss(model), Packing(**packing))
+    planner.read_inputs_of(model)
+    planner.fit(model)
+    return planner
 
 
 def packed_step(model, rows, budget=70, processes=1, **packing):
-    objective = objective_of(model, **packing)
-    total, samples = 0, objective.collate(rows)
+    planner = planner_of(model, **packing)
+    total, samples = 0, planner.parse(rows)
     for process in range(processes):
-        work = objective.plan(Step(samples=samples, budget=budget, process=process, processes=processes))
-        passes = [*work.passes, objective.filler(20, 9)]
-        total += run_passes(objective, model, passes, lambda loss, last: loss.backward()).loss.item()
-    return total, take_gradient(model), objective.layout.name == "padded"
+        work = planner.plan(Step(samples=samples, budget=budget, process=process, processes=processes))
+        passes = [*work.passes, planner.filler(20, 9)]
+        total += Runner(model, planner).run(passes, "step").loss.item()
+    return total, take_gradient(model), planner.layout.name == "padded"
 
 
 def assert_same_step(model, rows, loss, *, padded=False, **options):
@@ -176,10 +175,8 @@ def test_trainer_takes_a_plain_list_whose_labels_are_classes(tmp_path):
 @pytest.mark.parametrize("name", ENCODERS)
 def test_packed_logits_come_in_input_order_and_leave_the_model_as_stock(name):
     model, rows = tiny_encoder(name, Classifier, num_labels=3), classed_rows(15)
-    objective = objective_of(model)
-    outputs = run_passes(
-        objective, model, objective.plan(Step(samples=objective.collate(rows), budget=50)).passes
-    ).outputs
+    planner = planner_of(model)
+    outputs = Runner(model, planner).run(planner.plan(Step(samples=planner.parse(rows), budget=50)).passes).outputs
     logits = torch.stack([outputs[number] for number in range(len(rows))])
     torch.testing.assert_close(logits, torch.cat([alone(model, row).logits for row in rows]), atol=1e-5, rtol=1e-5)
 

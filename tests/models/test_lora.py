@@ -7,9 +7,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from snugpack import models
-from snugpack.attach.miniature import miniature
 from snugpack.errors import SnugpackError
 from snugpack.notices import notice_scope
+from snugpack.probe.miniature import miniature
 from snugpack.settings.model import Lora
 from tests.oracle import tiny_model
 from tests.words import figures, model_folder, questions, write_rows

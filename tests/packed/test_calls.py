@@ -321,7 +321,8 @@ def test_the_model_is_stock_again_after_an_exception_and_a_copy_is_its_own(caplo
     assert {name: set(vars(module)) for name, module in model.named_modules()} == before
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
     assert model.config._attn_implementation == "sdpa" and "of the work" in caplog.messages[-1]
-    assert not any(module._forward_hooks or "forward" in vars(module) for module in twin.modules())
+    assert twin.model.forward.__func__ is type(twin.model).forward and twin.model.forward.__self__ is twin.model
+    assert b"snugpack" not in pickle.dumps(twin)
     torch.nn.init.zeros_(twin.model.norm.weight)
     assert not twin(**padded()).logits.any()
 

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import snugpack
-from snugpack.attach.packed.forest import ForestSupport
+from snugpack.runner import Runner
 from tests.encoders import sentence_pairs, tiny_encoder, tiny_tokenizer
 from tests.oracle import random_rows, tiny_model
 from tests.packed.trl_runs import trl_trainer
@@ -24,10 +24,8 @@ def assert_same_run(make, **comparison):
 @pytest.mark.parametrize("lora", [False, True], ids=["all weights", "LoRA with checkpointing"])
 @pytest.mark.parametrize("name", ["sft", "dpo", "kto", "grpo", "reward", "distillation"])
 def test_an_unmodified_trl_trainer_makes_its_own_run(name, lora, tmp_path, caplog, monkeypatch):
-    backbones, run = Counter(), ForestSupport.run
-    monkeypatch.setattr(
-        ForestSupport, "run", lambda self, *args: backbones.update([args[0]] * (len(args) > 5)) or run(self, *args)
-    )
+    backbones, run = Counter(), Runner.padded_output
+    monkeypatch.setattr(Runner, "padded_output", lambda self, plan: backbones.update([self.model]) or run(self, plan))
     zero = {"zero": 1e-6} if name == "grpo" else {}  # its advantages add up to 0, so its loss is only rounding
     savings = assert_same_run(lambda: trl_trainer(name, tmp_path, lora, gradient_checkpointing=lora), **zero)
     assert savings.computed < 0.8 * savings.padded and "stock path" not in caplog.text

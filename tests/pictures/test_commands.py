@@ -9,9 +9,9 @@ import torch
 from PIL import ExifTags, Image
 from safetensors.torch import load_file
 
-from snugpack.data.pictures.files import content_digest, open_picture
 from snugpack.data.too_long import truncate_paths
 from snugpack.plan.sample import Picture, TokenPath
+from snugpack.vision.files import content_digest, open_picture
 from tests.oracle import distance
 from tests.pictures.kit import CHATS, chat, load_model, load_processor, picture, stock_row, stock_step
 from tests.words import figures, logged, refusal, write_rows

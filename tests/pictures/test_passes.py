@@ -15,8 +15,7 @@ import snugpack
 from snugpack import Packing, SnugpackError
 from snugpack.losses.cross_entropy import CrossEntropy
 from snugpack.models.multimodal import in_towers, towers
-from snugpack.objective import TokenObjective
-from snugpack.step import run_passes
+from snugpack.runner import Runner, TokenPlanner
 from tests.oracle import distance, take_gradient
 from tests.pictures.kit import (
     CHATS,
@@ -127,12 +126,12 @@ def test_a_model_that_is_not_causal_gets_one_sample_in_each_pass(base, caplog):
 
 
 def test_the_pass_that_tries_a_budget_is_full_of_pictures(base):
-    model, objective = load_model(base("llava")), TokenObjective(CrossEntropy(), Packing())
-    objective.read_inputs_of(model)
-    objective.bounds(list(map(as_row, stock_rows(base("llava")))), "cpu")
-    objective.prepare(model)
+    model, planner = load_model(base("llava")), TokenPlanner(CrossEntropy(), Packing())
+    planner.read_inputs_of(model)
+    planner.bounds(list(map(as_row, stock_rows(base("llava")))), "cpu")
+    planner.fit(model)
     with counting(model) as (pictures, tokens):
-        run_passes(objective, model, [objective.filler(200, 40)])
+        Runner(model, planner).run([planner.filler(200, 40)])
     assert pictures[0] >= 200 // 6 and 180 < tokens[0] <= 200  # a picture has four tokens
 
 

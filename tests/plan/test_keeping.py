@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from snugpack.attach.forest import ForestLayout
+from snugpack.layouts.forest import ForestLayout
 from snugpack.plan.keeping import MOST_LEVELS
 from snugpack.plan.planner import Step, plan_step
 from snugpack.plan.sample import Sample, TokenPath

@@ -14,8 +14,7 @@ from typer.testing import CliRunner
 from snugpack.cli import app
 from snugpack.plan.planner import Step
 from snugpack.recipe import read_recipe
-from snugpack.tasks import classify, mlm
-from snugpack.tasks.arguments import training_arguments
+from snugpack.tasks.base import find_task
 from tests.encoders import tiny_encoder, tiny_tokenizer
 from tests.words import figures, write_rows
 
@@ -65,9 +64,9 @@ def figures_of(command, *words):
     return json.loads(result.stdout)
 
 
-def job_of(task, *words):
-    recipe = read_recipe([f"task={task.__name__.rpartition('.')[2]}", "data.train=reviews.jsonl", *words])
-    return task.job(recipe, training_arguments(recipe, {}))
+def task_of(task, *words):
+    recipe = read_recipe([f"task={task}", "data.train=reviews.jsonl", *words])
+    return find_task(recipe)
 
 
 @pytest.mark.parametrize(
@@ -131,11 +130,11 @@ def test_plan_shows_a_masked_sample_with_its_spaces(bert, reviews):
 
 
 def test_a_rows_masks_change_with_the_epoch_but_not_with_its_step_or_in_evaluation(bert):
-    job = job_of(mlm, bert, "mlm.probability=0.5")
+    made = task_of("mlm", bert, "mlm.probability=0.5")
 
     def masks(indices, **step):
-        samples = job.objective.collate([job.train[index] for index in indices])
-        (one,) = job.objective.plan(Step(samples=samples, budget=4096, **step)).passes
+        samples = made.planner.parse([made.data.train[index] for index in indices])
+        (one,) = made.planner.plan(Step(samples=samples, budget=4096, **step)).passes
         return {sample.extras["number"]: sample.paths[0].tokens.tolist() for sample in one.samples}
 
     everything = masks(range(60))
@@ -161,9 +160,9 @@ def test_pairs_tokens_and_spreadsheets_are_read_as_the_same_samples(bert, tmp_pa
     write("ids.jsonl", [{**row, "label": label} for row, label in zip(expected, ["10", "9"], strict=True)])
     named = ["data.train=pairs.jsonl", "data.columns.prompt=a", "data.columns.completion=b", "data.columns.label=y"]
     for words in named, ["data.train=pairs.csv"], ["data.train=ids.jsonl"]:
-        job = job_of(classify, bert, *words)
-        assert job.model.config.id2label == {0: "9", 1: "10"}
-        rows = pickle.loads(pickle.dumps(job.train))  # as a loader's worker gets them
+        made = task_of("classify", bert, *words)
+        assert made.model.config.id2label == {0: "9", 1: "10"}
+        rows = pickle.loads(pickle.dumps(made.data.train))  # as a loader's worker gets them
         for index, row in enumerate(expected):
             (path,) = rows.paths(index)
             assert path.tokens.tolist() == row["input_ids"]
@@ -177,16 +176,16 @@ def test_pairs_tokens_and_spreadsheets_are_read_as_the_same_samples(bert, tmp_pa
 )
 def test_a_long_text_keeps_its_special_tokens_however_it_is_cut(bert, action, expected, caplog):
     write("reviews.jsonl", [{"text": "good"}, {"text": "w0 w1 w2 w3 w4 w5 w6"}])
-    job = job_of(mlm, bert, "data.max_length=5", f"data.too_long={action}")
-    texts = [job.tokenizer.decode(job.train[index]["input_ids"]) for index in range(len(job.train))]
+    made = task_of("mlm", bert, "data.max_length=5", f"data.too_long={action}")
+    texts = [made.tokenizer.decode(made.data.train[index]["input_ids"]) for index in range(len(made.data.train))]
     assert texts == [f"[CLS] {text} [SEP]" for text in ["good", *expected]]
     assert "1 samples are over data.max_length=5" in caplog.text
 
 
 def test_a_huge_text_is_counted_in_pieces_and_only_its_start_is_truncated(bert, caplog):
     write("reviews.jsonl", [{"text": "good"}, {"text": "w0 w1 w2 " * 30_000}])
-    job = job_of(mlm, bert, "data.max_length=5", "data.too_long=truncate")
-    assert job.tokenizer.decode(job.train[1]["input_ids"]) == "[CLS] w0 w1 w2 [SEP]"
+    made = task_of("mlm", bert, "data.max_length=5", "data.too_long=truncate")
+    assert made.tokenizer.decode(made.data.train[1]["input_ids"]) == "[CLS] w0 w1 w2 [SEP]"
     assert "removes 89,997 of 90,005 tokens" in caplog.text
     assert "row 2: more than" in invoke("plan", "task=mlm", bert).stderr
 
@@ -210,26 +209,26 @@ def test_the_longest_sample_that_roberta_takes_trains_and_a_longer_one_is_refuse
 )
 def test_the_label_minus_one_is_a_class_only_on_a_scale(bert, caplog, labels, kept):
     write("reviews.jsonl", [{"text": "film", "label": label} for label in labels])
-    job = job_of(classify, bert, "data.eval=reviews.jsonl")
-    assert sorted(job.model.config.id2label.values()) == sorted(kept)
-    for rows in job.train, job.eval:
-        assert [job.model.config.id2label[label] for label in rows.extras["label"]] == kept
+    made = task_of("classify", bert, "data.eval=reviews.jsonl")
+    assert sorted(made.model.config.id2label.values()) == sorted(kept)
+    for rows in made.data.train, made.data.held[""]:
+        assert [made.model.config.id2label[label] for label in rows.extras["label"]] == kept
     assert ("skipped 1 rows with the label -1" in caplog.text) == ("-1" not in kept)
 
 
 def test_minus_one_in_a_class_label_column_is_never_a_class(bert):
     kinds = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["yes", "no"]))
     datasets.Dataset.from_dict({"text": ["film"] * 3, "label": [0, -1, 1]}, kinds).to_parquet("rows.parquet")
-    assert job_of(classify, bert, "data.train=rows.parquet").model.config.id2label == {0: "0", 1: "1"}
+    assert task_of("classify", bert, "data.train=rows.parquet").model.config.id2label == {0: "0", 1: "1"}
 
 
-@pytest.mark.parametrize(("task", "unused"), [(classify, "id"), (mlm, "id, label")])
+@pytest.mark.parametrize(("task", "unused"), [("classify", "id"), ("mlm", "id, label")])
 def test_unused_columns_are_reported_and_all_bad_rows_are_listed(bert, caplog, task, unused):
     rows = [{"id": n, "text": text, "label": n % 2} for n, text in enumerate(["film", "", "good", "bad", " "])]
     write("reviews.jsonl", rows)
-    job = job_of(task, bert, "data.bad_rows=skip")
-    assert job.train.sources[:, 1].tolist() == [1, 3, 4]
-    assert task is mlm or job.train.extras["label"].tolist() == [0, 0, 1]
+    made = task_of(task, bert, "data.bad_rows=skip")
+    assert made.data.train.sources[:, 1].tolist() == [1, 3, 4]
+    assert task == "mlm" or made.data.train.extras["label"].tolist() == [0, 0, 1]
     assert f"not used: {unused} (first in row 1)." in caplog.text and "Likewise row 5" in caplog.text
 
 
@@ -237,16 +236,16 @@ def test_a_model_with_a_head_keeps_its_classes(saved, reviews):
     model = saved("bert", Classifier, id2label={0: "z", 1: "y", 2: "x"})
     for labels in ["x", "z"], [2, 0]:
         write("reviews.jsonl", [{"text": "film", "label": label} for label in labels])
-        job = job_of(classify, model)
-        assert (job.train.extras["label"].tolist(), job.model.config.id2label[2]) == ([2, 0], "x")
+        made = task_of("classify", model)
+        assert (made.data.train.extras["label"].tolist(), made.model.config.id2label[2]) == ([2, 0], "x")
     write("reviews.jsonl", [{"text": "film", "label": label} for label in "ab"])
     assert "has 2 classes, but the head" in invoke("train", "task=classify", model).stderr
 
 
 def test_num_labels_makes_room_for_classes_that_the_file_lacks(bert):
     write("reviews.jsonl", [{"text": "film", "label": label} for label in (3, 0)])
-    job = job_of(classify, bert, "model.config.num_labels=5")
-    assert (job.train.extras["label"].tolist(), job.model.classifier.out_features) == ([3, 0], 5)
+    made = task_of("classify", bert, "model.config.num_labels=5")
+    assert (made.data.train.extras["label"].tolist(), made.model.classifier.out_features) == ([3, 0], 5)
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,11 @@ from matplotlib.image import imread
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from snugpack.recipe import read_recipe
+from snugpack.report import before_after
 from snugpack.report.curves import Curves
-from snugpack.tasks import before_after
-from snugpack.tasks.arguments import training_arguments
-from snugpack.tasks.defaults import fit_defaults
-from snugpack.tasks.memory import measure
+from snugpack.report.memory import measure
+from snugpack.tasks.sft import fit_defaults
+from snugpack.trainer.arguments import training_arguments
 from snugpack.trainer.order import step_size
 from tests.oracle import tiny_model
 from tests.words import command, figures, logged, model_folder, questions, small_tokenizer, write_rows
@@ -167,4 +167,4 @@ def test_plan_says_what_fits_a_card_from_the_configuration_alone(words):
 def test_parameters_are_counted_without_weights(name, tmp_path):
     model = tiny_model(name)
     model.config.save_pretrained(tmp_path)
-    assert measure(read_recipe([f"model.name={tmp_path}"])).trained == model.num_parameters()
+    assert measure(read_recipe([f"model.name={tmp_path}"])).parameters == model.num_parameters()

@@ -16,8 +16,8 @@ from safetensors.torch import load_file, save_file
 
 from snugpack.cli.streams import outliving_readers
 from snugpack.recipe import read_recipe
-from snugpack.tasks.folder import LOCK, holding, trained_weights
-from snugpack.trainer.engine import Engine
+from snugpack.run.folder import LOCK, holding, trained_weights
+from snugpack.runner import Runner
 from tests.tasks.every_task import RUNS, prepare, words
 from tests.words import command, figures, logged, questions, refusal, write_rows
 
@@ -33,7 +33,7 @@ def prepared(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def own_folder(prepared, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(prepared, tmp_path / "work"))
-    monkeypatch.setattr("snugpack.tasks.review.Curves.draw", lambda self, path: path.touch())  # the slowest part
+    monkeypatch.setattr("snugpack.report.review.Curves.draw", lambda self, path: path.touch())  # the slowest part
 
 
 @pytest.fixture(scope="module")
@@ -54,14 +54,14 @@ def run(_finished):
 
 
 def before_step(monkeypatch, number, act):
-    run_step, steps = Engine.run_step, iter(range(1, 100))
+    backward, steps = Runner.backward, iter(range(1, 100))
 
-    def watched(engine, step):
-        if step.training and next(steps) == number:
-            act(engine)
-        return run_step(engine, step)
+    def watched(runner, samples, **options):
+        if next(steps) == number:
+            act(runner)
+        return backward(runner, samples, **options)
 
-    monkeypatch.setattr(Engine, "run_step", watched)
+    monkeypatch.setattr(Runner, "backward", watched)
 
 
 def fill_disk(monkeypatch, step):
@@ -85,7 +85,7 @@ def test_a_run_that_meets_a_signal_and_then_a_full_disk_ends_as_the_unbroken_one
     number, step = rng.choice(SIGNALS), {"sft": 4, "stream": 4, "classify": 3}.get(name) or rng.randint(1, 5)
     whole = figures(*words(name, "whole"))
     with monkeypatch.context() as patch:
-        before_step(patch, step, lambda engine: signal.raise_signal(number))
+        before_step(patch, step, lambda runner: signal.raise_signal(number))
         assert command(*words(name, "out")).exit_code == 128 + number
     assert Path(f"out/checkpoint-{step}").is_dir() and not Path("out/results.json").exists()
     with monkeypatch.context() as patch:
@@ -112,10 +112,14 @@ def test_a_run_killed_after_its_last_checkpoint_only_saves(run):
     torch.testing.assert_close(load_file("out/model.safetensors"), weights, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("recorded", [True, False], ids=["recorded", "as released"])
-def test_anything_but_the_same_run_is_refused_by_name_wherever_its_files_lie(run, recorded):
-    if not recorded:
-        Path("out/checkpoint-4/snugpack.json").write_text('{"format": 1, "budget": 2048}')
+def test_a_checkpoint_that_does_not_describe_its_run_resumes_with_one_notice(run):
+    Path("out/checkpoint-4/snugpack.json").write_text('{"format": 1, "budget": 2048}')
+    result = command(*run, RESUME, "training.max_steps=5")
+    assert result.stderr.count("checkpoint-4") == result.stderr.count("those are not checked") == 1
+    assert len(logged(Path("out"))) == 5
+
+
+def test_anything_but_the_same_run_is_refused_by_name_wherever_its_files_lie(run):
     write_rows(Path("other.jsonl"), questions(9)[::-1])
     weights = load_file(shutil.copytree("llama", "other") + "/model.safetensors")
     save_file(weights | {"model.norm.weight": weights["model.norm.weight"] + 1}, "other/model.safetensors")
@@ -156,7 +160,7 @@ def test_a_new_checkpoint_outlives_later_damaged_ones(run, monkeypatch):
     Path("out/results.json").unlink()
     with open("out/checkpoint-4/optimizer.pt", "r+b") as stream:  # its size and its end stay
         stream.write(bytes(512))
-    before_step(monkeypatch, 1, lambda engine: signal.raise_signal(signal.SIGINT))
+    before_step(monkeypatch, 1, lambda runner: signal.raise_signal(signal.SIGINT))
     assert "optimizer.pt is cut short or damaged" in command(*run, RESUME, "training.save_total_limit=1").stderr
     assert [one.name for one in sorted(Path("out").glob("checkpoint-*"))] == ["checkpoint-3", "checkpoint-4"]
 
@@ -205,8 +209,8 @@ def test_a_rate_that_is_given_on_resuming_applies_and_one_that_is_not_is_kept(ru
 
 @pytest.mark.parametrize("spoilt", ["loss", "gradient"])
 def test_a_run_that_diverges_fails_and_keeps_its_last_good_checkpoint(monkeypatch, spoilt):
-    def spoil(engine):
-        weight = engine.model.model.norm.weight
+    def spoil(runner):
+        weight = runner.model.model.norm.weight
         weight.data.fill_(torch.nan) if spoilt == "loss" else weight.register_hook(lambda grad: grad * torch.nan)
 
     before_step(monkeypatch, 5 if spoilt == "loss" else 6, spoil)
@@ -217,7 +221,7 @@ def test_a_run_that_diverges_fails_and_keeps_its_last_good_checkpoint(monkeypatc
 
 
 def test_the_checkpoint_whose_weights_gave_nan_is_not_the_one_to_go_on_from(monkeypatch):
-    before_step(monkeypatch, 3, lambda engine: engine.model.model.norm.weight.data.fill_(torch.nan))
+    before_step(monkeypatch, 3, lambda runner: runner.model.model.norm.weight.data.fill_(torch.nan))
     message = refusal(*words("stream", "out"), "training.save_steps=1")
     assert "checkpoint-2 holds the weights that gave this loss" in message and message.endswith("checkpoint-1.\n")
 
@@ -254,7 +258,7 @@ def test_a_recipes_weights_are_its_result_or_else_its_last_whole_checkpoint(run)
 def test_early_stopping_keeps_the_best_weights_and_stops_a_resumed_run_at_the_same_step():
     write_rows(Path("held.jsonl"), [{"prompt": "what is", "completion": " no hello no"}])
     run = [*words("stream", "out"), "data.eval=held.jsonl", "training.eval_steps=1", "training.max_steps=30"]
-    run += ["training.save_steps=1", "training.early_stopping_patience=2"]
+    run += ["training.save_steps=1", "early_stopping.patience=2"]
     summary, losses = figures(*run), logged(Path("out"), "eval_loss")[1:-1]
     assert summary["steps"] == losses.index(min(losses)) + 3 < 30 and summary["eval_loss"] == min(losses)
     Path("out/results.json").unlink()
@@ -294,7 +298,7 @@ def test_a_resumed_run_keeps_the_defaults_that_it_began_with(monkeypatch):
     states = []
     for resume in "false", "true", "true":
         with monkeypatch.context() as patch:
-            before_step(patch, 1, lambda engine: signal.raise_signal(signal.SIGINT))
+            before_step(patch, 1, lambda runner: signal.raise_signal(signal.SIGINT))
             assert command(*run, f"training.resume_from_checkpoint={resume}").exit_code == 130
         state = json.loads(Path(f"out/checkpoint-{len(states) + 1}/trainer_state.json").read_text())
         states.append((state["max_steps"], state["train_batch_size"]))

@@ -8,8 +8,7 @@ from snugpack.errors import SnugpackError
 from snugpack.gist.data.splits import training_cases
 from snugpack.gist.data.toy import toy_records
 from snugpack.recipe import read_recipe
-from snugpack.tasks.arguments import training_arguments
-from snugpack.tasks.datasets import causal_datasets
+from snugpack.tasks.base import find_task
 from tests.encoders import tiny_encoder, tiny_tokenizer
 from tests.words import command, figures, logged, model_folder, questions, refusal, write_rows
 
@@ -55,7 +54,7 @@ def among_the_files(files, monkeypatch):
 
 def read(*words):
     recipe = read_recipe(["model.name=base", *words])
-    return causal_datasets(recipe, training_arguments(recipe, {}))
+    return find_task(recipe).data
 
 
 def places(rows):
@@ -71,13 +70,15 @@ def test_a_weight_is_how_often_each_sample_comes_however_it_is_written(tmp_path)
     assert [times for where, times in epoch.items() if where.startswith("b")] == [1] * 5
     assert places(read("data.train=a.jsonl,b.jsonl", "data.weights=2.25,0.5").train) == epoch
     assert read_recipe([str(tmp_path / "r.yaml")]).data.sources() == {"a": ["a.jsonl"], "b": ["b.*"]}
-    assert not read("data.train=a.jsonl,b.jsonl").facts["sources"]
+    assert not read("data.train=a.jsonl,b.jsonl").sources
 
 
 def test_rows_are_held_out_of_each_source_before_it_is_repeated():
     sets = read("data.train=a.jsonl,b.jsonl", "data.weights.a=3", "data.eval_share=0.25")
-    assert {name: len(rows) for name, rows in sets.eval.items()} == {"a": 2, "b": 2} and len(sets.train) == 6 * 3 + 8
-    assert not any(places(rows).keys() & places(sets.train).keys() for rows in sets.eval.values())
+    assert {name: len(rows) for name, rows in sets.eval_dataset.items()} == {"a": 2, "b": 2} and len(
+        sets.train
+    ) == 6 * 3 + 8
+    assert not any(places(rows).keys() & places(sets.train).keys() for rows in sets.eval_dataset.values())
 
 
 @pytest.mark.parametrize(
@@ -144,11 +145,11 @@ def test_a_classifier_holds_out_whole_groups_of_each_source(tmp_path):
 
 def test_split_by_keeps_a_dialogue_on_one_side_and_a_notice_asks_for_it(caplog):
     sets = read("data.train=turns.jsonl", "data.eval_share=0.2", "data.split_by=Dialogue")
-    train, held = ({(row - 1) // 5 for row in rows.sources[:, 1].tolist()} for rows in (sets.train, sets.eval))
-    assert len(held) == 4 and len(sets.eval) == 20 and not train & held and not caplog.text
+    train, held = ({(row - 1) // 5 for row in rows.sources[:, 1].tolist()} for rows in (sets.train, sets.eval_dataset))
+    assert len(held) == 4 and len(sets.eval_dataset) == 20 and not train & held and not caplog.text
     sets = read("data.train=turns.jsonl", "data.eval_share=0.2")
     trained = sets.train.sources[:, 1].tolist()
-    inside = sum(any(row < later <= (row + 4) // 5 * 5 for later in trained) for row in sets.eval.sources[:, 1])
+    inside = sum(any(row < later <= (row + 4) // 5 * 5 for later in trained) for row in sets.eval_dataset.sources[:, 1])
     assert f"{inside} of 20 held-out rows lie inside training rows" in caplog.text and "data.split_by" in caplog.text
 
 

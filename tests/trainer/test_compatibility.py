@@ -224,12 +224,6 @@ def test_a_hook_added_between_two_steps_of_your_own_loop_is_honoured():
     assert distance(take_gradient(model), gradient) < 1e-4
 
 
-def test_padding_in_the_middle_of_a_row_is_refused(tmp_path):
-    rows = [*random_rows(3), {"input_ids": [5, 6, 0, 7], "labels": [5, 6, -100, 7], "attention_mask": [1, 1, 0, 1]}]
-    with pytest.raises(SnugpackError, match=r"Row 3 .* padding in the middle"):
-        packed_trainer(arguments(tmp_path), train_dataset=rows).train()
-
-
 OWN_TERMS = {
     "jetmoe": {"output_router_logits": True, "aux_loss_coef": 0.3, "kv_channels": 8, "num_local_experts": 4},
     "mixtral": {"output_router_logits": True, "router_aux_loss_coef": 0.3},
@@ -271,4 +265,4 @@ def test_a_model_with_another_head_goes_through_packed(tmp_path):
 def test_each_run_has_its_own_notices(tmp_path, caplog):
     for _ in range(2):
         packed_trainer(arguments(tmp_path, max_steps=2), model=tiny_model("bart")).train()
-    assert caplog.text.count("own loss is not next-token") == 2
+    assert caplog.text.count("keeps the stock loop") == 2

@@ -8,7 +8,7 @@ import trl
 import snugpack.trl
 from snugpack import Packing
 from snugpack.attention.kept import Kept
-from snugpack.trainer.engine import Engine
+from snugpack.runner.processes import Accelerated
 from tests.oracle import episodes, random_rows, tiny_model
 from tests.test_keeping import TIGHT, counted, tree_size
 from tests.trainer.runs import arguments, assert_same_history, packed_trainer, stock_trainer, trained
@@ -81,7 +81,7 @@ def test_a_step_that_does_not_fit_beside_a_kept_prefix_is_done_without(tmp_path,
 
 
 def test_a_sharding_engine_keeps_none_and_says_so(tmp_path, monkeypatch, caplog, kept):
-    monkeypatch.setattr(Engine, "sharded", property(lambda self: True, lambda self, value: None), raising=False)
+    monkeypatch.setattr(Accelerated, "sharded", True)
     packed_trainer(arguments(tmp_path), train_dataset=ROWS, packing=TIGHT).train()
     assert True not in kept and caplog.text.count("since the weights are sharded") == 1
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from snugpack import Packing, SnugpackError
-from snugpack.objective import TokenObjective
+from snugpack.runner import TokenPlanner
 from tests.oracle import random_rows, tiny_model
 from tests.trainer.runs import (
     arguments,
@@ -24,13 +24,13 @@ from tests.trainer.runs import (
 @pytest.fixture
 def steps(monkeypatch):
     """The token tuples of each step that is planned."""
-    seen, plan = [], TokenObjective.plan
+    seen, plan = [], TokenPlanner.plan
 
     def spy(self, step):
         seen.append([tuple(sample.paths[0].tokens.tolist()) for sample in step.samples])
         return plan(self, step)
 
-    monkeypatch.setattr(TokenObjective, "plan", spy)
+    monkeypatch.setattr(TokenPlanner, "plan", spy)
     return seen
 
 

@@ -5,10 +5,10 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from snugpack import Packing, SnugpackError
-from snugpack.trainer import budget
-from snugpack.trainer.budget import missing_state_bytes
-from snugpack.trainer.engine import Engine
-from snugpack.trainer.remedies import remedies
+from snugpack.runner import budget
+from snugpack.runner.budget import missing_state_bytes
+from snugpack.runner.processes import Accelerated
+from snugpack.runner.remedies import remedies
 from tests.cuda.cards import SIMULATOR
 from tests.oracle import random_rows, tiny_model
 from tests.trainer.runs import arguments, assert_same_history, packed_trainer, stock_trainer, trained
@@ -48,9 +48,9 @@ def test_a_sample_that_never_fits_ends_the_run_with_remedies(tmp_path):
 
 def test_remedies_come_largest_first_and_without_those_already_on():
     def order(model, tokens):
-        return re.findall("LoRA|checkpointing|4bit", remedies(model, "tokens", "bf16", tokens))
+        return re.findall("LoRA|checkpointing|4bit", remedies(model, "tokens", tokens, half=True))
 
-    model = tiny_model()
+    model = tiny_model(num_hidden_layers=8, hidden_size=256, intermediate_size=512)
     assert order(model, 10) == ["LoRA", "4bit", "checkpointing"]
     assert order(model, 10_000) == ["checkpointing", "LoRA", "4bit"]
     model.model.gradient_checkpointing = True
@@ -58,7 +58,7 @@ def test_remedies_come_largest_first_and_without_those_already_on():
 
 
 def test_a_sharded_process_that_runs_out_of_memory_stops_instead_of_trying_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(Engine, "sharded", property(lambda self: True, lambda self, value: None), raising=False)
+    monkeypatch.setattr(Accelerated, "sharded", True)
     model = fail_above(tiny_model(), 45, "backward")
     with pytest.raises(SnugpackError, match="sharded step cannot be done again"):
         packed_trainer(arguments(tmp_path), model=model, packing=Packing(budget=160)).train()

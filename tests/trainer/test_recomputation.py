@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 import snugpack
 from snugpack import Packing
 from snugpack.attach.checkpointing import is_checkpointing
-from snugpack.trainer import budget, host_memory, recomputation
+from snugpack.runner import budget, free_memory, recomputation
 from tests.oracle import random_rows, tiny_model
 from tests.packed.trl_runs import trl_trainer
 from tests.trainer.runs import arguments, assert_same_history, packed_trainer, stock_trainer, trained
@@ -32,7 +32,7 @@ def recomputes(trainer, **options):
 
 def fitting(monkeypatch, plain, recomputed):
     monkeypatch.setattr(
-        recomputation, "fitting_budget", lambda engine, *_: recomputed if is_checkpointing(engine.model) else plain
+        recomputation, "fitting_budget", lambda runner, *_: recomputed if is_checkpointing(runner.model) else plain
     )
 
 
@@ -110,10 +110,10 @@ def test_a_streams_sample_over_the_budget_keeps_the_users_flag(tmp_path, monkeyp
 
 
 def test_a_containers_limit_counts_and_processes_share_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(host_memory, "_CGROUP", tmp_path)
+    monkeypatch.setattr(free_memory, "_CGROUP", tmp_path)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     (tmp_path / "memory.stat").write_text("anon 3000\nfile 5000\n")
     (tmp_path / "memory.max").write_text("10000\n")
-    assert host_memory.available_bytes() == 3500
+    assert free_memory.available_bytes() == 3500
     (tmp_path / "memory.max").write_text("max\n")
-    assert host_memory.available_bytes() > 1 << 20
+    assert free_memory.available_bytes() > 1 << 20

@@ -1,1 +1,1 @@
-"""Everything that touches a stock model: layouts, probes, the chunked head and ``packed``."""
+"""The parts of a stock model that a pass swaps or reads: its attention, mixers, head, hooks and checkpointing."""

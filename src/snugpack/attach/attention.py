@@ -8,11 +8,12 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+from transformers import AttentionInterface, AttentionMaskInterface
 
-from snugpack.attach.model import setting
+from snugpack.attach.model import configurations, setting
 from snugpack.attention.rule import CausalAttention, Rule, Scoring, Unpackable, read_rule
 from snugpack.attention.runs import Runs
+from snugpack.private.models import attention_implementation, set_attention_implementation
 
 NAME = "snugpack"
 
@@ -28,17 +29,16 @@ class RunsAttachment:
 
     @contextmanager
     def __call__(self, model: nn.Module) -> Iterator[None]:
-        found = (vars(module).get("config") for module in model.modules())
-        configs = list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
-        before = [config._attn_implementation for config in configs]
+        configs = configurations(model)
+        before = [attention_implementation(config) for config in configs]
         try:
             for config in configs:
-                config._attn_implementation = {"": NAME}  # this form leaves sub-configurations alone
+                set_attention_implementation(config, NAME)
             with setting(_RUNS, self.runs):
                 yield
         finally:
             for config, implementation in zip(configs, before, strict=True):
-                config._attn_implementation = {"": implementation}
+                set_attention_implementation(config, implementation)
 
 
 class _Mask:

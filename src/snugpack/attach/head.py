@@ -22,6 +22,7 @@ class Head:
     vocabulary: int
     own_loss: Literal["cross-entropy", "unshifted", "other"] = "cross-entropy"
     balancing: float = 0.0  # the weight of a router's balancing loss, which the model adds to its own
+    takes_count: bool = False  # whether its own loss follows a trainer's num_items_in_batch
 
     def logprobs(self, model: nn.Module, inputs: dict[str, Any], predictions: Predictions) -> Tensor:
         """The log-probability of each supervised token, path after path."""

@@ -1,10 +1,12 @@
 """transformers fetches kernels from the hub whenever a model on a card changes between training and evaluation."""
 
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -12,40 +14,33 @@ from snugpack.attach.model import device_of, stock_model
 from snugpack.notices import say_once
 
 
-class _Unloadable(FileNotFoundError):
-    """The one kind of error on which transformers keeps a layer's own code."""
+def try_hub_kernels(model: nn.Module, device: torch.device | None = None) -> None:
+    """Fetch the kernels of both modes now, for ``device`` or the model's own. If that fails, the model uses none."""
+    for own in _using_kernels(model):
+        place, before = device or own.device, own.kernels_mode
+        if place.type == "cpu":
+            continue
+        modes = sys.modules["kernels"].Mode
+        destination = None if place.type == own.device.type else {"": place}  # FSDP moves a model only later
+        try:
+            for mode in modes.INFERENCE, modes.TRAINING, before:
+                own.set_use_kernels(True, mode=mode, device_map=destination)
+        except Exception as error:
+            if not goes_without_kernels(error):
+                raise
+            own.use_kernels = False
 
 
-@contextmanager
-def optional_hub_kernels(*models: nn.Module) -> Iterator[None]:
-    """Go without each kernel that cannot be loaded. If none can, ``models`` do not ask for them afterwards either."""
-    if (kernels := sys.modules.get("kernels")) is None:  # transformers imports it, if it is installed
-        yield
-        return
-    stock, loads = kernels.LayerRepository.load, dict[Any, bool]()
-
-    def load(repository: Any) -> Any:
-        if loads.get(repository, True):  # or every layer would wait for the network again
-            try:
-                layer, loads[repository] = stock(repository), True
-                return layer
-            except Exception as error:
-                loads[repository] = False
-                if not isinstance(error, _Unloadable):  # an enclosing block has said it
-                    say_once(
-                        f"transformers cannot load some kernels from the hub ({type(error).__name__}), so those layers "
-                        "run without them, with the same results. USE_HUB_KERNELS=NO stops it from trying."
-                    )
-        raise _Unloadable
-
-    kernels.LayerRepository.load = load
-    try:
-        yield
-    finally:
-        kernels.LayerRepository.load = stock
-        if loads and not any(loads.values()):
-            for model in _using_kernels(*models):
-                model.use_kernels = False
+def goes_without_kernels(error: Exception) -> bool:
+    """Whether the error arose while a kernel was fetched. If so, say that the model goes without them."""
+    files = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    if not any(name.startswith("kernels.") for name in files):
+        return False
+    say_once(
+        f"transformers cannot load some kernels from the hub ({type(error).__name__}), so the model runs without "
+        "them, with the same results. USE_HUB_KERNELS=NO stops it from trying."
+    )
+    return True
 
 
 @contextmanager
@@ -72,6 +67,7 @@ def kernels_mode(model: nn.Module) -> Any:
     return None if device_of(model).type == "cpu" else getattr(stock_model(model), "kernels_mode", None)
 
 
-def _using_kernels(*models: nn.Module) -> list[PreTrainedModel]:
-    modules = (module for model in models for module in model.modules())
-    return [one for one in modules if isinstance(one, PreTrainedModel) and getattr(one, "use_kernels", False)]
+def _using_kernels(model: nn.Module) -> list[PreTrainedModel]:
+    """Older versions of transformers have no ``kernels_mode``, and fetch kernels only when they are asked to."""
+    models = (module for module in model.modules() if isinstance(module, PreTrainedModel))
+    return [own for own in models if getattr(own, "use_kernels", False) and hasattr(own, "kernels_mode")]

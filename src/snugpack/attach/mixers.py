@@ -14,14 +14,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from snugpack.attach.layout import Attachment
+from snugpack.attach.attachment import Attachment
 from snugpack.attach.model import replaced
 from snugpack.attach.selection import Selection
 from snugpack.attention.rule import Unpackable
 from snugpack.attention.scan import Branches
 from snugpack.plan.batches import Forest
+from snugpack.private.torch import tree_flatten, tree_unflatten
 
 _HANDLERS = {  # for each function, the method of _Follower that stands in for it
     "causal_conv1d_fn": "convolve",

@@ -1,22 +1,21 @@
 """Find the parts of a stock model, and change one for the length of a call."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
-from transformers import PreTrainedModel
+from torch.nn.parallel import DistributedDataParallel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from snugpack.errors import SnugpackError
+from snugpack.private.torch import uncompiled
 
 OWN_CALL = ContextVar("snugpack_own_call", default=False)
 """Set while a pass or a probe calls the model, so that ``packed`` leaves those calls alone."""
-
-_LIBRARIES = ("torch", "deepspeed", "accelerate", "transformers", "snugpack")
 
 
 def stock_model(model: nn.Module) -> PreTrainedModel:
@@ -29,10 +28,22 @@ def stock_model(model: nn.Module) -> PreTrainedModel:
 
 def called_model(model: nn.Module) -> nn.Module:
     """The outermost module that is not a wrapper for parallelism or compilation: the stock model, or PEFT's."""
-    wrapped = model._modules.get("_orig_mod") or model._modules.get("module")
+    wrapped = uncompiled(model) or dict(model.named_children()).get("module")
     if isinstance(model, FullyShardedDataParallel):
         wrapped = model.module
     return model if wrapped is None else called_model(wrapped)
+
+
+def without_data_parallel(model: nn.Module) -> nn.Module:
+    """Return the module that DDP or ``DataParallel`` wraps. Calling it involves no other process."""
+    inner = uncompiled(model) or model
+    return inner.module if isinstance(inner, DistributedDataParallel | nn.DataParallel) else model
+
+
+def configurations(model: nn.Module) -> list[PreTrainedConfig]:
+    """Return each configuration that a part of the model reads, once."""
+    held = (vars(module).get("config") for module in model.modules())
+    return list({id(config): config for config in held if isinstance(config, PreTrainedConfig)}.values())
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -85,19 +96,6 @@ def refuse_unsupported(model: nn.Module) -> None:
             raise SnugpackError(
                 f"{type(adapter).__name__} adds virtual tokens, which passes cannot hold. Use LoRA, or snugpack.packed."
             )
-
-
-def hook_owners(hooks: Iterable[Callable[..., Any]]) -> list[str]:
-    """The packages that these hooks come from, without those that shard, place or record a model."""
-    functions = (hook.func if isinstance(hook, partial) else hook for hook in hooks)
-    packages = (str(getattr(function, "__module__", "")).partition(".")[0] for function in functions)
-    return [package for package in packages if package not in _LIBRARIES]
-
-
-def output_hooks(module: nn.Module) -> int:
-    """How many of the user's hooks see this module's output or its gradient."""
-    kinds = module._forward_hooks, module._backward_hooks, module._backward_pre_hooks
-    return len(hook_owners(hook for hooks in kinds for hook in hooks.values()))
 
 
 @contextmanager

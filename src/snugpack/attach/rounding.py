@@ -41,8 +41,9 @@ def rounded_otherwise(model: nn.Module, step: float) -> Iterator[None]:
         return (output * noise.view(output.shape)).to(output.dtype)
 
     with ExitStack() as hooks:
-        for module in (module for module in model.modules() if module._parameters):
-            hooks.enter_context(module.register_forward_hook(move))
+        for module in model.modules():
+            if list(module.parameters(recurse=False)):
+                hooks.enter_context(module.register_forward_hook(move))
         yield
 
 

@@ -5,9 +5,9 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from snugpack.attach.model import OWN_CALL, replaced, setting
+from snugpack.private.torch import buffer_table, write_count
 
 _LARGEST_STATE = 1 << 20  # elements; larger buffers are tables and quantised weights, which no call writes to
 _REPACKING = "support_avx512bf16_for_cpu"
@@ -32,52 +32,15 @@ def without_repacking(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def without_dropout(model: nn.Module) -> Iterator[None]:
-    """Flags are set directly, since a layer's ``train()`` may switch kernels or merge weights.
-
-    Layers that checkpoint stay in training mode, without which they would not, so their own rates are zeroed.
-    """
-    with ExitStack() as stack:
-        stack.enter_context(without_repacking(model))
-        for module in model.modules():
-            if not isinstance(module, GradientCheckpointingLayer):
-                stack.enter_context(replaced(module, "training", False))
-            else:
-                for name in _dropout_rates(module):
-                    stack.enter_context(replaced(module, name, 0.0))
-        yield
-
-
-def has_dropout(model: nn.Module) -> bool:
-    rates = (
-        getattr(module, name)
-        for module in model.modules()
-        if module.training
-        for name in (["p"] if isinstance(module, nn.Dropout) else _dropout_rates(module))
-    )
-    return any(rates)
-
-
-@contextmanager
 def untraced(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Random state and buffers are as before afterwards, with the numbers that a module keeps beside its buffers."""
-    states = []
-    for module in model.modules():
-        if buffers := dict(module._buffers):
-            small = (one for one in buffers.values() if one is not None and one.numel() <= _LARGEST_STATE)
-            numbers = {name: value for name, value in vars(module).items() if type(value) in (int, float, Tensor)}
-            states.append((module, buffers, [(one, one._version, one.clone()) for one in _mutable(small)], numbers))
+    states = [_BufferState(module) for module in model.modules() if buffer_table(module)]
     try:
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
             yield
     finally:
-        for module, buffers, copies, numbers in states:
-            changed = any(buffer._version != version for buffer, version, _ in copies)
-            if changed or any(module._buffers.get(name) is not buffer for name, buffer in buffers.items()):
-                module._buffers.update(buffers)
-                vars(module).update(numbers)
-                for buffer, _, copy in copies:
-                    buffer.data.copy_(copy)
+        for state in states:
+            state.restore()
         torch.clear_autocast_cache()  # it may hold copies of weights that were cast without a graph
 
 
@@ -93,9 +56,23 @@ def inspecting(model: nn.Module, device: torch.device) -> Iterator[None]:
         yield
 
 
-def _dropout_rates(module: nn.Module) -> list[str]:
-    return [name for name, rate in vars(module).items() if "dropout" in name and type(rate) is float]
+class _BufferState:
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.buffers = module, dict(buffer_table(module))
+        self.numbers = {name: value for name, value in vars(module).items() if type(value) in (int, float, Tensor)}
+        present = [buffer for buffer in self.buffers.values() if buffer is not None]
+        self.copies = [(buffer, write_count(buffer), buffer.clone()) for buffer in present if _may_change(buffer)]
+
+    def restore(self) -> None:
+        table = buffer_table(self.module)
+        written = any(write_count(buffer) != count for buffer, count, _ in self.copies)
+        swapped = any(table.get(name) is not buffer for name, buffer in self.buffers.items())
+        if written or swapped:
+            table.update(self.buffers)
+            vars(self.module).update(self.numbers)
+            for buffer, _, copy in self.copies:
+                buffer.data.copy_(copy)
 
 
-def _mutable(buffers: Iterator[Tensor]) -> Iterator[Tensor]:
-    return (buffer for buffer in buffers if not buffer.is_inference() and not buffer.is_meta)
+def _may_change(buffer: Tensor) -> bool:
+    return buffer.numel() <= _LARGEST_STATE and not buffer.is_inference() and not buffer.is_meta

@@ -11,6 +11,7 @@ from torch.nn import functional
 from snugpack.attention.rule import Scoring
 from snugpack.devices import to_device
 from snugpack.plan.sample import Ints
+from snugpack.private.torch import operator
 
 _CELLS = 1 << 21  # query-key pairs in one batch; with _KEYS, this bounds the memory that attention borrows
 _KEYS = 8192
@@ -51,15 +52,13 @@ class DenseBatch:
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, ...]:
         """``attend`` through the kernel behind SDPA on a CPU, which also returns the log-sum-exp."""
         mask, causal = self.mask(scoring, q.dtype)
-        out, log_sum = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-            *self.shaped(q, k, v), 0.0, causal, attn_mask=mask, scale=scoring.scale
-        )
+        out, log_sum = operator("cpu flash")(*self.shaped(q, k, v), 0.0, causal, attn_mask=mask, scale=scoring.scale)
         return flattened(out), log_sum
 
     def backward(self, grad: Tensor, *tensors: Tensor, scoring: Scoring) -> tuple[Tensor, ...]:
         """``tensors`` are forward's inputs and results."""
         mask, causal = self.mask(scoring, grad.dtype)
-        grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        grads = operator("cpu flash backward")(
             *self.shaped(grad, *tensors[:-1]), tensors[-1], 0.0, causal, attn_mask=mask, scale=scoring.scale
         )
         return tuple(map(flattened, grads))

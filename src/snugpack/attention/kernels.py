@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from snugpack.attention.rule import Rule, Scoring
+from snugpack.private.torch import operator
 
 Grads = tuple[Tensor, Tensor, Tensor]
 
@@ -42,13 +43,13 @@ class Flash:
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sizes: Sizes, scoring: Scoring) -> tuple[Tensor, ...]:
         """The output, and what backward needs: the log-sum-exp, and the state of dropout."""
-        return torch.ops.aten._flash_attention_forward(
+        return operator("flash")(
             q, k, v, *sizes, scoring.dropout, scoring.rule.causal, False, **self._options(scoring)
         )[:4]
 
     def backward(self, grad: Tensor, *tensors: Tensor, sizes: Sizes, scoring: Scoring) -> Grads:
         """``tensors`` are forward's inputs and results."""
-        return torch.ops.aten._flash_attention_backward(
+        return operator("flash backward")(
             grad, *tensors[:5], *sizes, scoring.dropout, scoring.rule.causal, *tensors[5:], **self._options(scoring)
         )
 
@@ -72,7 +73,7 @@ class Efficient:
         return scoring.rule.window is None and not scoring.dropout and (self.bfloat16 or heads.dtype != torch.bfloat16)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sizes: Sizes, scoring: Scoring) -> tuple[Tensor, ...]:
-        out, *kept = torch.ops.aten._efficient_attention_forward(
+        out, *kept = operator("efficient")(
             *_as_batch(q, k, v), None, *sizes, 0.0, _mask_type(scoring), True, scale=scoring.scale
         )[:4]
         return out[0], *kept
@@ -80,7 +81,7 @@ class Efficient:
     def backward(self, grad: Tensor, *tensors: Tensor, sizes: Sizes, scoring: Scoring) -> Grads:
         q, k, v, out, log_sum, *random_state = tensors
         inputs = grad[None], *_as_batch(q, k, v), None, out[None]
-        grad_q, grad_k, grad_v, _ = torch.ops.aten._efficient_attention_backward(
+        grad_q, grad_k, grad_v, _ = operator("efficient backward")(
             *inputs, *sizes, log_sum, 0.0, *random_state, _mask_type(scoring), False, scale=scoring.scale
         )
         return grad_q[0], _summed(grad_k[0], k.shape[1]), _summed(grad_v[0], k.shape[1])

@@ -18,6 +18,7 @@ from snugpack.attention.rule import Rule, Scoring, Unpackable
 from snugpack.attention.tiles import Tile, cut_tiles
 from snugpack.attention.varlen import InPlace, VarlenBatch, varlen_batches
 from snugpack.plan.batches import Forest
+from snugpack.private.torch import cpu_has_amx
 
 
 class Runs:
@@ -70,7 +71,7 @@ class Runs:
                 method: Method = KeptSums(batches, scoring)
             else:
                 method = self._dense_method(q, v, sinks, scoring)
-                if device.type == "cpu" and q.element_size() == 2 and not torch.cpu._is_amx_tile_supported():
+                if device.type == "cpu" and q.element_size() == 2 and not cpu_has_amx():
                     method = Widened(method)
             return gathered_attention(method, q, [(k, v), *(kept[layer] for kept in self.earlier)], sinks)
 

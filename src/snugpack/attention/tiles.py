@@ -16,6 +16,7 @@ from torch.nn import functional
 from snugpack.attention.dense import Run
 from snugpack.plan.prefixes import common_length
 from snugpack.plan.sample import Ints
+from snugpack.private.torch import operator
 
 _LONG_RUN = 512  # tokens; shorter ones waste less of the masked triangle in small blocks
 _LEAST_KEYS, _LEAST_CELLS = 64, 1 << 14  # of a rectangle that is worth a call
@@ -33,7 +34,7 @@ class Tile:
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         """From the pass's ``[tokens, heads, dim]``, the output and the log-sum-exp at these queries."""
         q, shape = q[self.queries], _Shape(self, q, k)
-        out, log_sum = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        out, log_sum = operator("cpu flash")(
             shape.fold(q), shape.repeat(k[self.keys]), shape.repeat(v[self.keys]), 0.0, self.causal, scale=scale
         )
         return shape.unfold(out), shape.unfold(log_sum[..., None])
@@ -44,7 +45,7 @@ class Tile:
         """The gradients at these queries and keys."""
         shape = _Shape(self, q, k)
         grad, q, out, log_sum = (shape.fold(x[self.queries]) for x in (grad, q, out, log_sum))
-        grad_q, *others = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        grad_q, *others = operator("cpu flash backward")(
             *(grad, q, shape.repeat(k[self.keys]), shape.repeat(v[self.keys]), out, log_sum[..., 0].contiguous()),
             *(0.0, self.causal),
             scale=scale,

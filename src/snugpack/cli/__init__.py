@@ -1,14 +1,22 @@
-"""The ``snugpack`` command. Each command imports what it needs when it runs, so that ``--help`` is quick."""
+"""The ``snugpack`` command's options and help. Each command's work is a file in ``commands``.
+
+That file is imported only once the recipe has been read, so that ``--help`` and most mistakes are quick.
+"""
 
 import io
+import signal
 import sys
 from importlib.metadata import version
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from snugpack.cli import bench, demo, evaluate, generate, gist, merge, pack, plan, train, verify
-from snugpack.cli.common import DASHED_OVERRIDES
+from snugpack.cli import gist
+from snugpack.cli.common import DASHED_OVERRIDES, AsJson, Overrides, command, expanded, is_typed, recipe_after_training
+from snugpack.cli.streams import outliving_readers
+from snugpack.recipe import read_recipe
+from snugpack.report.terminal import printable, summary_table
 
 app = typer.Typer(
     help="The same training run, faster.",
@@ -17,15 +25,144 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(demo.demo)
-app.command(context_settings=DASHED_OVERRIDES)(plan.plan)
-app.command(context_settings=DASHED_OVERRIDES)(train.train)
-app.command(context_settings=DASHED_OVERRIDES)(verify.verify)
-app.command(context_settings=DASHED_OVERRIDES)(bench.bench)
-app.command(context_settings=DASHED_OVERRIDES)(generate.generate)
-app.command("eval", context_settings=DASHED_OVERRIDES)(evaluate.evaluate)
-app.command(context_settings=DASHED_OVERRIDES)(merge.merge)
-app.command(context_settings=DASHED_OVERRIDES)(pack.pack)
+
+
+@app.command()
+def demo(
+    out: Annotated[
+        Path | None, typer.Option(callback=expanded, help="A new folder for the results.", show_default="snugpack-demo")
+    ] = None,
+    steps: Annotated[int, typer.Option(min=1, help="Optimiser steps in each of the two runs.")] = 60,
+    as_json: AsJson = False,
+) -> None:
+    """Train a small model on floor plans twice, padded and packed, and plot both loss curves. Needs no download."""
+    with command(as_json) as output:
+        from snugpack.demo.race import race
+
+        output.show(race(out, steps))
+
+
+@app.command(context_settings=DASHED_OVERRIDES)
+def plan(
+    overrides: Overrides = None,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE.html", callback=expanded, help="Also write a page with pictures.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what training would do, without loading any weights."""
+    with command(as_json) as output:
+        recipe = read_recipe(overrides or [])
+        from snugpack.commands.plan import preview
+
+        shown = preview(recipe, report)
+        output.show(shown.summary, shown.screen)
+
+
+@app.command(context_settings=DASHED_OVERRIDES)
+def train(overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Fine-tune a model, as in: snugpack train model.name=HuggingFaceTB/SmolLM2-135M data.train=rows.jsonl"""
+    with outliving_readers(), command(as_json) as output:
+        recipe = read_recipe(overrides or [])
+        from snugpack.commands.train import run
+
+        summary = run(recipe)
+        output.show(summary)
+    if summary.get("interrupted"):
+        raise typer.Exit(128 + signal.Signals[summary["signal"]])
+
+
+@app.command(context_settings=DASHED_OVERRIDES)
+def verify(overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Compare one step's loss and gradient with the stock model's, run on one sample at a time."""
+    with command(as_json) as output:
+        recipe = read_recipe(overrides or [])
+        from snugpack.commands.verify import compare
+
+        summary = compare(recipe)
+        output.show(summary)
+    if not summary["exact"]:
+        raise typer.Exit(1)
+
+
+@app.command(context_settings=DASHED_OVERRIDES)
+def bench(
+    overrides: Overrides = None,
+    steps: Annotated[
+        int | None,
+        typer.Option(help="How many steps to time, after one to warm up.", show_default="3 on a CPU, 10 on a GPU"),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time a few steps of your run, stock and packed, on this machine. Nothing is saved."""
+    with command(as_json) as output:
+        recipe = read_recipe(overrides or [])
+        from snugpack.commands.bench.comparison import compare
+        from snugpack.commands.bench.figures import screen
+
+        summary = compare(recipe, steps)
+        output.show(summary, screen(summary))
+
+
+@app.command(context_settings=DASHED_OVERRIDES)
+def generate(overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Answer or draw prompt="...", or answer the first prompts of data.eval or data.train, with a trained model."""
+    with command(as_json) as output:
+        recipe, named = recipe_after_training(overrides), is_typed("model.name", overrides)
+        from snugpack.commands.generate import answers
+        from snugpack.run.trained import draws_pictures, with_trained_model
+
+        if draws_pictures(recipe):
+            from snugpack.commands.draw import draw
+
+            drawn = draw(recipe, named=named, run_named=is_typed("training.output_dir", overrides))
+            output.show(drawn, printable("\n".join(drawn["pictures"])))
+            return
+        results = answers(with_trained_model(recipe, named=named))
+        if recipe.prompt is not None:
+            output.show(results[0], printable(results[0]["completion"]))
+        else:
+            text = "\n\n".join(f"{result['prompt']}\n>>> {result['completion']}" for result in results)
+            output.show({"rows": results}, printable(text))
+
+
+@app.command("eval", context_settings=DASHED_OVERRIDES)
+def evaluate(overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Give a saved model's loss and exact matches, as in: snugpack eval model.name=runs/units data.eval=test.csv"""
+    with command(as_json) as output:
+        recipe = recipe_after_training(overrides)
+        from snugpack.commands import evaluate
+        from snugpack.run.trained import with_trained_model
+
+        summary = evaluate.evaluate(with_trained_model(recipe, named=is_typed("model.name", overrides)))
+        output.show(summary, evaluate.screen(summary))
+
+
+@app.command(context_settings=DASHED_OVERRIDES)
+def merge(overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Merge an adapter into its base model, as in: snugpack merge model.name=runs/units"""
+    with command(as_json) as output:
+        recipe = recipe_after_training(overrides)
+        from snugpack.commands import merge
+        from snugpack.run.trained import with_trained_model
+
+        # Without model.name, and in a recipe's file, training.output_dir is where the adapter is.
+        named = is_typed("model.name", overrides)
+        out = recipe.training["output_dir"] if named and is_typed("training.output_dir", overrides) else None
+        output.show(merge.merge(with_trained_model(recipe, named=named), out))
+
+
+@app.command(context_settings=DASHED_OVERRIDES)
+def pack(overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Write data.train as Parquet, in packs of data.max_length tokens."""
+    with command(as_json) as output:
+        recipe = read_recipe(overrides or [])
+        from snugpack.commands.pack import export
+
+        summary = export(recipe)
+        output.show(summary, summary_table({**summary, "fill": f"{summary['fill']:.2%}"}))
+
+
 app.add_typer(gist.app, name="gist")
 
 

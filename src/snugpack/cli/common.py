@@ -10,17 +10,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TextIO
+from typing import Annotated, Any, TextIO
 
 import typer
 from rich.console import Console, RenderableType
 
 from snugpack.errors import SnugpackError
 from snugpack.notices import logger, notice_scope
-from snugpack.report.terminal import printable
-
-if TYPE_CHECKING:
-    from snugpack.settings.recipe import Recipe
+from snugpack.recipe import read_recipe
+from snugpack.report.terminal import printable, summary_table
+from snugpack.settings.recipe import Recipe
 
 DASHED_OVERRIDES = {"ignore_unknown_options": True}
 """Context settings that let an override start with two dashes."""
@@ -39,24 +38,22 @@ def expanded(path: Path | None) -> Path | None:
 
 def is_typed(key: str, overrides: list[str] | None) -> bool:
     """Whether the key is on the command line, and not only in the recipe's file."""
-    return any(word.lstrip("-+").startswith(f"{key}=") for word in overrides or [])
+    return any(word.lstrip("-").startswith(f"{key}=") for word in overrides or [])
 
 
-def recipe_after_training(overrides: list[str] | None) -> "Recipe":
-    """For a command that uses what a run has made.
+def recipe_after_training(overrides: list[str] | None) -> Recipe:
+    """Read the recipe of a command that uses what a run has made.
 
     A typed ``data.eval`` replaces the share that the file holds out. A run's own recipe means the folder that it lies
     in, wherever that has moved.
     """
-    from snugpack.recipe import read_recipe
-
     words = overrides or []
     replaces = is_typed("data.eval", words) and not is_typed("data.eval_share", words)
-    recipe = read_recipe([*words, *["data.eval_share=0"] * replaces])
+    recipe = read_recipe([*words, "data.eval_share=0"] if replaces else words)
     if not words or is_typed("training.output_dir", words):
         return recipe
 
-    from snugpack.tasks.folder import run_around
+    from snugpack.run.folder import run_around
 
     folder = run_around(Path(os.path.expanduser(words[0])))
     return replace(recipe, training=recipe.training | {"output_dir": str(folder)}) if folder else recipe
@@ -67,15 +64,15 @@ class Output:
     stream: TextIO
     as_json: bool
 
-    def show(self, summary: dict[str, Any], screen: RenderableType) -> None:
-        """The command's result, printed by the first process alone."""
+    def show(self, summary: dict[str, Any], screen: RenderableType | None = None) -> None:
+        """Print the command's result, from the first process alone. Without a ``screen``, it is a table."""
         if not _is_first_process():
             return
         if self.as_json:
             print(json.dumps(_finite(summary)), file=self.stream)
         else:
             Console(file=self.stream, markup=False, highlight=False, emoji=False).print(
-                screen, soft_wrap=isinstance(screen, str)
+                summary_table(summary) if screen is None else screen, soft_wrap=isinstance(screen, str)
             )
 
 

@@ -1,17 +1,14 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from snugpack.cli.common import DASHED_OVERRIDES, AsJson, Overrides, command, expanded, is_typed, recipe_after_training
 from snugpack.errors import SnugpackError
-from snugpack.notices import logger
 from snugpack.report.terminal import printable, summary_table
-
-if TYPE_CHECKING:
-    from snugpack.settings.recipe import Recipe
+from snugpack.settings.recipe import Recipe
 
 app = typer.Typer(help="Compress the documentation of tools into gist tokens.", no_args_is_help=True)
 
@@ -103,19 +100,7 @@ def call(overrides: Overrides = None, as_json: AsJson = False) -> None:
         from snugpack.commands import gist
 
         written = gist.call(recipe)
-        for one in written.calls:
-            if one.left_out:
-                logger.warning(
-                    f"Left out of {one.name}, as unfinished or against its schema: {', '.join(one.left_out)}."
-                )
-            if one.forced:
-                logger.warning(
-                    f"Forced to fit the schema of {one.name}, so perhaps not as meant: {', '.join(one.forced)}."
-                )
-            if one.missing:
-                logger.warning(f"The call of {one.name} lacks required arguments: {', '.join(one.missing)}.")
-        if written.cut and not written.fault:
-            logger.warning("The answer was cut after its last whole argument. Raise generate.max_new_tokens.")
+        gist.warn_of_flaws(written)
         calls = [{"name": one.name, "arguments": one.arguments} for one in written.calls or [written]]
         output.show(asdict(written), printable("\n".join(json.dumps(one, ensure_ascii=False) for one in calls)))
         if written.fault:
@@ -123,7 +108,7 @@ def call(overrides: Overrides = None, as_json: AsJson = False) -> None:
             raise SnugpackError(f"The model wrote {what} ({written.fault}): {written.text}")
 
 
-def _recipe(overrides: list[str]) -> "Recipe":
+def _recipe(overrides: list[str]) -> Recipe:
     """A model that is named on the command line wins over what the recipe trained."""
     recipe = recipe_after_training(overrides)
     if is_typed("model.name", overrides):

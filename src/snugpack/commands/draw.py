@@ -10,11 +10,9 @@ from accelerate import PartialState
 from safetensors.torch import load_file
 from transformers import set_seed
 
-from snugpack.commands.trained import image_run
-from snugpack.data.images.pixels import Size
 from snugpack.diffusion.denoiser import load_denoiser
 from snugpack.diffusion.opening import open_model, with_tried_prediction
-from snugpack.diffusion.pictures import Painter
+from snugpack.diffusion.painter import Painter
 from snugpack.diffusion.pretrained import Pretrained
 from snugpack.diffusion.prompts import Prompts
 from snugpack.errors import SnugpackError
@@ -22,11 +20,13 @@ from snugpack.files import replacing
 from snugpack.models.precision import inference_dtype
 from snugpack.notices import logger
 from snugpack.recipe import read_recipe
+from snugpack.run.folder import RECIPE, trained_weights
+from snugpack.run.trained import image_run
 from snugpack.settings.diffusion import MOST_TOKENS, parse_size
 from snugpack.settings.model import Lora
 from snugpack.settings.recipe import Recipe
-from snugpack.tasks.arguments import wants_cpu
-from snugpack.tasks.folder import RECIPE, trained_weights
+from snugpack.trainer.arguments import wants_cpu
+from snugpack.vision.pixels import Size
 
 _MOST_PIXELS = 4096 * 4096
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")

@@ -10,7 +10,6 @@ from transformers import set_seed
 
 from snugpack import models
 from snugpack.attach.model import check_ids, embedding_rows
-from snugpack.commands.trained import as_trained, saved_task
 from snugpack.data.examples import Chat, Example, Plain, Tokens
 from snugpack.data.files.find import source_of
 from snugpack.data.files.findings import Findings
@@ -22,21 +21,24 @@ from snugpack.data.formats import (
 )
 from snugpack.data.tokens import ExampleTokenizer
 from snugpack.errors import SnugpackError
+from snugpack.models.answering import answer, prompt_of
+from snugpack.models.opening import open_model
 from snugpack.notices import logger
 from snugpack.plan.sample import TokenPath
+from snugpack.run.trained import as_trained, saved_task
 from snugpack.settings.data import Data
 from snugpack.settings.recipe import Recipe
-from snugpack.tasks.answering import answer, prompt_of
-from snugpack.tasks.arguments import wants_cpu
-from snugpack.tasks.datasets import open_model
+from snugpack.tasks.base import task_class
+from snugpack.trainer.arguments import wants_cpu
 
 
 def answers(recipe: Recipe) -> list[dict[str, Any]]:
-    if (task := saved_task(recipe)) not in ("sft", "dpo"):
+    task = saved_task(recipe)
+    if not task_class(task).answers_prompts:
         raise SnugpackError(f"snugpack generate serves task=sft and dpo, not task={task}.")
-    _, tokenizing, data = open_model(recipe)
-    tokenizer = tokenizing.stock
-    data = as_trained(data, tokenizer)
+    opened = open_model(recipe)
+    tokenizing, tokenizer = opened.tokenizing, opened.tokenizing.stock
+    data = as_trained(opened.data, tokenizer)
     logger.info(f"Answering with {recipe.model.name}.")
     if recipe.prompt is not None:
         asked = [_typed_prompt(recipe.prompt, recipe.generate.image, data, tokenizing)]
@@ -62,7 +64,7 @@ def answers(recipe: Recipe) -> list[dict[str, Any]]:
 
 
 def _prompt(example: Example, tokenizing: ExampleTokenizer) -> tuple[list[int], dict[str, Tensor]]:
-    """The tokens, and what the model has to know of any pictures among them."""
+    """Return the tokens, and what the model has to know of any pictures among them."""
     if isinstance(example, Tokens):
         return prompt_of(example.paths[0]), {}
     ids, processor = tokenizing.prompt(example), tokenizing.processor
@@ -97,7 +99,7 @@ def _file_prompts(data: Data, count: int) -> list[Example]:
 
 
 def _question(example: Example) -> Example:
-    """The example without its last answer. Text with no prompt is continued."""
+    """Return the example without its last answer. Text with no prompt is continued."""
     if isinstance(example, Chat):
         answered = len(example.messages) > 1 and example.messages[-1]["role"] == "assistant"
         return replace(example, messages=example.messages[:-1]) if answered else example

@@ -19,21 +19,22 @@ from snugpack.gist.inference.evaluation import evaluate
 from snugpack.gist.inference.model import GistModel, load_checkpoint, trained_scheme
 from snugpack.gist.inference.store import Gists
 from snugpack.gist.training import TokenizedCases, find_limit
+from snugpack.notices import logger
 from snugpack.report.progress import progress_bar
+from snugpack.run.folder import trained_weights
 from snugpack.settings.recipe import Recipe
-from snugpack.tasks.arguments import wants_cpu
-from snugpack.tasks.folder import trained_weights
-from snugpack.tasks.gist import defaults
+from snugpack.tasks.gist import GistTask
+from snugpack.trainer.arguments import wants_cpu
 
 
 def with_checkpoint(recipe: Recipe) -> Recipe:
-    """The recipe with what it trained as its model, so that one recipe serves training and all that follows."""
+    """Return the recipe with what it trained as its model, so that one recipe serves training and all that follows."""
     folder = trained_weights(replace(recipe, task="gist"))
     return replace(recipe, model=replace(recipe.model, name=str(folder))) if folder else recipe
 
 
 def score(recipe: Recipe) -> dict[str, Any]:
-    size = (defaults(recipe) | recipe.training)["per_device_eval_batch_size"]
+    size = (GistTask.defaults(recipe) | recipe.training)["per_device_eval_batch_size"]
     if size < 1:
         raise SnugpackError(f"training.per_device_eval_batch_size={size} must be 1 or more.")
     _, scheme = trained_scheme(recipe.model, recipe.gist)
@@ -118,3 +119,15 @@ def _model(recipe: Recipe) -> GistModel:
 
 def _device(recipe: Recipe) -> str:
     return "cuda" if torch.cuda.is_available() and not wants_cpu(recipe) else "cpu"
+
+
+def warn_of_flaws(written: Call) -> None:
+    for one in written.calls:
+        if one.left_out:
+            logger.warning(f"Left out of {one.name}, as unfinished or against its schema: {', '.join(one.left_out)}.")
+        if one.forced:
+            logger.warning(f"Forced to fit the schema of {one.name}, so perhaps not as meant: {', '.join(one.forced)}.")
+        if one.missing:
+            logger.warning(f"The call of {one.name} lacks required arguments: {', '.join(one.missing)}.")
+    if written.cut and not written.fault:
+        logger.warning("The answer was cut after its last whole argument. Raise generate.max_new_tokens.")

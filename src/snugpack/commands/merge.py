@@ -4,13 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from snugpack import models
-from snugpack.commands.trained import as_trained
 from snugpack.errors import SnugpackError
 from snugpack.files import move_entries, replacing
+from snugpack.models.opening import open_model
 from snugpack.models.source import given_name, refuse_unfinished
+from snugpack.run.folder import is_used
+from snugpack.run.trained import as_trained
 from snugpack.settings.recipe import Recipe
-from snugpack.tasks.datasets import open_model
-from snugpack.tasks.folder import is_used
 
 
 def merge(recipe: Recipe, out: str | None) -> dict[str, Any]:
@@ -41,4 +41,4 @@ def merge(recipe: Recipe, out: str | None) -> dict[str, Any]:
 def _turn_ends(recipe: Recipe) -> list[int]:
     """For an adapter that was trained on chats but has no generation config."""
     tokenizer = models.load_tokenizer(recipe.model) if models.has_tokenizer(recipe.model) else None
-    return open_model(recipe)[1].end_tokens(chat=True) if as_trained(recipe.data, tokenizer).chat else []
+    return open_model(recipe).tokenizing.end_tokens(chat=True) if as_trained(recipe.data, tokenizer).chat else []

@@ -7,15 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from snugpack.data.causal_reading import CausalReading
 from snugpack.data.files.packs import Member, write_packs
 from snugpack.data.store import Store
 from snugpack.errors import SnugpackError
 from snugpack.notices import logger, say_once
 from snugpack.plan.packs import advice, pack
 from snugpack.settings.recipe import Recipe
-from snugpack.tasks.arguments import training_arguments
-from snugpack.tasks.datasets import open_model
+from snugpack.tasks.sft import SftTask
 from snugpack.trainer.order import order_seed, step_size
 
 
@@ -27,12 +25,12 @@ def export(recipe: Recipe) -> dict[str, Any]:
         raise SnugpackError(
             "Packs hold each sample once. Remove data.weights, or pack each source and weigh the packs."
         )
-    path, args = _destination(recipe), training_arguments(recipe, {})
-    _, tokenizer, data = open_model(recipe)
-    if (capacity := data.max_length) is None:
+    path, task = _destination(recipe), SftTask(recipe)
+    args, data, capacity = task.args, task.opened.data, task.opened.data.max_length
+    if capacity is None:
         raise SnugpackError("The model states no length limit. Give the length of a pack, as in data.max_length=2048.")
-    rows = CausalReading(replace(data, streaming=False), tokenizer).store()
-    if rows.facts["amendments"] or (rows.facts["chat"] and (data.chat_template or data.template_args)):
+    rows = task.read(replace(data, streaming=False), "train")
+    if rows.facts.amendments or (rows.facts.chat and (data.chat_template or data.template_args)):
         say_once("Packs hold only tokens: a model that is trained on them does not get the template that wrote these.")
     paths = _paths(rows)
     settings = recipe.pack
@@ -45,7 +43,7 @@ def export(recipe: Recipe) -> dict[str, Any]:
             Member(rows.paths(row)[place], *rows.sources[row].tolist()) for row, place, _ in paths[indices].tolist()
         ]
 
-    fillings = (getattr(tokenizer.stock, "pad_token_id", None), getattr(tokenizer.stock, "eos_token_id", None), 0)
+    fillings = (getattr(task.tokenizer, "pad_token_id", None), getattr(task.tokenizer, "eos_token_id", None), 0)
     pad_id = next(token for token in fillings if token is not None) if settings.pad else None
     write_packs(path, map(members, packs), capacity=capacity, pad_id=pad_id, files=rows.files)
     logger.info(advice(len(paths), len(packs), step_size(args), (args.adam_beta1, args.adam_beta2)))
@@ -72,7 +70,7 @@ def _destination(recipe: Recipe) -> Path:
 
 
 def _paths(rows: Store) -> np.ndarray:
-    """``[paths, 3]``: each path's row in the store, its place in that row, and its length."""
+    """Return ``[paths, 3]``: each path's row in the store, its place in that row, and its length."""
     paths = array("q")
     for row in range(len(rows)):
         for place, path in enumerate(rows.paths(row)):

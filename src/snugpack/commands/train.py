@@ -7,26 +7,28 @@ from pathlib import Path
 from typing import Any
 
 from accelerate.utils import broadcast_object_list
-from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainerState, TrainingArguments, set_seed
+from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainerState, TrainingArguments
 
-from snugpack.attach.hub_kernels import optional_hub_kernels
+from snugpack.commands.heap import prepare_process, tuned_heap
 from snugpack.errors import SnugpackError
 from snugpack.files import needing_room, replacing
 from snugpack.notices import logger, notice_scope
 from snugpack.report.progress import TrainingProgress
+from snugpack.report.review import Review
 from snugpack.report.trackers import WholeRecipe, wandb_environment
+from snugpack.run.checkpoint import GO_ON, STATE, failing_together, staged
+from snugpack.run.folder import RESULTS, as_fields, clear, write_recipe
+from snugpack.run.identity import check_data, check_settings, identity
+from snugpack.run.note import Note, write_note
+from snugpack.run.start import Start, starting
 from snugpack.settings.recipe import Recipe
-from snugpack.tasks.folder import RESULTS, as_fields, clear, write_recipe
-from snugpack.tasks.identity import check_data, check_settings, identity
-from snugpack.tasks.job import Job, find_task
-from snugpack.tasks.preparing import build_trainer, check_evaluation, run_arguments, weights_must_fit
-from snugpack.tasks.review import Review
-from snugpack.tasks.start import Start, starting
+from snugpack.tasks.base import Task, find_task, weights_must_fit
 from snugpack.trainer import Trainer
-from snugpack.trainer.checkpoint import GO_ON, STATE, failing_together, staged, write_note
 from snugpack.trainer.divergence import Divergence
 from snugpack.trainer.early_stopping import EarlyStop
-from snugpack.trainer.resuming import NewRate
+from snugpack.trainer.order import step_size
+from snugpack.trainer.rates import NewRate
+from snugpack.trainer.resuming import is_sharded, mean_loss
 from snugpack.trainer.signals import Interrupt, Interrupted
 
 
@@ -37,29 +39,31 @@ def run(recipe: Recipe) -> dict[str, Any]:
 
 
 def _run(recipe: Recipe) -> dict[str, Any]:
-    args = run_arguments(recipe)
-    with optional_hub_kernels(), ExitStack() as stack:
+    task = find_task(recipe)
+    args = task.args
+    prepare_process(task)
+    with ExitStack() as stack:
         with failing_together():
             own = stack.enter_context(starting(recipe)) if args.process_index == 0 else None
         start: Start = broadcast_object_list([own])[0]
-        recipe = replace(recipe, training=start.kept | recipe.training)
+        task.recipe = replace(recipe, training=start.kept | recipe.training)
         for name in start.kept:
-            setattr(args, name, recipe.training[name])
+            setattr(args, name, task.recipe.training[name])
         args.output_dir = str(start.folder)
         args.resume_from_checkpoint = start.saved and str(start.saved)  # the model is built as it was there
         begun = _Begun(start.folder)
         try:
             with needing_room(start.folder, GO_ON):
-                return _train(recipe, args, start, begun)
+                return _train(task, start, begun)
         except BaseException:
             if start.new and args.process_index == 0 and not begun.stepped:  # the corrected command finds it free
                 clear(start.folder)
             raise
 
 
-def _train(recipe: Recipe, args: TrainingArguments, start: Start, begun: TrainerCallback) -> dict[str, Any]:
-    folder = start.folder
-    trainer, job = _load(recipe, args, start)
+def _train(task: Task, start: Start, begun: TrainerCallback) -> dict[str, Any]:
+    recipe, args, folder = task.recipe, task.args, start.folder
+    trainer = _load(task, start)
     if start.results is not None:
         if trainer.set_initial_training_values(args, trainer.get_train_dataloader())[-1] <= start.planned:
             logger.info(f"The run in {folder} has finished, so nothing changes. To train on, ask for more steps.")
@@ -79,17 +83,19 @@ def _train(recipe: Recipe, args: TrainingArguments, start: Start, begun: Trainer
     tracked = WholeRecipe(trainer, as_fields(recipe))
     for callback in tracked, NewRate(), bar, *early, interrupt, Divergence(trainer), begun:
         trainer.add_callback(callback)
-    review = Review(recipe, job, trainer)
+    review = Review(recipe, task.data, trainer, answers=task.answers_prompts, hints=task.has_telling_loss)
     with interrupt.listening():  # a signal after the last step lets the run end
         try:
-            seconds = trainer.train(args.resume_from_checkpoint).metrics["train_runtime"]
+            with tuned_heap(trainer):
+                seconds = trainer.train(args.resume_from_checkpoint).metrics["train_runtime"]
         except Interrupted as stop:
             logger.info("Saved a checkpoint. To go on, repeat the command with training.resume_from_checkpoint=true.")
             return {**_position(trainer), "interrupted": True, "signal": stop.signal.name}
         finally:
             bar.close()
-        summary = _position(trainer) | {"train_loss": trainer._mean_loss(), "seconds": seconds}
-        summary |= _finish(trainer, job, folder) | review.after(folder)
+        trainer.take_up_unlogged()  # a run that had no step left has not done so
+        summary = _position(trainer) | {"train_loss": mean_loss(trainer), "seconds": seconds}
+        summary |= _finish(task, trainer, folder) | review.after(folder)
         with failing_together():
             if args.should_save:
                 with replacing(folder / RESULTS, remedy=GO_ON) as draft:
@@ -97,46 +103,45 @@ def _train(recipe: Recipe, args: TrainingArguments, start: Start, begun: Trainer
     return summary
 
 
-def _load(recipe: Recipe, args: TrainingArguments, start: Start) -> tuple[Trainer, Job]:
-    """Refuses, as early as it can, to go on with anything but what the run began with."""
-    saved = start.saved or start.folder
+def _load(task: Task, start: Start) -> Trainer:
+    """Refuse, as early as possible, to go on with anything but what the run began with."""
+    recipe, args, saved = task.recipe, task.args, start.saved or start.folder
     if start.first:
-        check_settings(start.first, recipe, args, saved)
-    set_seed(args.seed)  # for weights that start at random
-    job = find_task(recipe).job(recipe, args)
-    own = identity(recipe, args, job)
+        check_settings(start.first, recipe, step_size(args), saved)
+    data = task.data  # which may change the step's size
+    task.check_evaluation()
+    args.eval_on_start = bool(data.held) and not start.checkpoint and recipe.training.get("eval_on_start", True)
+    trainer = task.trainer()
+    trainer.identity = identity(recipe, args, step_size(args), data)  # a model from the hub is in the cache by now
     if start.first:
-        check_data(start.first, own, saved)
-    check_evaluation(recipe, args, job)
-    args.eval_on_start = job.eval is not None and not start.checkpoint and recipe.training.get("eval_on_start", True)
-    trainer = build_trainer(recipe, args, job)
-    trainer._identity = own
+        check_data(start.first, trainer.identity, saved)
     trainer.remove_callback(PrinterCallback)
     trainer.remove_callback(ProgressCallback)
-    return trainer, job
+    return trainer
 
 
 def _position(trainer: Trainer) -> dict[str, Any]:
-    own, chosen = trainer.args.gradient_checkpointing, trainer._checkpointing
+    own, chosen = trainer.args.gradient_checkpointing, trainer.checkpointing
     passes = {"budget": trainer.budget, "gradient_checkpointing": bool(own if chosen is None else chosen)}
     return {"output_dir": trainer.args.output_dir, "steps": trainer.state.global_step, **passes}
 
 
-def _finish(trainer: Trainer, job: Job, folder: Path) -> dict[str, Any]:
+def _finish(task: Task, trainer: Trainer, folder: Path) -> dict[str, Any]:
     """Evaluate and save the model, and return what that adds to the summary."""
-    summary = {"form": job.facts["form"]} if job.facts.get("form") else {}
-    if saved := [entry["work_saved"] for entry in trainer.state.log_history if "work_saved" in entry]:
+    summary = {}
+    saved = [entry["work_saved"] for entry in trainer.state.log_history if "work_saved" in entry]
+    if saved:
         summary["work_saved"] = sum(saved) / len(saved)
-    if job.eval is not None:
+    if task.data.held:
         summary |= _evaluation(trainer)
     if trainer.is_fsdp_enabled:
         trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
-    with staged(folder, collective=trainer._is_sharded()) as staging:
+    with staged(folder, collective=is_sharded(trainer)) as staging:
         trainer.save_model(str(staging))
         if trainer.args.should_save:
             trainer.state.save_to_json(str(staging / STATE))
-            write_note(staging, run=trainer._identity)
-    return summary | (job.finish(trainer, folder) if job.finish else {})
+            write_note(staging, Note(run=trainer.identity))
+    return summary | task.finish(trainer, folder)
 
 
 def _evaluation(trainer: Trainer) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """``snugpack verify``: the run's first step as training computes it, and on the stock model one sample at a time."""
 
 import math
+import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -12,23 +14,19 @@ from transformers import TrainingArguments, set_seed
 
 from snugpack import models
 from snugpack.attach.checkpointing import checkpointing
-from snugpack.attach.comparison import probe_paths
-from snugpack.attach.hub_kernels import optional_hub_kernels, without_hub_kernels
+from snugpack.attach.dropout import without_dropout
+from snugpack.attach.hub_kernels import try_hub_kernels, without_hub_kernels
 from snugpack.attach.model import stock_model
 from snugpack.attach.rounding import allowance, precision_of, rounded_otherwise
-from snugpack.attach.trial import without_dropout
 from snugpack.errors import SnugpackError
-from snugpack.losses.cross_entropy import CrossEntropy
 from snugpack.models.liger import apply_liger
 from snugpack.notices import logger
-from snugpack.objective import TokenObjective, default_budget
-from snugpack.plan.planner import Step
-from snugpack.plan.sample import Sample, TokenPath, longest_path
+from snugpack.plan.sample import Sample, TokenPath
+from snugpack.probe.comparison import probe_paths
+from snugpack.runner import Runner, TokenPlanner
 from snugpack.settings.recipe import Recipe
-from snugpack.step import run_passes
-from snugpack.tasks.arguments import training_arguments
-from snugpack.tasks.datasets import causal_datasets
-from snugpack.trainer.order import first_epoch
+from snugpack.tasks.sft import SftTask
+from snugpack.trainer.order import step_size
 
 _FIRST_SCALE = 2.0**16  # of a float16 loss, as in training
 
@@ -43,42 +41,43 @@ def compare(recipe: Recipe) -> dict[str, Any]:
     """Dropout is off. The precision and the kernels are those of training, and the stock model has only the first."""
     if recipe.task != "sft":
         raise SnugpackError(f"snugpack verify checks task=sft, not task={recipe.task}.")
-    args = training_arguments(recipe, {})
-    model, objective, samples = _load(recipe, args)
+    task = SftTask(recipe)
+    args = task.args
+    model, planner, samples = _load(task)
     dtype = models.compute_dtype(args)
     precision = partial(torch.autocast, args.device.type, dtype, enabled=dtype != torch.float32)
     measure = partial(_measure, model, args)
-    stock_step = partial(_stock_backward, model, samples, objective, precision)
+    stock_step = partial(_stock_backward, model, samples, planner, precision)
     with precision():
         step = precision_of(dtype, args.device)
-    with optional_hub_kernels(), without_hub_kernels(model):
+    with without_hub_kernels(model):
         expected, tolerance = measure(stock_step), 1e-4
         if step is not None:
             with rounded_otherwise(model, step):
                 tolerance = allowance(_distance(measure(stock_step), expected), step)
     apply_liger(model, args)
-    with precision():
-        objective.prepare(model)
-    longest = longest_path(samples)
-    budget = recipe.packing.budget or default_budget(objective.layout.device, longest)
-    passes = objective.plan(Step(samples=samples, budget=budget)).passes or [objective.filler(1, 1)]
+    results = []
 
     def packed_step(scale: float) -> float:
-        return run_passes(objective, model, passes, lambda loss, last: (loss * scale).backward(), precision).loss.item()
+        with precision():
+            results.append(Runner(model, planner, scale=scale).backward(samples, micro_batch=args.train_batch_size))
+        return results[-1].outcome.loss.item()
 
     actual = measure(packed_step)
     differences = {
         "loss_difference": abs(actual.loss - expected.loss) / max(abs(expected.loss), 1e-30),
         "gradient_difference": _distance(actual, expected),
     }
-    kernels = [kernel.name for kernel in getattr(objective.layout, "varlen", ())] + ["Liger"] * args.use_liger_kernel
+    kernels = [kernel.name for kernel in getattr(planner.layout, "varlen", ())]
+    if args.use_liger_kernel:
+        kernels.append("Liger")
     return {
-        "packed": objective.layout.packs,
-        "layout": objective.layout.name,
+        "packed": planner.layout.packs,
+        "layout": planner.layout.name,
         "precision": str(dtype).removeprefix("torch."),
         **({"kernels": kernels} if kernels else {}),
         "samples": len(samples),
-        "passes": len(passes),
+        "passes": len(results[-1].plan.passes),
         "stock_loss": expected.loss,
         "loss": actual.loss,
         **differences,
@@ -87,27 +86,30 @@ def compare(recipe: Recipe) -> dict[str, Any]:
     }
 
 
-def _load(recipe: Recipe, args: TrainingArguments) -> tuple[Any, TokenObjective, list[Sample]]:
-    set_seed(args.seed)
-    whole = replace(recipe, data=replace(recipe.data, streaming=False))
-    sets = causal_datasets(whole, args) if recipe.data.train else None
-    objective = TokenObjective(CrossEntropy(), recipe.packing, processor=sets.processor if sets else None)
-    samples = []
-    if sets is not None:
-        rows = sets.train
-        objective.bounds(rows, args.device.type).check(recipe.packing.budget, objective.unit)
-        samples = objective.collate([rows[index] for step in first_epoch(rows, objective, args)[:1] for index in step])
-    known = {} if sets is None else {"tokenizer": sets.tokenizer, "facts": sets.facts}
-    model = models.load_trainable(recipe.model, args, **known)
+def _load(task: SftTask) -> tuple[Any, TokenPlanner, list[Sample]]:
+    """Return the model, the planner and the first step, as ``snugpack train`` has them."""
+    recipe, args = task.recipe, task.args
+    if recipe.data.train:
+        samples = _first_step(task)
+        with tempfile.TemporaryDirectory() as args.output_dir:  # loading may save a base model that has no name
+            model, planner = task.model, task.planner
+    else:
+        logger.info("There is no data.train, so the samples are random tokens.")
+        set_seed(args.seed)
+        model, planner = models.load_trainable(recipe.model, args), TokenPlanner(task.loss(), recipe.packing)
+        samples = [Sample((TokenPath.causal(path.tokens),)) for path in probe_paths(model)]
     stock_model(model).config.get_text_config().output_router_logits = False  # it depends on who shares a pass
     if not recipe.model.quantize:
         model.to(args.device)
-    with optional_hub_kernels():
-        model.train()
-    if not samples:
-        logger.info("There is no data.train, so the samples are random tokens.")
-        samples = [Sample((TokenPath.causal(path.tokens),)) for path in probe_paths(model)]
-    return model, objective, samples
+    try_hub_kernels(model)
+    return model.train(), planner, samples
+
+
+def _first_step(task: SftTask) -> list[Sample]:
+    if task.recipe.data.streaming:
+        task.args.max_steps = 1
+        return task.planner.parse(list(islice(task.data.train, step_size(task.args))))
+    return task.planner.parse([task.data.train[index] for index in task.first_epoch()[0]])
 
 
 def _measure(model: nn.Module, args: TrainingArguments, step: Callable[[float], float]) -> _Result:
@@ -124,15 +126,16 @@ def _measure(model: nn.Module, args: TrainingArguments, step: Callable[[float], 
 
 
 def _stock_backward(
-    model: nn.Module, samples: list[Sample], objective: TokenObjective, precision: Callable[[], Any], scale: float
+    model: nn.Module, samples: list[Sample], planner: TokenPlanner, precision: Callable[[], Any], scale: float
 ) -> float:
     device, total = stock_model(model).device, 0.0
     counts = [sum(len(path.at) for path in sample.paths) for sample in samples]
     for sample, count in zip(samples, counts, strict=True):
-        divisor = sum(counts) if objective.weighting == "token" else count * sum(map(bool, counts))
+        divisor = sum(counts) if planner.weighting == "token" else count * sum(map(bool, counts))
         for path in (path for path in sample.paths if len(path.at)):
             inputs = {"input_ids": torch.tensor(path.tokens, dtype=torch.long)[None]}
-            inputs |= objective.processor.stock_inputs(path) if objective.processor and path.pictures else {}
+            if path.pictures and planner.parser.processor:
+                inputs |= planner.parser.processor.stock_inputs(path)
             with precision():
                 output = model(**{name: values.to(device) for name, values in inputs.items()}, use_cache=False)
             logits = output.logits[0, path.at].float()
@@ -144,7 +147,7 @@ def _stock_backward(
 
 
 def _distance(actual: _Result, expected: _Result) -> float:
-    """The norm of the gradients' difference over the norm of the expected one."""
+    """Return the norm of the gradients' difference over the norm of the expected one."""
     error, size, zero = 0.0, 0.0, torch.zeros(())
     for name in actual.gradient | expected.gradient:
         stock = expected.gradient.get(name, zero).double()

@@ -1,9 +1,9 @@
 """From a file's rows to a language model's samples."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from snugpack.data.files.row import Row
 from snugpack.data.formats import column_names, recognise_pairs, recognise_samples, with_formats
 from snugpack.data.preferences import without_common_end
 from snugpack.data.reading import BATCH, Reading
+from snugpack.data.samples import Facts
 from snugpack.data.tokens import ExampleTokenizer
 from snugpack.data.too_long import split_paths, truncate_paths
 from snugpack.data.usage import Usage
@@ -31,35 +32,22 @@ _LEFT_OUT = (
 
 
 class CausalReading(Reading):
-    """``pairs`` reads preferences, as samples of two paths. Without ``episodes``, those are split like other chats."""
+    """``pairs`` reads preferences, as samples of two paths."""
 
-    def __init__(
-        self,
-        data: Data,
-        tokenizer: ExampleTokenizer,
-        split: str = "train",
-        *,
-        pairs: bool = False,
-        episodes: bool = True,
-    ) -> None:
+    def __init__(self, data: Data, tokenizer: ExampleTokenizer, split: str = "train", *, pairs: bool = False) -> None:
         super().__init__(data, tokenizer, split)
-        self.pairs, self._episodes, self.usage = pairs, episodes, Usage()
+        self.pairs, self.usage = pairs, Usage()
         self._forms: set[str] = set()
         self._pictures = False
 
     def key(self) -> object:
-        return (self.pairs, self._episodes) if self.data.too_long == "split" else self.pairs
+        return self.pairs
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> Facts:
         chat = bool(self._forms - {_PLAIN})
         form = _MIXED if chat and _PLAIN in self._forms else min(self._forms, default=None)
-        return {
-            **super().facts(),
-            **self.tokenizer.facts(self.usage),
-            "chat": chat,
-            "form": form,
-            "pictures": self._pictures,
-        }
+        facts = replace(super().facts(), chat=chat, form=form, pictures=self._pictures)
+        return self.usage.added_to(facts, self.tokenizer.stock)
 
     def examples(self) -> Iterator[tuple[Row, tuple[Example, ...]]]:
         rows = self.rows(column_names(self.data))
@@ -145,7 +133,7 @@ class CausalReading(Reading):
     ) -> tuple[list[list[TokenPath]], int]:
         if self.policy.fits(paths):
             return [paths], 0
-        if isinstance(example, Chat) and self._episodes and is_episode(example):
+        if isinstance(example, Chat) and is_episode(example):
             pieces, lost = Episode(example, lambda chat: self._paths([chat])).split(length)
             if lost:
                 self.remark(_LEFT_OUT.format(length), row)

@@ -1,7 +1,7 @@
 """From a file's rows to an encoder's tokens."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import groupby, islice
 from typing import Any, NamedTuple
@@ -11,13 +11,13 @@ import numpy as np
 from snugpack.data.classes import label_text
 from snugpack.data.encoding import LONG, TextEncoder
 from snugpack.data.fields import Fields
-from snugpack.data.files.findings import BadFile
 from snugpack.data.files.row import Row, column_name
+from snugpack.data.parser import Parser
 from snugpack.data.reading import BATCH, Reading
-from snugpack.data.samples import Parser
+from snugpack.data.samples import Facts
 from snugpack.data.token_rows import read_tokens
 from snugpack.data.tokens import ExampleTokenizer
-from snugpack.errors import SnugpackError
+from snugpack.errors import BadFile, SnugpackError
 from snugpack.plan.sample import TYPES, Sample, TokenPath
 from snugpack.settings.data import Data
 
@@ -54,8 +54,8 @@ class EncoderReading(Reading):
     def key(self) -> object:
         return self.labelled, getattr(self.tokenizer.stock, "model_input_names", None)
 
-    def facts(self) -> dict[str, Any]:
-        return {**super().facts(), "labels": self.labels, "class_label": self._class_label}
+    def facts(self) -> Facts:
+        return replace(super().facts(), labels=self.labels, class_label=self._class_label)
 
     def samples(self) -> Iterator[tuple[Row, list[Sample]]]:
         wanted = {name for names in _NAMES.values() for name in names}

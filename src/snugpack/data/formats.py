@@ -10,8 +10,8 @@ from snugpack.data.chat.parts import is_parts
 from snugpack.data.examples import Chat, Example, Plain, Tokens
 from snugpack.data.fields import EMPTY, Fields, as_number
 from snugpack.data.files.row import Row, column_name
+from snugpack.data.parser import Parser
 from snugpack.data.preferences import read_pair
-from snugpack.data.samples import Parser
 from snugpack.data.token_rows import read_tokens
 from snugpack.settings.data import Data
 

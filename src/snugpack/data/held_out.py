@@ -1,16 +1,18 @@
 """Rows for evaluation: which are held out, and whether training would see them all the same."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
+from snugpack.data.samples import Samples
 from snugpack.data.store import Store
 from snugpack.errors import SnugpackError
 from snugpack.notices import say_once
 from snugpack.plan.sample import TokenPath
 from snugpack.settings.data import Data
 
+S = TypeVar("S", bound=Samples)
 _CHECKED, _LEAST_CHECKED = 256, 32  # held-out rows that are looked for among the training rows
 _LOOKUPS = 20_000_000  # those rows times the training paths
 _SHORTEST = 16  # tokens; shorter prompts meet by chance
@@ -18,37 +20,31 @@ _GOES_ON = 4  # tokens by which a prompt has to be longer, so that "question 12"
 _WORRYING = 0.2  # the share of rows from which a held-out loss misleads
 
 
-def named_sets(held: Any) -> dict[str, Any]:
-    """Evaluation data is nothing, one data set, or several by name. The one has the empty name."""
-    return {} if held is None else dict(held) if isinstance(held, dict) else {"": held}
-
-
-def hold_out(rows: Store, data: Data, seed: int) -> tuple[Store, dict[str, Store]]:
-    """The training rows, and ``data.eval_share`` of each source. A group stays on one side, whatever its sources."""
+def hold_out(rows: S, data: Data, seed: int) -> tuple[S, dict[str, S]]:
+    """Return the training rows, and ``data.eval_share`` of each source. A group stays on one side."""
     groups, places = rows.groups(), rows.source_places()
     held = np.zeros(groups.max() + 1, dtype=bool)
-    names = rows.source_names or [""]
-    for place, name in enumerate(names):
+    for place, name in enumerate(rows.source_names or [""]):
         own = np.flatnonzero(places == place)
         if len(own):
-            held[_drawn(rows, own, groups, data, seed, f" in {name}" * bool(name))] = True
+            held[_drawn(rows, own, groups, data, seed, name)] = True
     chosen = held[groups]
     if chosen.all():
         raise SnugpackError(f"data.eval_share={data.eval_share} leaves no samples to train on.")
-    train, rest = rows.select(np.flatnonzero(~chosen)), rows.select(np.flatnonzero(chosen))
-    return train, rest.by_source() or {"": rest}
+    return rows.select(np.flatnonzero(~chosen)), rows.select(np.flatnonzero(chosen)).by_source()
 
 
-def _drawn(rows: Store, own: np.ndarray, groups: np.ndarray, data: Data, seed: int, where: str) -> np.ndarray:
-    """Groups in random order, as many as come nearest to the share of these rows."""
+def _drawn(rows: Samples, own: np.ndarray, groups: np.ndarray, data: Data, seed: int, source: str) -> np.ndarray:
+    """Return as many groups, in random order, as come nearest to the share of the ``own`` rows."""
     firsts = own[np.unique(rows.origins()[own], return_index=True)[1]]  # a row that was split counts once
-    found, sizes = np.unique(groups[firsts], return_counts=True)
-    order = np.argsort(np.random.default_rng(seed).permutation(len(found)))
+    sizes = np.bincount(groups[firsts])
+    order = rows.shuffled(np.flatnonzero(sizes), seed)
     count = 1 + int(np.abs(np.cumsum(sizes[order]) - round(data.eval_share * len(firsts))).argmin())
-    if count == len(found):
-        what = f"values of data.split_by={data.split_by}" if data.split_by else "samples"
+    if count == len(order):
+        what = f"values of data.split_by={data.split_by}" if data.split_by else rows.counted_as
+        where = f" in {source}" if source else ""
         raise SnugpackError(f"data.eval_share={data.eval_share} of {count:,} {what}{where} leaves none to train on.")
-    return found[order[:count]]
+    return order[:count]
 
 
 def note_overlap(train: Store, held: Mapping[str, Store], data: Data) -> None:
@@ -63,33 +59,37 @@ def note_overlap(train: Store, held: Mapping[str, Store], data: Data) -> None:
         inside = [index for index, prompt in prompts.items() if _is_inside(prompt, cue, tokens, starts, ends)]
         if len(inside) >= max(2, _WORRYING * len(picked)):
             remedy = "another column in data.split_by" if data.split_by else "data.split_by=COLUMN"
+            checked = " checked" if len(picked) < len(rows) else ""
+            named = f" of {name}" if name else ""
             say_once(
-                f"{len(inside):,} of {len(picked):,} held-out rows{' checked' * (len(picked) < len(rows))}"
-                f"{f' of {name}' * bool(name)} lie inside training rows, such as {rows.where(inside[0])}, so the "
+                f"{len(inside):,} of {len(picked):,} held-out rows{checked}{named} "
+                f"lie inside training rows, such as {rows.where(inside[0])}, so the "
                 "evaluation will look better than it is. To keep the rows of a dialogue or a document on one side, "
                 f"{'set' if data.eval_share else 'use data.eval_share with'} {remedy}."
             )
 
 
 def _prompt(path: TokenPath) -> np.ndarray:
-    """The tokens before the last answer, or all of a text."""
+    """Return the tokens before the last answer, or all of a text."""
     breaks = path.at[np.diff(path.at, prepend=-1) > 1]
     return path.tokens[: breaks[-1] + 1] if len(breaks) else path.tokens
 
 
 def _common_end(prompts: list[np.ndarray]) -> int:
-    """The length of what closes every prompt, such as "Answer:". A longer row does not repeat it."""
+    """Return the length of what closes every prompt, such as "Answer:". A longer row does not repeat it."""
     size = min(map(len, prompts), default=0)
     last = np.array([prompt[len(prompt) - size :][::-1] for prompt in prompts]).reshape(len(prompts), size)
     return int(np.logical_and.accumulate((last == last[:1]).all(0)).sum())
 
 
 def _is_inside(prompt: np.ndarray, cue: int, tokens: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> bool:
-    if (size := len(prompt) - cue) < _SHORTEST:
+    size = len(prompt) - cue
+    if size < _SHORTEST:
         return False
     found = np.flatnonzero(ends - starts >= len(prompt))
     for place in (*range(size - 1, size - 5, -1), *np.linspace(size - 5, 0, 32).astype(int).tolist()):
-        if not len(found := found[tokens[starts[found] + place] == prompt[place]]):
+        found = found[tokens[starts[found] + place] == prompt[place]]
+        if not len(found):
             return False
     for start, end in zip(starts[found[:64]].tolist(), ends[found[:64]].tolist(), strict=True):
         if np.array_equal(tokens[start : start + size], prompt[:size]):

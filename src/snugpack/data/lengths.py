@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from snugpack.data.samples import PACKS, Parser
+from snugpack.data.parser import PACKS, Parser
 from snugpack.errors import SnugpackError
+from snugpack.plan.padding import without_padding
 
 
 def numbered_rows(dataset: Any, numbers: Sequence[int] | None = None) -> Iterator[tuple[int, Any]]:
@@ -29,7 +30,8 @@ def row_lengths(dataset: Any, parser: Parser | None = None) -> np.ndarray:
         if parser is None and isinstance(row, Mapping):
             row = {name: row.get(name) for name in ("input_ids", "attention_mask", *PACKS)}
         try:
-            lengths[index] = max(len(path) for sample in (parser or Parser())(row) for path in sample.paths)
+            paths = [path for sample in (parser or Parser())(row) for path in sample.paths]
+            lengths[index] = max(len(without_padding(path)) for path in paths)
         except SnugpackError as error:
             raise SnugpackError(f"Row {index} of the data set: {error}") from None
     return lengths

@@ -9,7 +9,7 @@ from snugpack.settings.data import Data
 
 
 def mixed(rows: Store, data: Data, seed: int) -> tuple[Store, list[dict[str, Any]]]:
-    """An epoch's rows, and figures for each source. The rows carry their source's name as the extra ``source``.
+    """Return an epoch's rows, and figures for each source. The rows carry their source's name as the extra ``source``.
 
     At a weight of 2.25, every row of a source comes twice, and a random quarter of them a third time.
     """
@@ -18,7 +18,8 @@ def mixed(rows: Store, data: Data, seed: int) -> tuple[Store, list[dict[str, Any
     places, weights = rows.source_places(), data.source_weights()
     times = np.zeros(len(rows), dtype=np.int64)
     for place, name in enumerate(rows.source_names):
-        if len(own := np.random.default_rng([seed, place]).permutation(np.flatnonzero(places == place))):
+        own = np.random.default_rng([seed, place]).permutation(np.flatnonzero(places == place))
+        if len(own):
             whole, extra = divmod(max(1, round(weights[name] * len(own))), len(own))
             times[own] = whole + (np.arange(len(own)) < extra)
     chosen = np.repeat(np.arange(len(rows)), times)

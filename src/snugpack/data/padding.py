@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from transformers import default_data_collator
 
-from snugpack.data.pictures.inputs import PICTURE_INPUTS, join_inputs, picture_inputs
-from snugpack.data.pictures.processor import picture_tensors
-from snugpack.data.samples import FIELDS, LABELS, MASKS, PARSED, Parser
+from snugpack.data.parser import FIELDS, LABELS, MASKS, PARSED, Parser
 from snugpack.errors import SnugpackError
 from snugpack.plan.batches import pad_arrays
-from snugpack.plan.sample import IGNORE, TYPES
+from snugpack.plan.sample import IGNORE, PADDING, TYPES
+from snugpack.vision.inputs import PICTURE_INPUTS, join_inputs, picture_inputs
+from snugpack.vision.processor import picture_tensors
 
 _CAUSAL = Parser()
 
@@ -26,6 +26,8 @@ def pad_rows(
     ``add_labels``, a causal row without labels is supervised throughout.
     """
     rows = [plain for row in rows for plain in _plain_rows(row, parser, add_labels and parser.causal)]
+    if left and parser.causal and parser.shifts:
+        rows = _without_first_labels(rows)
     batch: dict[str, Any] = {}
     names = dict.fromkeys(name for row in rows for name in row)
     if parser.takes_pictures and (pictures := [own for row in rows if (own := picture_inputs(row))]):
@@ -42,6 +44,17 @@ def pad_rows(
                     parser(row)  # which says what is wrong, if it can
                 raise SnugpackError(f"The rows' {name} cannot be stacked. Give a data_collator that does.") from None
     return batch
+
+
+def _without_first_labels(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A row that is about to get padding on its left would have its first label predicted from that."""
+    width = max((len(row.get("input_ids", ())) for row in rows), default=0)
+    changed = []
+    for row in rows:
+        if 0 < len(row.get("input_ids", ())) < width and np.ndim(row.get("labels", 0)) == 1:
+            row = row | {"labels": np.r_[IGNORE, np.asarray(row["labels"])[1:]]}
+        changed.append(row)
+    return changed
 
 
 def _stacked(name: str, rows: list[dict[str, Any]], filling: int, left: bool) -> dict[str, Any]:
@@ -71,6 +84,7 @@ def _plain_rows(row: Any, parser: Parser, add_labels: bool) -> Iterator[dict[str
     for sample in parser(row):
         for path in sample.paths:
             labels = path.labels if parser.token_labels and len(path.labels) else sample.extras.get("label")
-            plain = {"input_ids": path.tokens, "attention_mask": np.ones(len(path), dtype=np.int64), **path.columns}
+            plain = {"input_ids": path.tokens, "attention_mask": 1 - path.column(PADDING), **path.columns}
+            plain.pop(PADDING, None)
             pictures = join_inputs([picture_tensors(picture, parser.processor) for picture in path.pictures])
             yield others | plain | pictures | ({} if labels is None else {"labels": labels})

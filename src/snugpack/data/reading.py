@@ -1,11 +1,12 @@
 """One reading of a source: into the cached store, or as a stream."""
 
+import json
 import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -17,17 +18,30 @@ from snugpack.data.cache import cached
 from snugpack.data.files.find import source_of
 from snugpack.data.files.findings import Findings
 from snugpack.data.files.row import Row, column_name
-from snugpack.data.samples import as_row
+from snugpack.data.parser import as_row
+from snugpack.data.samples import Facts
 from snugpack.data.store import Record, Store, write_store
 from snugpack.data.tokens import ExampleTokenizer
 from snugpack.data.too_long import LengthPolicy
 from snugpack.errors import SnugpackError
+from snugpack.files import read_json
 from snugpack.notices import notice_scope, say_once
 from snugpack.plan.sample import Sample
 from snugpack.settings.data import Data
 
+_FIRST_READING = "reading.json"
 BATCH = 256  # rows tokenised in one call
 _STREAM_LOOKAHEAD = 10_000  # rows of a stream searched for more bad ones, once it has to stop
+
+
+@dataclass(frozen=True)
+class _FirstReading:
+    """What the cache keeps of the reading that filled it."""
+
+    notices: list[str]
+    names: list[str]  # of the source and its files
+    origin: list[str]
+    watched: dict[str, str]  # the state of each picture's file that a bad row names
 
 
 class Reading(ABC):
@@ -51,13 +65,13 @@ class Reading(ABC):
     def key(self) -> object:
         """What else decides the result, beside the content, the tokenizer and the settings."""
 
-    def facts(self) -> dict[str, Any]:
-        return {
-            "format": ", ".join(self.formats),
-            "too_long": asdict(self.policy.account),
-            "skipped_rows": self.findings.bad,
-            "content": self._content,
-        }
+    def facts(self) -> Facts:
+        return Facts(
+            format=", ".join(self.formats),
+            too_long=self.policy.account,
+            skipped_rows=self.findings.bad,
+            content=self._content,
+        )
 
     @cached_property
     def _content(self) -> str:
@@ -113,24 +127,25 @@ class Reading(ABC):
         origin = [os.path.abspath(place) for place in (*self.files, "")]  # where a picture's path may start
 
         def write(folder: Path) -> None:
-            def facts() -> dict[str, Any]:
-                watched = _states(self.findings.watched)
-                return {**self.facts(), "notices": notices, "names": names, "origin": origin, "watched": watched}
-
             with notice_scope() as notices:
-                write_store(folder, self.records(), facts)
+                write_store(folder, self.records(), self.facts)
+            first = _FirstReading(notices, names, origin, _states(self.findings.watched))
+            (folder / _FIRST_READING).write_text(json.dumps(asdict(first)))
             if self.source.stamps() != stamps or self.source.digest() != self._content:
                 raise SnugpackError(
                     f"{self.source.name} changed while it was being read. Start again once it is whole."
                 )
 
         with notice_scope():
-            store = Store(cached(key, write), self.files, names=self.source.names)
-            while changed := store.changed_pictures(origin) or _changed_watched(store.facts, origin):
-                key = (key, changed)  # the key covers the rows, but not the files that they name
+            while True:
                 store = Store(cached(key, write), self.files, names=self.source.names)
-            for notice in store.facts["notices"]:
-                say_once(_renamed(notice, dict(zip(store.facts["names"], names, strict=True))))
+                first = _FirstReading(**read_json(store.folder / _FIRST_READING))
+                changed = _changed_files(store, first, origin)
+                if not changed:
+                    break
+                key = (key, changed)  # the key covers the rows, but not the files that they name
+            for notice in first.notices:
+                say_once(_renamed(notice, dict(zip(first.names, names, strict=True))))
         return store
 
 
@@ -143,13 +158,16 @@ def _states(paths: Collection[str]) -> dict[str, str]:
     return states
 
 
-def _changed_watched(facts: dict[str, Any], origin: list[str]) -> object:
-    states = _states(facts["watched"])
-    return (origin, states) if states and (origin, states) != (facts["origin"], facts["watched"]) else None
+def _changed_files(store: Store, first: _FirstReading, origin: list[str]) -> object:
+    """Return what differs in the files that the rows name, if anything. Rows name them relative to their own file."""
+    if origin != first.origin and (store.facts.pictures or first.watched):
+        return origin
+    states = _states(first.watched)
+    return store.changed_pictures() or (states if states != first.watched else None)
 
 
 def _renamed(notice: str, names: dict[str, str]) -> str:
-    """A stored notice, with the names that its files have today."""
+    """Return a stored notice, with the names that its files have today."""
     before = "|".join(re.escape(old) for old, new in names.items() if old != new)
     return re.sub(rf"(?<!\S)({before})(?=:|, row )", lambda match: names[match[1]], notice) if before else notice
 
@@ -160,8 +178,17 @@ class Stream(IterableDataset):
     def __init__(self, reading: Reading) -> None:
         self.reading = reading
         next(reading.records())  # a wrong layout shows before any weights are loaded
-        if unused := reading.findings.unused():
+        unused = reading.findings.unused()
+        if unused:
             say_once(unused)
+
+    @property
+    def facts(self) -> Facts:
+        """What the rows have shown so far."""
+        return self.reading.facts()
+
+    def fingerprint(self) -> None:
+        """A stream's tokens are not known in advance."""
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Training seldom reaches a stream's end, so the findings are also told when it is left."""

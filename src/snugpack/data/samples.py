@@ -1,184 +1,126 @@
-"""The parser of tokenised rows, whether they come from Python or from a file, and however they were padded."""
+"""The data of any task: text, calls with their tools, or images."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
-from torch import Tensor
 
-from snugpack.data.pictures.inputs import PICTURE_INPUTS, find_pictures, inputs_digest, picture_inputs
-from snugpack.data.pictures.processor import PictureProcessor
-from snugpack.errors import SnugpackError
-from snugpack.notices import say_once
-from snugpack.plan.sample import IGNORE, NOTHING, TYPES, Ints, Picture, Sample, TokenPath
+from snugpack.data.too_long import Account
 
-PARSED = "snugpack_samples"
-"""The column of a row that already holds its samples."""
-_PICTURES = "snugpack_pictures"
-
-LABELS = ("labels", "label_ids", "label")  # the stock collators take any of these
-MASKS = ("completion_mask", "assistant_masks")  # TRL's: only tokens marked 1 are supervised
-PACKS = ("position_ids", "seq_lengths", "rows")  # they cut a row into samples
-FIELDS = ("input_ids", "attention_mask", *LABELS, *MASKS, *PACKS, *TYPES)
-
-
-def as_row(samples: list[Sample]) -> dict[str, Any]:
-    """Parsed samples as a row for a data loader. Sampling by length reads its ``input_ids``."""
-    tokens = [path.tokens for sample in samples for path in sample.paths]
-    return {"input_ids": tokens[0] if len(tokens) == 1 else np.concatenate(tokens), PARSED: samples}
-
-
-def unbatch(batch: Any, picture_token: int | None = None) -> list[dict[str, Any]]:
-    """The rows of a collated batch. ``picture_token`` tells which of its pictures belong to which row."""
-    if not isinstance(batch, Mapping) or "input_ids" not in batch:
-        raise SnugpackError("data_collator must return a mapping with input_ids.")
-    known = {name: _on_cpu(batch[name]) for name in FIELDS if batch.get(name) is not None}
-    rows = [{**batch, **{name: known[name][n] for name in known}} for n in range(len(batch["input_ids"]))]
-    if picture_token is not None and len(rows) > 1 and picture_inputs(batch):
-        for row, pictures in zip(rows, _pictures(batch, np.asarray(known["input_ids"]) == picture_token), strict=True):
-            row |= dict.fromkeys(PICTURE_INPUTS) | {_PICTURES: pictures}
-    return rows
+Row = TypeVar("Row")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Parser:
-    """Messages do not name the row, which the caller knows.
+class Facts:
+    """What reading the data has found."""
 
-    Attributes:
-        causal: A causal row may be a pack, and without labels all its tokens are supervised.
-        token_labels: Whether there is a label for each token. If not, it goes to the sample's extras.
-        model_inputs: What the model would read. A row that holds one of those which cannot be packed is refused.
-        picture_token: The placeholder, if the model takes pictures.
-        processor: Turns the pictures that parsed samples have as files into tensors.
-    """
+    format: str = ""
+    content: str | None = None  # a hash by which a resumed run knows its data again
+    too_long: Account = field(default_factory=Account)
+    skipped_rows: int = 0
+    pictures: int = 0
+    # For a language model and its tokenizer.
+    chat: bool = False  # whether any row goes through the chat template
+    form: str | None = None  # a sentence on that
+    end_tokens: Sequence[int] = ()
+    special_tokens: Sequence[int] = ()  # those that are learnt
+    largest_id: int = 0
+    amendments: Sequence[str] = ()  # what the saved template needs, to write what was trained
+    template_args: dict[str, Any] = field(default_factory=dict)  # those that every chat has
+    # For a classifier.
+    labels: Sequence[str] = ()  # each row's, as it is written
+    class_label: bool = False  # whether the file declares its labels as classes
 
-    causal: bool = True
-    token_labels: bool = True
-    model_inputs: Collection[str] = ()
-    picture_token: int | None = None
-    processor: PictureProcessor | None = None
+
+class Samples(ABC):
+    """A data set for the trainer, whose rows can be named, held out and chosen from."""
+
+    facts = Facts()
+    counted_as = "samples"  # what a message calls the things that ``origins`` tells apart
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, index: int) -> Any:
+        """Return the row, as the task's loss parses it."""
+
+    @abstractmethod
+    def where(self, index: int) -> str:
+        """Name the row for a message, as in "train.jsonl, row 812"."""
+
+    @abstractmethod
+    def select(self, rows: np.ndarray) -> Self: ...
+
+    def groups(self) -> np.ndarray:
+        """Return, for each row, a number from 0 that it shares with those that have to be held out with it."""
+        return np.arange(len(self))
+
+    def origins(self) -> np.ndarray:
+        """Return, for each row, a number that it shares with those that count as one in ``data.eval_share``."""
+        return self.groups()
+
+    def shuffled(self, groups: np.ndarray, seed: int) -> np.ndarray:
+        """Return the groups in the order in which they are held out.
+
+        A run that is resumed or evaluated has to hold out the same rows, so no kind of data ever changes its order.
+        """
+        return np.random.default_rng(seed).permutation(groups)
 
     @property
-    def takes_pictures(self) -> bool:
-        return self.picture_token is not None or self.processor is not None
+    def source_names(self) -> list[str]:
+        return []
 
-    def __call__(self, row: Any) -> list[Sample]:
-        if not isinstance(row, Mapping):
-            row = {"input_ids": row}
-        if PARSED in row:
-            return row[PARSED]
-        row = {name: value for name, value in row.items() if value is not None}
-        self._refuse_others(row)
-        tokens = _integers(row["input_ids"], "input_ids")
-        label = next((name for name in LABELS[: 2 if self.causal else 3] if name in row), None)
-        types = [name for name in TYPES if name in self.model_inputs]
-        names = ["attention_mask", "position_ids", *types, *MASKS * self.causal, *[label] * self.token_labels]
-        columns = {name: _integers(row[name], name) for name in names if name and name in row}
-        for name, values in columns.items():
-            if len(values) != len(tokens):
-                raise SnugpackError(
-                    f"{len(tokens):,} input_ids but {len(values):,} {name}. There must be one for each token."
-                )
-        labels = columns.get(label or "", tokens if self.causal else NOTHING)
-        for name in (name for name in MASKS if name in columns):
-            if label and (labels[1:][columns[name][1:] == 0] != IGNORE).any():
-                say_once(f"Some tokens have a label but are 0 in {name}. They are not trained; drop {name} to do so.")
-            labels = np.where(columns[name] != 0, labels, IGNORE)
-        own = {name: columns[name] for name in types if name in columns}
-        path, real = TokenPath(tokens, labels, columns=own, shift=int(self.causal)), slice(None)
-        if self.picture_token is not None:
-            pictures = row[_PICTURES] if _PICTURES in row else _pictures(row, tokens[None] == self.picture_token)[0]
-            path = replace(path, pictures=pictures)
-        if "attention_mask" in columns:
-            real = self._real(columns["attention_mask"] != 0, labels if label else NOTHING)
-            path = path.take(real)
-        if not self.causal:
-            if not len(path):
-                raise SnugpackError("there are no tokens. Remove the row.")
-            return [Sample((path,), {"label": _numbers(row[label], label)} if label and not self.token_labels else {})]
-        positions = columns["position_ids"][real] if "position_ids" in columns else None
-        return [Sample((part,)) for part in _unpacked(path, row, positions)]
+    def source_places(self) -> np.ndarray:
+        """Return each row's place in ``source_names``; or 0, if there are none."""
+        return np.zeros(len(self), dtype=np.int64)
 
-    def _refuse_others(self, row: Mapping[str, Any]) -> None:
-        if "input_ids" not in row:
-            raise SnugpackError(f"there are no input_ids, only {', '.join(row) or 'nothing'}. Tokenise the data first.")
-        unsupported = {*self.model_inputs, "shift_labels"}.difference(FIELDS)
-        unsupported -= set() if self.picture_token is None else set(PICTURE_INPUTS)
-        unsupported |= set() if self.causal else {"position_ids", "seq_lengths"}
-        for name in sorted(unsupported.intersection(row)):
-            raise SnugpackError(f"{name} cannot be packed. Remove it, or use snugpack.packed with your own trainer.")
+    def by_source(self) -> dict[str, Self]:
+        """Return the named sources that have rows, or else all rows under the empty name."""
+        places = self.source_places()
+        own = {name: np.flatnonzero(places == place) for place, name in enumerate(self.source_names)}
+        return {name: self.select(rows) for name, rows in own.items() if len(rows)} or {"": self}
 
-    def _real(self, mask: np.ndarray, labels: Ints) -> slice:
-        """The tokens that are not padding."""
-        places = np.flatnonzero(mask)
-        first, end = (int(places[0]), int(places[-1]) + 1) if len(places) else (0, 0)
-        if end - first != len(places):
-            raise SnugpackError(
-                "attention_mask has padding in the middle of the row, which the stock model counts as positions. "
-                "Pad at the end, or use snugpack.packed with your own trainer."
-            )
-        if len(labels) and (labels[~mask] != IGNORE).any():
-            say_once("Some padding has labels other than -100. The stock Trainer would train on it; snugpack does not.")
-        if first:
-            say_once(
-                "Some rows are padded on the left. snugpack trains each as if alone, where the stock Trainer would "
-                "count the padding as positions and predict the first token from it."
-            )
-        return slice(first, end)
+    def fingerprint(self) -> str | None:
+        """Return a hash of the tokens, if the rows are stored as tokens."""
+        return None
 
 
-def _pictures(holder: Mapping[str, Any], placeholders: np.ndarray) -> list[tuple[Picture, ...]]:
-    """Each row's, with tensors of their own on the CPU, since samples are pickled."""
-    if not (inputs := picture_inputs(holder)):
-        return [()] * len(placeholders)
-    if any(values.requires_grad for values in inputs.values()):
-        raise SnugpackError("pixel_values that need a gradient cannot be packed. Use your own trainer.")
-    try:
-        rows = find_pictures({name: values.cpu() for name, values in inputs.items()}, placeholders, inputs_digest)
-    except SnugpackError as reason:
-        raise SnugpackError(f"{reason}. Give each row its own pictures, or use snugpack.packed.") from None
-    return [
-        tuple(replace(one, source={name: values.clone() for name, values in one.source.items()}) for one in row)
-        for row in rows
-    ]
+class InMemory(Samples, Generic[Row]):
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self.rows = rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.rows[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def select(self, rows: np.ndarray) -> Self:
+        chosen = copy(self)
+        chosen.rows = [self.rows[row] for row in rows]
+        return chosen
 
 
-def _unpacked(path: TokenPath, row: Mapping[str, Any], positions: Ints | None) -> list[TokenPath]:
-    """The samples of a pack, by its ``seq_lengths`` or else by where its positions start again."""
-    if "seq_lengths" in row:
-        sizes = _integers(row["seq_lengths"], "seq_lengths")
-        if sizes.sum() != len(path) or (sizes < 1).any():
-            raise SnugpackError(f"seq_lengths must be above 0 and add up to the row's {len(path):,} input_ids.")
-    elif positions is not None and len(positions):
-        starts = np.flatnonzero(positions == 0)
-        sizes = np.diff(starts, append=len(positions))
-        if positions[0] or (positions != np.arange(len(positions)) - np.repeat(starts, sizes)).any():
-            raise SnugpackError("position_ids must count 0, 1, 2, ... within each sample.")
-    else:
-        return [path]
-    edges = [0, *np.cumsum(sizes).tolist()]
-    parts = [path.take(span) for span in map(slice, edges, edges[1:])]
-    if sum(len(part.pictures) for part in parts) != len(path.pictures):
-        raise SnugpackError("the pictures of this pack cannot be matched to its samples. Give each sample a row.")
-    # In our own packs, what follows the last source row is padding.
-    padded = len(parts) > 1 and np.size(row.get("rows", ())) == len(parts) - 1 and not len(parts[-1].at)
-    return parts[:-1] if padded else parts
+@dataclass(frozen=True)
+class Splits:
+    """What a run trains on, and what it is evaluated on. A set that has no name has the empty one."""
 
+    train: Any  # Samples, or a stream
+    held: dict[str, Any] = field(default_factory=dict)
+    sources: list[dict[str, Any]] = field(default_factory=list)  # figures on each named source, for the summary
 
-def _on_cpu(values: Any) -> Any:
-    return values.cpu() if isinstance(values, Tensor) else values
+    @property
+    def facts(self) -> Facts:
+        return self.train.facts
 
-
-def _numbers(values: Any, name: str) -> np.ndarray:
-    array = np.asarray(_on_cpu(values))
-    if array.dtype.kind not in "iubf":
-        raise SnugpackError(f"{name} must be numbers, not {values!r:.40}.")
-    return array.astype(np.float32 if array.dtype.kind == "f" and array.size else np.int64, copy=False)
-
-
-def _integers(values: Any, name: str) -> Ints:
-    array = _numbers(values, name)
-    if array.ndim != 1 or (array.dtype.kind == "f" and name not in ("attention_mask", *MASKS)):
-        raise SnugpackError(f"{name} must be one list of whole numbers, not {array.dtype} of shape {array.shape}.")
-    return array.astype(np.int64, copy=False)
+    @property
+    def eval_dataset(self) -> Any:
+        """The held-out sets as a trainer takes them: nothing, one data set, or several by name."""
+        return self.held.get("", self.held or None)

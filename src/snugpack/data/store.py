@@ -6,15 +6,18 @@ import tempfile
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from snugpack.data.pictures.table import PictureTable, PictureWriter
-from snugpack.data.samples import as_row
+from snugpack.data.parser import as_row
+from snugpack.data.samples import Facts, Samples
+from snugpack.data.too_long import Account
 from snugpack.plan.sample import NOTHING, Sample, TokenPath
+from snugpack.vision.table import PictureTable, PictureWriter
 
 
 class Record(NamedTuple):
@@ -26,8 +29,8 @@ class Record(NamedTuple):
     group: int | None = None  # for its value in data.split_by
 
 
-class Store:
-    """A data set of rows for the trainer. ``files`` names the sources, and ``facts`` is what was stored with it.
+class Store(Samples):
+    """Rows of tokens. ``files`` names their sources.
 
     ``extras`` is for a task to fill: arrays with an entry for each row, which the row's samples then carry.
     ``names`` has the named source of each file, if there are any.
@@ -43,12 +46,14 @@ class Store:
     ) -> None:
         self.folder, self.files, self.extras, self._chosen = folder, files, extras or {}, chosen
         self._names = names
-        self.facts = json.loads((folder / "facts.json").read_text())
-        self._columns = {name: self._map(name, np.int32) for name in self.facts["columns"]}  # one value a token
+        stored = json.loads((folder / "facts.json").read_text())
+        self._shift, self._has_groups, facts = stored["shift"], stored["groups"], stored["facts"]
+        self.facts = Facts(**facts | {"too_long": Account(**facts["too_long"])})
+        self._columns = {name: self._map(name, np.int32) for name in stored["columns"]}  # one value a token
         self._offsets = self._map("offsets", np.int64)  # where each path starts, and the last ends
         self._all_rows = self._map("rows", np.int64).reshape(-1, 5)  # first path, paths, samples, file, number
         self._rows = self._all_rows if chosen is None else self._all_rows[chosen]
-        self._pictures = PictureTable(folder) if self.facts.get("pictures") else None
+        self._pictures = PictureTable(folder) if self.facts.pictures else None
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -67,17 +72,12 @@ class Store:
         return [self._path(number) for number in range(first, first + count)]
 
     def picture_paths(self) -> list[TokenPath]:
-        """A path with the smallest picture and one with the largest, if there are pictures."""
+        """Return a path with the smallest picture and one with the largest, if there are pictures."""
         return [self._path(number) for number in self._pictures.extremes()] if self._pictures else []
 
-    def changed_pictures(self, origin: object) -> object:
-        """What has happened to the pictures since they were stored, if anything.
-
-        Rows name pictures relative to their own file, so ``origin`` has to be the one among the facts.
-        """
-        if self._pictures is None:
-            return None
-        return [origin] if origin != self.facts["origin"] else self._pictures.changes()
+    def changed_pictures(self) -> object:
+        """Return what has happened to the pictures' files since they were stored, if anything."""
+        return self._pictures and self._pictures.changes()
 
     def where(self, index: int) -> str:
         file, number = self._rows[index, 3:].tolist()
@@ -104,7 +104,7 @@ class Store:
         }
 
     def fingerprint(self) -> str:
-        """Of the tokens and the rows chosen, however they came to be. Stored DPO reference scores depend on it."""
+        """It covers the tokens and the rows chosen, however they came to be. Stored DPO scores depend on it."""
         digest = hashlib.sha256(self._rows[:, :2].tobytes())
         for values in *self._columns.values(), self._offsets:
             digest.update(values.data)
@@ -112,32 +112,28 @@ class Store:
         return digest.hexdigest()
 
     def origins(self) -> np.ndarray:
-        """For each row, a number that the pieces of one split sample share."""
+        """The pieces of a sample that was split count as one."""
         return (self.sources[:, 0] << 40) + self.sources[:, 1]
 
     def groups(self) -> np.ndarray:
-        """For each row, a number from 0 that it shares with those that have to be held out with it."""
-        if not self.facts.get("groups"):
+        if not self._has_groups:
             return np.unique(self.origins(), return_inverse=True)[1]
         groups = self._map("groups", np.int64)
         return np.unique(groups if self._chosen is None else groups[self._chosen], return_inverse=True)[1]
+
+    def shuffled(self, groups: np.ndarray, seed: int) -> np.ndarray:
+        return groups[np.argsort(np.random.default_rng(seed).permutation(len(groups)))]
 
     @property
     def source_names(self) -> list[str]:
         return list(dict.fromkeys(self._names))
 
     def source_places(self) -> np.ndarray:
-        """For each row, its place in ``source_names``; or 0, if there are none."""
         places = [self.source_names.index(name) for name in self._names] or [0] * len(self.files)
         return np.array(places)[self.sources[:, 0]]
 
-    def by_source(self) -> dict[str, "Store"]:
-        """The named sources that have rows."""
-        own = (np.flatnonzero(self.source_places() == place) for place in range(len(self.source_names)))
-        return {name: self.select(rows) for name, rows in zip(self.source_names, own, strict=True) if len(rows)}
-
     def flat(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """All stored tokens, and where among them each path of these rows starts and ends."""
+        """Return all stored tokens, and where among them each path of these rows starts and ends."""
         first, count = self._rows[:, :2].T
         paths = np.repeat(first - (np.cumsum(count) - count), count) + np.arange(count.sum())
         return self._columns["tokens"], self._offsets[paths], self._offsets[paths + 1]
@@ -151,13 +147,13 @@ class Store:
         columns = {name: values[span] for name, values in self._columns.items()}
         tokens, labels = columns.pop("tokens"), columns.pop("labels", NOTHING)
         pictures = self._pictures.of(number) if self._pictures else ()
-        return TokenPath(tokens, labels, columns=columns, shift=self.facts["shift"], pictures=pictures)
+        return TokenPath(tokens, labels, columns=columns, shift=self._shift, pictures=pictures)
 
     def _map(self, name: str, dtype: type) -> np.ndarray:
         return np.asarray(np.memmap(self.folder / name, dtype=dtype, mode="r"))
 
 
-def write_store(folder: Path, records: Iterable[Record], facts: Callable[[], dict[str, Any]]) -> None:
+def write_store(folder: Path, records: Iterable[Record], facts: Callable[[], Facts]) -> None:
     """``facts`` is asked once all records have been read. A path that lacks a column of the others gets zeros."""
     offsets, supervised, rows, groups = array("q", [0]), array("q"), array("q"), array("q")
     streams: dict[str, IO[bytes]] = {}
@@ -187,12 +183,13 @@ def write_store(folder: Path, records: Iterable[Record], facts: Callable[[], dic
             stream.truncate(4 * offsets[-1])
     for name, numbers in ("offsets", offsets), ("supervised", supervised), ("rows", rows), ("groups", groups):
         (folder / name).write_bytes(numbers.tobytes())
-    own = {"columns": list(streams), "shift": shift, "pictures": pictures.close(), "groups": bool(groups)}
-    (folder / "facts.json").write_text(json.dumps(facts() | own))
+    found = asdict(replace(facts(), pictures=pictures.close()))
+    stored = {"columns": list(streams), "shift": shift, "groups": bool(groups), "facts": found}
+    (folder / "facts.json").write_text(json.dumps(stored))
 
 
 @contextmanager
-def temporary(records: Iterable[Record], facts: Callable[[], dict[str, Any]], files: Sequence[str]) -> Iterator[Store]:
+def temporary(records: Iterable[Record], facts: Callable[[], Facts], files: Sequence[str]) -> Iterator[Store]:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         write_store(Path(folder), records, facts)
         yield Store(Path(folder), files)

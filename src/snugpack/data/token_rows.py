@@ -1,10 +1,12 @@
 """A file's row that is already tokenised."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from snugpack.data.fields import EMPTY, Fields
 from snugpack.data.files.row import column_name
-from snugpack.data.samples import LABELS, MASKS, Parser
+from snugpack.data.parser import LABELS, MASKS, Parser
 from snugpack.errors import SnugpackError
 from snugpack.plan.sample import TYPES, TokenPath
 from snugpack.settings.data import Data
@@ -39,7 +41,7 @@ def read_tokens(fields: Fields, data: Data, parser: Parser) -> list[TokenPath]:
     if np.any(columns.get("attention_mask", 0) > 1) and not columns.keys() & {"position_ids", "seq_lengths"}:
         row.fail("attention_mask numbers the samples of a pack. Give their seq_lengths or position_ids beside it.")
     try:
-        paths = [path for sample in parser(columns) for path in sample.paths]
+        paths = [path for sample in replace(parser, as_stock=False)(columns) for path in sample.paths]
     except SnugpackError as error:
         row.fail(str(error))
     if not len(paths[0]):

@@ -11,12 +11,11 @@ from snugpack.data.chat.template import DEFAULT_TEMPLATE
 from snugpack.data.chat.tokens import ChatTokenizer
 from snugpack.data.encoding import LONG, TextEncoder
 from snugpack.data.examples import Chat, Example, Plain, Tokens
-from snugpack.data.files.findings import BadFile
-from snugpack.data.pictures.processor import PictureProcessor
 from snugpack.data.usage import Usage
-from snugpack.errors import SnugpackError
+from snugpack.errors import BadFile, SnugpackError
 from snugpack.plan.sample import IGNORE, TokenPath
 from snugpack.settings.data import Data
+from snugpack.vision.processor import PictureProcessor
 
 _DEFAULTS = Data()
 
@@ -107,17 +106,6 @@ class ExampleTokenizer:
                 self.check_ids(text.tokens)
             usage.add(text)
         return paths
-
-    def facts(self, usage: Usage) -> dict[str, Any]:
-        """What the model and the saved tokenizer need to know of the rows. The special tokens are those learnt."""
-        usage.count()
-        return {
-            "end_tokens": sorted(usage.end_tokens),
-            "special_tokens": sorted(usage.supervised.intersection(getattr(self.stock, "added_tokens_decoder", ()))),
-            "largest_id": usage.largest_id,
-            "amendments": sorted(usage.amendments),
-            "template_args": usage.template_args or {},
-        }
 
     def check_ids(self, ids: np.ndarray) -> None:
         if len(ids) and (ids.min() < 0 or ids.max() >= self.vocabulary):

@@ -1,10 +1,11 @@
 """What tokenising a file's rows needed and met."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from snugpack.data.samples import Facts
 from snugpack.plan.sample import TokenPath
 
 _AT_ONCE = 256  # paths, since a call to NumPy costs more than a short row
@@ -37,6 +38,18 @@ class Usage:
             self.supervised.update(labels[labels >= 0].tolist())
             self.largest_id = max(self.largest_id, int(tokens.max(initial=0)))
             self._waiting.clear()
+
+    def added_to(self, facts: Facts, tokenizer: Any) -> Facts:
+        """Return the facts with what the model and the saved tokenizer need to know of the rows."""
+        self.count()
+        return replace(
+            facts,
+            end_tokens=sorted(self.end_tokens),
+            special_tokens=sorted(self.supervised.intersection(getattr(tokenizer, "added_tokens_decoder", ()))),
+            largest_id=self.largest_id,
+            amendments=sorted(self.amendments),
+            template_args=self.template_args or {},
+        )
 
     def share_args(self, args: dict[str, Any]) -> None:
         known = args if self.template_args is None else self.template_args

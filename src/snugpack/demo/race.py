@@ -16,7 +16,7 @@ from snugpack.demo.floor_plans import floor_plans
 from snugpack.errors import SnugpackError
 from snugpack.notices import logger
 from snugpack.report.progress import TrainingProgress
-from snugpack.tasks.folder import is_used, numbered
+from snugpack.run.folder import is_used, numbered
 from snugpack.trainer import Trainer
 
 _END = "<|end|>"

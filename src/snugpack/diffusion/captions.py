@@ -3,8 +3,8 @@
 from dataclasses import replace
 from random import Random
 
-from snugpack.data.images.folder import Photo, refuse
 from snugpack.diffusion.examples import Example
+from snugpack.diffusion.images.folder import Photo, refuse
 from snugpack.diffusion.prompts import Ids, Prompts
 from snugpack.notices import say_once
 from snugpack.settings.diffusion import Diffusion

@@ -1,11 +1,11 @@
 """The samples of ``task=diffusion``: checked images with tokenised captions."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from snugpack.data.images.folder import Photo
-from snugpack.data.images.pixels import Size
+from snugpack.data.samples import InMemory
+from snugpack.diffusion.images.folder import Photo
 from snugpack.diffusion.prompts import Ids
+from snugpack.vision.pixels import Size
 
 
 @dataclass(frozen=True)
@@ -29,18 +29,14 @@ class Example:
         return self.size[0] * self.size[1]
 
 
-@dataclass(frozen=True)
-class Examples:
+class Examples(InMemory[Example]):
     """A data set whose rows go round: row ``i + len`` is image ``i`` drawn again, with noise of its own."""
 
-    rows: Sequence[Example]
+    counted_as = "image(s)"
 
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __iter__(self) -> Iterator[Example]:
-        return iter(self.rows)
-
-    def __getitem__(self, row: int) -> Example:
-        draw, at = divmod(row, len(self.rows))
+    def __getitem__(self, index: int) -> Example:
+        draw, at = divmod(index, len(self.rows))
         return replace(self.rows[at], draw=draw)
+
+    def where(self, index: int) -> str:
+        return str(self[index].photo.path)

@@ -15,6 +15,7 @@ from snugpack.diffusion.lora_names import lora_layers
 from snugpack.diffusion.pretrained import Pretrained
 from snugpack.diffusion.tensor_file import EMBEDDING, LORA
 from snugpack.files import replacing
+from snugpack.private.models import CLASS_NAME
 
 
 def save_additions(model: Denoiser, token: str | None, folder: Path) -> None:
@@ -31,7 +32,7 @@ def save_pipeline(model: Denoiser, source: Pretrained, vae: Any, folder: Path) -
     Frozen weights may have trained rounded to 16 bits, so they are read again.
     """
     random, whole = source.settings.init == "random", not source.settings.uses_lora
-    kind = getattr(diffusers, source.scheduler_config["_class_name"])
+    kind = getattr(diffusers, source.scheduler_config[CLASS_NAME])
     unet = model.unet if whole else _merged(model.unet, source.unet(torch.float32), random)
     parts = {"unet": unet, "scheduler": kind.from_config(source.scheduler_config)}
     encoders = zip(

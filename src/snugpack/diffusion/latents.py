@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from snugpack.data.images.folder import Photo
+from snugpack.diffusion.images.folder import Photo
 from snugpack.errors import SnugpackError
 from snugpack.files import replacing
 

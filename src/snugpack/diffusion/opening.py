@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugpack.data.images.pixels import Frame
 from snugpack.diffusion.denoiser import Denoiser
 from snugpack.diffusion.embedding import with_stored_vectors
 from snugpack.diffusion.lora import open_lora
-from snugpack.diffusion.objective import describe
+from snugpack.diffusion.loss import describe
 from snugpack.diffusion.prediction import smooth_picture, try_prediction
 from snugpack.diffusion.pretrained import Pretrained
 from snugpack.diffusion.prompts import Prompts
@@ -17,6 +16,7 @@ from snugpack.errors import SnugpackError
 from snugpack.notices import say_once
 from snugpack.settings.diffusion import Diffusion
 from snugpack.settings.recipe import Recipe
+from snugpack.vision.pixels import Frame
 
 _FOR_CAPTIONS = {"max_token_length", "shuffle_caption", "caption_dropout_rate", "clip_skip", "text_encoder_lr"}
 _TRIAL_CELLS = 32

@@ -12,13 +12,14 @@ import diffusers
 import torch
 import transformers
 
-from snugpack.data.images.pixels import Size
 from snugpack.diffusion.prediction import check_scheduler
 from snugpack.diffusion.single_file import SingleFile
 from snugpack.diffusion.tensor_file import EMBEDDING, LORA, is_file_name
 from snugpack.errors import SnugpackError, nearest
+from snugpack.private.models import CLASS_NAME
 from snugpack.settings.diffusion import parse_size
 from snugpack.settings.model import Model
+from snugpack.vision.pixels import Size
 
 _CPU_FLOATS = 3 * 2**18
 _ENCODERS = {
@@ -60,7 +61,7 @@ class Pretrained:
 
         with _loading(name, single):
             index = config(diffusers.DiffusionPipeline, None)
-            pipeline = str(index.get("_class_name"))
+            pipeline = str(index.get(CLASS_NAME))
             if pipeline not in _ENCODERS:
                 raise SnugpackError(f"model.name={name} is a {pipeline}. These can be trained: {', '.join(_ENCODERS)}.")
             latent = bool(_ENCODERS[pipeline])
@@ -84,7 +85,7 @@ class Pretrained:
             )
         if unknown := sorted(settings.config.keys() - unet.keys() - {"dropout"}):
             raise SnugpackError(f"model.config.{unknown[0]} is not a setting of the UNet.{nearest(unknown[0], unet)}")
-        for kind in filter(None, (scheduler.get("_class_name"), (index.get("scheduler") or [None])[-1])):
+        for kind in filter(None, (scheduler.get(CLASS_NAME), (index.get("scheduler") or [None])[-1])):
             check_scheduler(f"model.name={settings.name}", kind, scheduler)
         source._check()
         return source.scheduled(**single.scheduler_changes()) if single else source
@@ -93,7 +94,7 @@ class Pretrained:
         """With other values in the scheduler's configuration. ``None`` changes nothing."""
         changes = {key: value for key, value in changes.items() if value is not None}
         if changes.get("rescale_betas_zero_snr"):  # not every scheduler can, and drawing must start from pure noise
-            changes |= {"_class_name": "DDIMScheduler", "timestep_spacing": "trailing"}
+            changes |= {CLASS_NAME: "DDIMScheduler", "timestep_spacing": "trailing"}
             changes |= {"clip_sample": False} if self.vae_config else {}
         return replace(self, scheduler_config=self.scheduler_config | changes)
 

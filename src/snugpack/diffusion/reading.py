@@ -1,19 +1,22 @@
 """A recipe's folders into the samples of an epoch, and those held out."""
 
 import glob
+import json
 import os
 from dataclasses import replace
+from hashlib import sha256
 from itertools import cycle, islice
 from math import isqrt
 from pathlib import Path
 
-import numpy as np
 from PIL import ImageColor
 
-from snugpack.data.images import kohya
-from snugpack.data.images.folder import Photo, Rules, number_copies, read_folder
+from snugpack.data.held_out import hold_out
+from snugpack.data.samples import Facts, Splits
 from snugpack.diffusion.captions import captioned
 from snugpack.diffusion.examples import Example, Examples
+from snugpack.diffusion.images import kohya
+from snugpack.diffusion.images.folder import Photo, Rules, number_copies, read_folder
 from snugpack.diffusion.pretrained import Pretrained
 from snugpack.diffusion.prompts import Prompts
 from snugpack.errors import SnugpackError
@@ -26,11 +29,9 @@ _LARGEST_SIDE = 2048  # that anyone would give for data.max_pixels
 _MOST_REPEATED = 1_000_000  # samples that repeats may add to an epoch
 
 
-def read_examples(
-    recipe: Recipe, source: Pretrained | None, prompts: Prompts | None, seed: int, *, keep_strays: bool = False
-) -> tuple[Examples, Examples]:
-    """The samples of an epoch, repeats and regularisation images among them, and the images that are held out."""
-    data, rules = recipe.data, replace(rules_for(recipe, source), keep_strays=keep_strays)
+def read_examples(recipe: Recipe, source: Pretrained | None, prompts: Prompts | None, seed: int) -> Splits:
+    """Return the samples of an epoch, with repeats and regularisation images, and the images that are held out."""
+    data, rules = recipe.data, rules_for(recipe, source)
     if not data.train:
         raise SnugpackError("Set data.train to a folder of images.")
     counted, prior_folders = data.folders == "kohya", regularisation_folders(data)
@@ -53,7 +54,7 @@ def read_examples(
     train = read(image_folders(data.paths("train")), "train")
     if data.folders is None:
         kohya.suggest({example.photo.path.parent: example.photo.path for example in train}.values())
-    train, held = _hold_out(train, read(image_folders(data.paths("eval")), "eval") if data.eval else [], data, seed)
+    train, held = _apart(train, read(image_folders(data.paths("eval")), "eval") if data.eval else [], data, seed)
     if counted:
         train = _repeated(train)
     if prior_folders:
@@ -64,7 +65,18 @@ def read_examples(
         train.sort(key=lambda example: (example.photo.digest, example.caption, example.prior))
         photos: list[Photo] = number_copies(example.photo for example in train)
         train = [replace(example, photo=photo) for example, photo in zip(train, photos, strict=True)]
-    return Examples(train), Examples(held)
+    examples = Examples(train)
+    examples.facts = Facts(content=_content(train))
+    return Splits(examples, {"": Examples(held)} if held else {})
+
+
+def _content(examples: list[Example]) -> str:
+    """Checkpoints store this hash, so it never changes."""
+    rows = []
+    for example in examples:
+        row = [example.photo.digest, example.photo.caption]
+        rows.append([*row, True] if example.prior else row)
+    return sha256(json.dumps(rows).encode()).hexdigest()
 
 
 def image_folders(names: list[str]) -> list[Path]:
@@ -113,11 +125,10 @@ def _question_area(area: int | None, source: Pretrained | None) -> None:
         )
 
 
-def _hold_out(train: list[Example], held: list[Example], data: Data, seed: int) -> tuple[list[Example], list[Example]]:
+def _apart(train: list[Example], held: list[Example], data: Data, seed: int) -> tuple[list[Example], list[Example]]:
+    """Return the training images without any that is held out, and those that are."""
     if data.eval_share:
-        count = max(1, round(len(train) * data.eval_share))
-        chosen = set(np.random.default_rng(seed).permutation(len(train))[:count].tolist())
-        held = [train[at] for at in sorted(chosen)]
+        held = list(hold_out(Examples(train), data, seed)[1][""])
     # This also covers a data.eval folder inside data.train, and copies of a held-out file.
     digests = {example.photo.digest for example in held}
     kept = [example for example in train if example.photo.digest not in digests]
@@ -126,7 +137,8 @@ def _hold_out(train: list[Example], held: list[Example], data: Data, seed: int) 
         kept = train
     if not kept:
         raise SnugpackError(f"data.eval_share={data.eval_share} leaves none of {len(train)} image(s) to train on.")
-    if twins := len(train) - len(kept) - (len(held) if data.eval_share else 0):
+    twins = len(train) - len(kept) - (len(held) if data.eval_share else 0)
+    if twins:
         say_once(f"{twins:,} image(s) in {data.name()} are also held out, and are left out of training.")
     return kept, held
 

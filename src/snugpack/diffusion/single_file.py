@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from diffusers.loaders.single_file_utils import DIFFUSERS_DEFAULT_PIPELINE_PATHS, create_diffusers_clip_model_from_ldm
 from huggingface_hub import snapshot_download
 
 from snugpack.diffusion.tensor_file import A_CHECKPOINT, A_LORA, AN_EMBEDDING, UNET, TensorFile
 from snugpack.errors import SnugpackError
 from snugpack.files import read_json
+from snugpack.private.models import single_file_tools
 from snugpack.settings.model import Model
 
 _INDEX, _VAE = "model_index.json", "first_stage_model."
@@ -71,7 +71,7 @@ class SingleFile:
         _CASTS.addFilter(_names_a_module)
         try:
             if part.startswith("text_encoder"):
-                network = create_diffusers_clip_model_from_ldm(kind, tensors, **options)
+                network = single_file_tools().create_diffusers_clip_model_from_ldm(kind, tensors, **options)
             else:
                 network = kind.from_single_file(tensors, **options, **changes)
         except (ValueError, KeyError, NotImplementedError) as error:
@@ -123,9 +123,8 @@ def _family(file: TensorFile) -> str:
 def _configs(file: TensorFile, family: str, settings: Model) -> Path:
     """The pipeline that is named, or one beside the file, or the one that diffusers takes for the family."""
     title = _FAMILIES[family][0]
-    usual = [
-        DIFFUSERS_DEFAULT_PIPELINE_PATHS[name]["pretrained_model_name_or_path"] for name in (family, file.detected())
-    ]
+    pipelines = single_file_tools().DIFFUSERS_DEFAULT_PIPELINE_PATHS
+    usual = [pipelines[name]["pretrained_model_name_or_path"] for name in (family, file.detected())]
     if settings.pipeline:
         if (folder := _fetch(settings.pipeline, settings)) is None:
             raise SnugpackError(

@@ -10,11 +10,12 @@ from transformers import TrainerCallback, TrainerState, TrainingArguments
 from snugpack.diffusion.denoiser import Denoiser
 from snugpack.diffusion.examples import Examples
 from snugpack.diffusion.export import save_additions
-from snugpack.diffusion.pictures import Painter
+from snugpack.diffusion.painter import Painter
 from snugpack.files import replacing
 from snugpack.notices import say_once
+from snugpack.private.trainer import is_saving_checkpoint
 from snugpack.trainer import Trainer
-from snugpack.trainer.resuming import OWN_RATE
+from snugpack.trainer.rates import OWN_RATE
 
 
 class ImageTrainer(Trainer):
@@ -28,17 +29,18 @@ class ImageTrainer(Trainer):
         if new and self._text_rate is not None:
             text = set(self.model.encoders.parameters())
             for group in list(optimizer.param_groups):
-                if moved := [weight for weight in group["params"] if weight in text]:
+                moved = [weight for weight in group["params"] if weight in text]
+                if moved:
                     group["params"] = [weight for weight in group["params"] if weight not in text]
                     optimizer.add_param_group(
                         group | {"params": moved, "lr": self._text_rate, OWN_RATE: self._text_rate}
                     )
         return optimizer
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
         """Only checkpoints get the raw state. Beside the exported files, it would be mistaken for one of them."""
-        if _internal_call:
-            super().save_model(output_dir, _internal_call)
+        if is_saving_checkpoint(self):
+            super().save_model(*args, **kwargs)
 
 
 class Snapshots(TrainerCallback):

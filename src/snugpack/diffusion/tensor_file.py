@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from snugpack.errors import SnugpackError
+from snugpack.private.models import single_file_tools
 
 # The names that diffusers looks for when it is given a folder.
 LORA = "pytorch_lora_weights.safetensors"
@@ -68,10 +69,8 @@ class TensorFile:
 
     def detected(self) -> str:
         """diffusers' name for the family. It says ``v1`` of all that it does not know."""
-        from diffusers.loaders.single_file_utils import infer_diffusers_model_type
-
         with suppress(LookupError, RuntimeError, UnboundLocalError):  # it takes one tensor as a promise of others
-            return infer_diffusers_model_type(
+            return single_file_tools().infer_diffusers_model_type(
                 {key: torch.empty(shape, device="meta") for key, shape in self.shapes.items()}
             )
         return "v1"

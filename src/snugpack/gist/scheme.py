@@ -13,8 +13,7 @@ from snugpack.notices import say_once
 from snugpack.settings.gist import Gist, GistMode
 
 KEY = "snugpack_gist"
-VERSION = 5  # a record without keep_names is still written as version 1
-_UNRELEASED = (2, 3, 4)
+VERSION = 5  # version 1 has no keep_names
 TOKENS = ("<|slot_gist|>", "<|value_gist|>", "<|rewrite|>")
 
 
@@ -55,9 +54,7 @@ def read_scheme(tokenizer: Any, model: str) -> Scheme | None:
         return None
     try:
         fields = dict(stored)
-        check_version(version := fields.pop("version"), VERSION, f"The gist record of {model}")
-        if version in _UNRELEASED:
-            raise SnugpackError(f"{model} keeps names in a layout that no release has had. Train it again.")
+        check_version(fields.pop("version"), VERSION, f"The gist record of {model}")
         scheme = Scheme(**fields)
     except (KeyError, TypeError):
         scheme = None
@@ -78,6 +75,5 @@ def add_scheme(tokenizer: Any, settings: Gist, cue: str | None = None) -> Scheme
     scheme = Scheme(
         mode=mode, k=k, slot_gist=slot, value_gist=value, separator=separator, cue=cue, keep_names=keep_names
     )
-    record = {name: field for name, field in asdict(scheme).items() if keep_names or name != "keep_names"}
-    tokenizer.init_kwargs[KEY] = {"version": VERSION if keep_names else 1, **record}
+    tokenizer.init_kwargs[KEY] = {"version": VERSION, **asdict(scheme)}
     return scheme

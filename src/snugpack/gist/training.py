@@ -6,18 +6,19 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
-from torch import nn
 
-from snugpack.attach.hybrid import HybridLayout
-from snugpack.attach.layout import Layout
+from snugpack.data.samples import Facts, InMemory
 from snugpack.data.too_long import LengthPolicy
 from snugpack.errors import SnugpackError
 from snugpack.gist.data.case import Case
 from snugpack.gist.formatter import Formatter, Prefix, offer
+from snugpack.layouts.base import Layout
+from snugpack.layouts.hybrid import HybridLayout
 from snugpack.losses.cross_entropy import CrossEntropy
 from snugpack.notices import logger
 from snugpack.plan.prefixes import Prefixes, sort_keys
 from snugpack.plan.sample import Ints, Sample
+from snugpack.probe import Capabilities
 from snugpack.settings.data import Data, TooLong
 from snugpack.settings.packing import Weighting
 
@@ -56,14 +57,14 @@ class TokenizedCase:
 
     @property
     def tokens(self) -> int:
-        """Of its longest path."""
+        """The length of its longest path."""
         return self._after(len(self.prefix.tokens))
 
     def _after(self, prefix: int) -> int:
         return prefix + max(len(self.dialogue) + len(self.answer), sum(map(len, self.rewrite or ())))
 
 
-class TokenizedCases(Sequence[TokenizedCase]):
+class TokenizedCases(InMemory[tuple[Case, TokenizedCase]]):
     """A data set for the trainer. Only a dialogue's beginning is ever cut, and only if ``too_long`` says so."""
 
     def __init__(
@@ -88,8 +89,7 @@ class TokenizedCases(Sequence[TokenizedCase]):
         prefixes = [together[some] for some in offers]
         dialogues = formatter.dialogues([case.dialogue for case in cases])
         answers = formatter.answers([case.answer for case in cases])
-        self.cases: list[Case] = []
-        self._rows: list[TokenizedCase] = []
+        rows = []
         policy = LengthPolicy(limit.tokens, too_long, limit.source)
         for case, prefix, dialogue, answer in zip(cases, prefixes, dialogues, answers, strict=True):
             row = TokenizedCase(case.uid, prefix, dialogue, answer, rewrites.get(case.tool.documentation))
@@ -99,31 +99,39 @@ class TokenizedCases(Sequence[TokenizedCase]):
                 kept = policy.apply([row], _cut_dialogue)
             except SnugpackError as error:
                 raise SnugpackError(f"{case.where}: {error}") from None
-            self.cases += [case] * len(kept)
-            self._rows += [one for (one,) in kept]
+            rows += [(case, one) for (one,) in kept]
+        super().__init__(rows)
+        scheme = formatter.scheme
+        self.facts = Facts(
+            format=f"gist, mode {scheme.mode}{', with names' if scheme.keep_names else ''}", too_long=policy.account
+        )
         self.over = policy.account.samples_touched
-        if not self._rows:
+        if not rows:
             raise SnugpackError(f"{cases[0].where} and all other samples are over {limit.source}.")
         if self.over:
             done = "Dropped" if too_long == "drop" else "Cut the dialogue's beginning from"
             logger.warning(f"{done} {self.over:,} of {len(cases):,} samples, which were over {limit.source}.")
-        self.lengths = np.array([row.tokens for row in self._rows])
 
-    def __len__(self) -> int:
-        return len(self._rows)
+    def __getitem__(self, index: int) -> TokenizedCase:
+        return self.rows[index][1]
 
-    def __getitem__(self, index: Any) -> Any:
-        return self._rows[index]
+    @property
+    def cases(self) -> list[Case]:
+        return [case for case, _ in self.rows]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.array([row.tokens for row in self])
 
     def where(self, index: int) -> str:
-        return self.cases[index].where
+        return self.rows[index][0].where
 
     def totals(self) -> dict[str, int]:
-        """Without reconstructions, which are drawn anew each epoch."""
+        """Reconstructions are not counted, since they are drawn anew each epoch."""
         return {
             "samples": len(self),
-            "tokens": sum(len(row.prefix.tokens) + len(row.dialogue) + len(row.answer) for row in self._rows),
-            "supervised_tokens": sum(len(row.answer) for row in self._rows),
+            "tokens": sum(len(row.prefix.tokens) + len(row.dialogue) + len(row.answer) for row in self),
+            "supervised_tokens": sum(len(row.answer) for row in self),
         }
 
 
@@ -150,8 +158,8 @@ class GistLoss(CrossEntropy):
         super().__init__()
         self.formatter, self.reconstruct, self.seed = formatter, reconstruct, seed
 
-    def find_layout(self, model: nn.Module) -> Layout:
-        layout = super().find_layout(model)
+    def layout(self, found: Capabilities) -> Layout:
+        layout = found.layout
         return layout.rows if isinstance(layout, HybridLayout) else layout  # nothing can be hidden from a scan
 
     def parse(self, row: TokenizedCase, parser: Any) -> list[TokenizedCase]:
@@ -160,7 +168,7 @@ class GistLoss(CrossEntropy):
     def samples(self, rows: Sequence[TokenizedCase], *, epoch: int, training: bool) -> Sequence[Sample]:
         return [self._sample(row, epoch, training) for row in rows]
 
-    def sorted_rows(self, count: int, read: Callable[[Sequence[int]], Iterable[Any]], depth: int | None) -> Prefixes:
+    def sorted_rows(self, count: int, read: Callable[[Sequence[int]], Iterable[Any]]) -> Prefixes:
         """Group by whole documentation, not by its first words: a step then mixes functions, alike in every mode."""
         numbers: dict[Prefix, int] = {}
         rows = read(range(count))

@@ -1,4 +1,4 @@
-"""What a loss on tokens has to say. Planning, layouts and the running of passes are not its concern."""
+"""What a loss has to say. Planning, layouts and the running of passes are not its concern."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,18 +7,21 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
-from snugpack.attach.findings import found
-from snugpack.attach.head_probe import probe_head
-from snugpack.attach.layout import Layout
-from snugpack.attach.model import output_hooks, stock_model
-from snugpack.attach.probe import probe
-from snugpack.data.samples import Parser
+from snugpack.attach.cpu.layers import cpu_kernels
+from snugpack.attach.hooks import has_output_hooks
+from snugpack.attach.model import stock_model
+from snugpack.data.parser import Parser
+from snugpack.layouts.base import Layout
+from snugpack.notices import say_once
 from snugpack.plan.order import sort_rows
+from snugpack.plan.padding import without_padding
 from snugpack.plan.planner import Pass, Step
-from snugpack.plan.prefixes import Prefixes, sort_keys
+from snugpack.plan.prefixes import Prefixes
 from snugpack.plan.sample import Sample
+from snugpack.probe import Capabilities
 from snugpack.settings.packing import Weighting
 
 
@@ -27,12 +30,20 @@ class Outcome:
     """A pass's share of the step's loss and metrics, which add up over passes and processes.
 
     ``outputs`` is for a caller that wants a result for each path, by the path's number in the step. The results
-    of a path that several passes serve are joined in order.
+    of a path that several passes serve are joined in order. ``returned`` has the model's own output for each pass,
+    if the caller wants that whole.
     """
 
     loss: Tensor
     metrics: dict[str, Tensor] = field(default_factory=dict)
     outputs: dict[int, Tensor] = field(default_factory=dict)
+    returned: list[Any] = field(default_factory=list)
+
+    def by_path(self, samples: Sequence[Sample]) -> list[Tensor]:
+        """Return the outputs in the order of the step's paths. That of a path with nothing to predict is empty."""
+        nothing = self.loss.new_zeros(0).requires_grad_(torch.is_grad_enabled())
+        count = sum(len(sample.paths) for sample in samples)
+        return [self.outputs.get(number, nothing) for number in range(count)]
 
 
 class Loss(ABC):
@@ -44,50 +55,48 @@ class Loss(ABC):
     whole_samples: ClassVar[bool] = False  # whether a sample's paths must meet in one pass
     needs_views: ClassVar[bool] = False  # whether paths hide tokens, which only a forest can do
     backward_later: ClassVar[bool] = False  # whether the caller keeps the outputs' graph
+    allows_dropout: ClassVar[bool] = True  # False if ``attached`` switches it off
     is_stock = False  # whether the stock trainer computes the same from the same rows, padded
 
     def parse(self, row: Any, parser: Parser) -> Sequence[Any]:
-        """What ``samples`` is given of a data set's row."""
+        """Return what ``samples`` is given of a data set's row."""
         return parser(row)
 
     def samples(self, rows: Sequence[Any], *, epoch: int, training: bool) -> Sequence[Sample]:
-        """The step's samples, with whatever is drawn anew each epoch."""
+        """Return the step's samples, with whatever is drawn anew each epoch."""
         return rows
 
-    def sorted_rows(self, count: int, read: Callable[[Sequence[int]], Iterable[Any]], depth: int | None) -> Prefixes:
-        """The tree that ``order=grouped`` walks: by pictures, and then by tokens. ``read`` gives rows by their numbers.
-
-        With a ``depth``, only that many tokens of each row's first path count.
-        """
+    def sorted_rows(self, count: int, read: Callable[[Sequence[int]], Iterable[Any]]) -> Prefixes:
+        """Return the tree that ``order=grouped`` walks: by pictures, then by tokens. ``read`` gives numbered rows."""
 
         def keys(numbers: Sequence[int]) -> Iterator[np.ndarray]:
             for row in read(numbers):
-                path = row.paths[0] if depth else max(row.paths, key=len)
+                path = without_padding(max(row.paths, key=len))
                 pictures = np.array([int(picture.digest[:7], 16) for picture in path.pictures], dtype=np.int32)
-                yield np.concatenate([pictures, path.tokens[:depth]], dtype=np.int32)
+                yield np.concatenate([pictures, path.tokens], dtype=np.int32)
 
-        return sort_keys(list(keys(range(count)))) if depth else sort_rows(count, keys)
+        return sort_rows(count, keys)
 
     def weights(self, step: Step, weighting: Weighting) -> tuple[np.ndarray, int | None]:
-        """For each sample, the weight of its supervised tokens; and their count, if the loss is a mean over them."""
+        """Return the weight of each sample's supervised tokens; and their count, if the loss is a mean over them."""
         counts = np.array([sum(len(path.at) for path in sample.paths) for sample in step.samples], dtype=np.int64)
         if weighting == "sample":
             return 1 / np.maximum(counts * np.count_nonzero(counts), 1), None
         return np.full(len(counts), 1 / max(counts.sum(), 1)), int(counts.sum()) if self.causal else None
 
-    def find_layout(self, model: nn.Module) -> Layout:
-        return found(model, probe, causal=self.causal)
+    def prepare(self, found: Capabilities) -> None:
+        """Take what ``compute`` needs from the probe. This is called before each step."""
+        self.head = found.head
 
-    def prepare(self, model: nn.Module) -> None:
-        """Look at the wrapped model on its device, before any pass."""
-        self.head = found(model, probe_head, causal=self.causal)
+    def layout(self, found: Capabilities) -> Layout:
+        return found.layout
 
     def differences(self, model: nn.Module) -> list[str]:
-        """How this differs from what the model would compute by itself. It is asked after ``prepare``."""
+        """Return how this differs from what the model would compute by itself. It is asked after ``prepare``."""
         head = stock_model(model).get_output_embeddings()
-        return ["The model's head has hooks, which expect a padded batch"] * (
-            head is not None and output_hooks(head) > 0
-        )
+        if head is not None and has_output_hooks(head):
+            return ["The model's head has hooks, which expect a padded batch"]
+        return []
 
     @property
     def every_token(self) -> bool:
@@ -95,16 +104,22 @@ class Loss(ABC):
         return False
 
     def arrange(self, passes: Sequence[Pass], step: Step) -> Sequence[Pass]:
-        """The planned passes in the order, and as often, as they have to run."""
+        """Return the planned passes in the order, and as often, as they have to run."""
         return passes
 
     def attached(self, model: nn.Module) -> AbstractContextManager[object]:
-        """Whatever must hold from a pass's forward to the end of its backward."""
-        return nullcontext()
+        """Return what must hold from a pass's forward to the end of its backward."""
+        # A checkpointed layer has to run again as it first did, which it would not after the block.
+        return nullcontext() if self.backward_later else cpu_kernels(model)
 
     @abstractmethod
     def compute(self, model: nn.Module, inputs: dict[str, Any], one_pass: Pass) -> Outcome:
-        """Exactly one call of the wrapped ``model``. A filler has no samples, and must give a gradient of zero.
+        """Call the wrapped ``model`` exactly once. A filler has no samples, and must give a gradient of zero.
 
         A kept prefix may have no predictions. Its loss still has to depend on the model's output.
         """
+
+
+def say_differences(differences: list[str]) -> None:
+    for difference in differences:
+        say_once(f"{difference}. Passes differ from the stock run in that; snugpack.packed does not.")

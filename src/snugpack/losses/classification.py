@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from snugpack.attach.findings import found
-from snugpack.attach.layout import Layout
 from snugpack.attach.model import device_of, stock_model
-from snugpack.attach.pooling import call_pooled, probe_classifier
+from snugpack.attach.pooling import call_pooled
 from snugpack.devices import to_device
 from snugpack.errors import SnugpackError
+from snugpack.layouts.base import Layout
 from snugpack.losses.base import Loss, Outcome
 from snugpack.plan.batches import Forest
+from snugpack.plan.padding import real_span
 from snugpack.plan.planner import Pass
 from snugpack.plan.sample import IGNORE, Sample
+from snugpack.probe import Capabilities
 
 
 class Classification(Loss):
@@ -28,11 +29,11 @@ class Classification(Loss):
     def samples(self, rows: Sequence[Sample], *, epoch: int, training: bool) -> Sequence[Sample]:
         return [_supervised_once(sample) for sample in rows]
 
-    def find_layout(self, model: nn.Module) -> Layout:
-        return found(model, probe_classifier)
-
-    def prepare(self, model: nn.Module) -> None:
+    def prepare(self, found: Capabilities) -> None:
         """There is no language-model head to look at."""
+
+    def layout(self, found: Capabilities) -> Layout:
+        return found.classifier_layout
 
     def compute(self, model: nn.Module, inputs: dict[str, Any], one_pass: Pass) -> Outcome:
         share, labels, batch = float(one_pass.prediction_weights.sum()), {}, one_pass.batch
@@ -56,18 +57,17 @@ def _supervised_once(sample: Sample) -> Sample:
     (path,), label = sample.paths, np.asarray(sample.extras["label"])
     labels = np.full(len(path), IGNORE)
     if not (label.dtype.kind == "i" and label.size == 1 and label.item() == IGNORE):
-        labels[0] = 0
+        labels[real_span(path).start] = 0
     return replace(sample, paths=(replace(path, labels=labels),))
 
 
 def _check_classes(labels: np.ndarray, config: Any) -> None:
     """On a GPU a class out of range ends the process with an assertion that names nothing."""
-    if (
-        labels.dtype.kind == "i"
-        and config.num_labels > 1
-        and config.problem_type in (None, "single_label_classification")
-    ):
-        for label in labels[((labels < 0) & (labels != IGNORE)) | (labels >= config.num_labels)][:1]:
-            raise SnugpackError(
-                f"A row has the label {label}, but the model's classes are 0 to {config.num_labels - 1}."
-            )
+    has_classes = config.num_labels > 1 and config.problem_type in (None, "single_label_classification")
+    if labels.dtype.kind != "i" or not has_classes:
+        return
+    wrong = labels[((labels < 0) & (labels != IGNORE)) | (labels >= config.num_labels)]
+    if len(wrong):
+        raise SnugpackError(
+            f"A row has the label {wrong[0]}, but the model's classes are 0 to {config.num_labels - 1}."
+        )

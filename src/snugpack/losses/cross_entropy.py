@@ -8,7 +8,6 @@ from torch import nn
 from snugpack.attach.model import stock_model
 from snugpack.losses.base import Loss, Outcome
 from snugpack.losses.metrics import TokenMetrics
-from snugpack.notices import say_once
 from snugpack.plan.planner import Pass, Step
 from snugpack.plan.sample import IGNORE
 from snugpack.settings.packing import Weighting
@@ -34,7 +33,8 @@ class CrossEntropy(Loss):
         if self.like_trl and not step.training:
             return weights, None
         if count and self.counts_first_labels:
-            firsts = sum(int((path.labels[:1] != IGNORE).sum()) for sample in step.samples for path in sample.paths)
+            paths = (path for sample in step.samples for path in sample.paths)
+            firsts = sum(int((path.labels[: path.shift] != IGNORE).sum()) for path in paths)
             self._metric_scale = (count + firsts) / count
             return weights / self._metric_scale, count + firsts
         return weights, count
@@ -46,14 +46,6 @@ class CrossEntropy(Loss):
             f"{name} adds a balancing loss, which depends on the samples in a call": head.balancing > 0,
         }
         return [reason for reason, holds in reasons.items() if holds] + super().differences(model)
-
-    def prepare(self, model: nn.Module) -> None:
-        super().prepare(model)
-        if self.head.own_loss == "unshifted":
-            say_once(
-                f"{type(stock_model(model)).__name__}'s own loss is not next-token cross-entropy, which is what "
-                "snugpack trains. Give it labels that are not shifted."
-            )
 
     @property
     def every_token(self) -> bool:

@@ -1,7 +1,7 @@
 """Direct preference optimisation, with each pair's prompt computed once."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from snugpack.attach.trial import without_dropout
+from snugpack.attach.dropout import without_dropout
 from snugpack.devices import to_device
 from snugpack.losses.base import Loss, Outcome
 from snugpack.plan.planner import Pass, Step
@@ -40,6 +40,7 @@ class Dpo(Loss):
 
     weighting = "sample"
     whole_samples = True
+    allows_dropout = False
 
     def __init__(self, beta: float = 0.1) -> None:
         self.beta = beta
@@ -59,8 +60,10 @@ class Dpo(Loss):
             arranged += [replace(one, note=(role, pair)) for role, one in roles]
         return arranged
 
-    def attached(self, model: nn.Module) -> AbstractContextManager[object]:
-        return without_dropout(model)
+    @contextmanager
+    def attached(self, model: nn.Module) -> Iterator[None]:
+        with super().attached(model), without_dropout(model):
+            yield
 
     def compute(self, model: nn.Module, inputs: dict[str, Any], one_pass: Pass) -> Outcome:
         role, pair = one_pass.note or ("pairs", _SplitPair(keeps_graph=True))

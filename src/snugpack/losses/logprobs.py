@@ -16,4 +16,5 @@ class LogProbs(Loss):
     def compute(self, model: nn.Module, inputs: dict[str, Any], one_pass: Pass) -> Outcome:
         values = self.head.logprobs(model, inputs, one_pass.batch.predictions)
         parts = values.split([len(path.at) for path in one_pass.paths])
-        return Outcome(values.new_zeros(()), outputs=dict(zip(one_pass.numbers, parts, strict=False)))
+        nothing = values[:0].sum()  # a zero through which the whole pass can be made to go backward
+        return Outcome(nothing, outputs=dict(zip(one_pass.numbers, parts, strict=False)))

@@ -62,5 +62,6 @@ def _outdated() -> str | None:
 
 
 def _wraps_mlp(module: nn.Module) -> bool:
-    inner = module._modules.get("base_layer", module._modules.get("original_module"))
+    children = dict(module.named_children())
+    inner = children.get("base_layer", children.get("original_module"))
     return hasattr(inner, "down_proj")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM, TrainingArguments
 
-from snugpack.attach.hub_kernels import optional_hub_kernels
+from snugpack.attach.hub_kernels import goes_without_kernels
 from snugpack.attach.trial import never_repack
 from snugpack.errors import SnugpackError
 from snugpack.models.adapters import check_class, load_adapter
@@ -68,11 +68,17 @@ def load_weights(
             say_once("The checkpoint holds the language model without its towers, so the run goes on and saves it so.")
         else:
             auto = AutoModelForMultimodalLM
-    with explained(settings), optional_hub_kernels():
+    with explained(settings):
         if _is_random(settings):
             return auto.from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code)
         options = {**hub_options(settings), **quantisation(settings, dtype, device)}
-        return auto.from_pretrained(base_name(settings), config=config, dtype=dtype, use_safetensors=True, **options)
+        options |= {"config": config, "dtype": dtype, "use_safetensors": True}
+        try:
+            return auto.from_pretrained(base_name(settings), **options)
+        except Exception as error:
+            if not goes_without_kernels(error):  # a model that loads straight onto a card fetches them here
+                raise
+        return auto.from_pretrained(base_name(settings), use_kernels=False, **options)
 
 
 def _is_random(settings: Model) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from snugpack.errors import SnugpackError, nearest
 from snugpack.models.multimodal import in_towers, language_model, towers
 from snugpack.notices import say_once
+from snugpack.private.models import check_lora_target
 from snugpack.settings.model import Lora
 
 TIED_WARNING = "Model has `tie_word_embeddings=True`"  # PEFT warns of its own merge, and ours unties what differs
@@ -107,13 +108,10 @@ def _check_whole_layers(names: list[str], layers: dict[str, nn.Module]) -> None:
 
 def _takes_lora(model: Any, name: str, layer: nn.Module) -> bool:
     """False for a linear layer that PEFT refuses, or that is no plain product, such as a router."""
-    from peft import LoraConfig
-    from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
-
     if not isinstance(layer, nn.Linear):
         return True
     try:
-        _check_lora_target_modules_mamba(LoraConfig(), model, name.rpartition(".")[2])
+        check_lora_target(model, name.rpartition(".")[2])
         if not type(layer).forward.__module__.startswith("transformers.models."):
             return True
         weights = {key: torch.empty(_shape(one), device="meta") for key, one in layer.named_parameters()}

@@ -1,7 +1,7 @@
 """The class that holds all of a multimodal checkpoint, and the towers in it that text never reaches."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import nn
@@ -55,7 +55,7 @@ def towers(model: Any) -> list[str]:
     ]
 
 
-def in_towers(name: str, names: list[str]) -> bool:
+def in_towers(name: str, names: Sequence[str]) -> bool:
     return f"{name}.".startswith(tuple(f"{tower}." for tower in names))
 
 

@@ -20,6 +20,7 @@ from snugpack.models.adapter_files import embedding_tensors, save_head
 from snugpack.models.multimodal import is_multimodal, towers
 from snugpack.models.source import base_file, base_name, given_name, tensor_names, weight_files
 from snugpack.notices import say_once
+from snugpack.private.models import skipped_tensor_patterns
 from snugpack.settings.model import Model
 
 # These are copied, since building a processor needs torchvision.
@@ -105,7 +106,7 @@ def _multimodal_parts(model: Any, settings: Model) -> tuple[list[Path], dict[str
 
 def _skipped_tensors(model: Any, settings: Model) -> dict[str, Path]:
     """Those that transformers passes over by design, such as a head for multi-token prediction."""
-    patterns = model._keys_to_ignore_on_load_unexpected or ()
+    patterns = skipped_tensor_patterns(model)
     weights = base_file(settings, SAFE_WEIGHTS_NAME) or base_file(settings, SAFE_WEIGHTS_INDEX_NAME)
     stored = weight_files(weights.parent) if weights else {}
     return {name: path for name, path in stored.items() if any(re.search(pattern, name) for pattern in patterns)}

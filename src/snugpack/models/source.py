@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from snugpack.errors import SnugpackError
 from snugpack.models.adapter_files import adapter_config
+from snugpack.private.models import optional_file
 from snugpack.settings.model import ADAPTER_CONFIG, Model
 
 
@@ -36,9 +37,7 @@ def hub_options(settings: Model) -> dict[str, Any]:
 def base_file(settings: Model, name: str) -> Path | None:
     """A file of the base model, if it has one of that name."""
     with explained(settings):
-        found = cached_file(
-            base_name(settings), name, cache_dir=settings.cache_dir, _raise_exceptions_for_missing_entries=False
-        )
+        found = optional_file(base_name(settings), name, settings.cache_dir)
     return Path(found) if found else None
 
 

@@ -1,12 +1,13 @@
 """The model that a run trains: which weights move, and which tokens it has to learn."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainingArguments
 
 from snugpack.attach.model import embedding_rows, stock_model
+from snugpack.data.samples import Facts
 from snugpack.errors import SnugpackError
 from snugpack.files import replacing
 from snugpack.models.adapter_files import trained_tokens
@@ -47,17 +48,17 @@ def load_trainable(
     args: TrainingArguments,
     *,
     tokenizer: Any = None,
-    facts: Mapping[str, Any] | None = None,
+    facts: Facts | None = None,
     adapt: Adapt = lambda base: {},
     **loading: Any,
 ) -> Any:
     """The model with its adapter, if any, fitted to the tokens and pictures that the data's ``facts`` name."""
-    facts = facts or {}
+    facts = facts or Facts()
     model = load_base(settings, args, **loading)
-    frozen = _freeze_towers(stock_model(model), settings, args, bool(facts.get("pictures")))
-    ends = list(facts.get("end_tokens", ()))
-    learnt = sorted({*ends, *facts.get("special_tokens", ())})
-    largest = max([facts.get("largest_id", 0), *learnt])
+    frozen = _freeze_towers(stock_model(model), settings, args, bool(facts.pictures))
+    ends = list(facts.end_tokens)
+    learnt = sorted({*ends, *facts.special_tokens})
+    largest = max([facts.largest_id, *learnt])
     if settings.is_adapter:
         report_unused_keys(settings, model)
         _check_tokens(model, settings, tokenizer, learnt, largest)

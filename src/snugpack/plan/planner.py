@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from snugpack.plan.batches import Batch, Forest
+from snugpack.plan.copies import copies_apart
 from snugpack.plan.cuts import Cut, cut_padded
 from snugpack.plan.deal import deal_by_cost, deal_paths
 from snugpack.plan.keeping import walk_paths, walk_samples
@@ -27,6 +28,8 @@ class Step:
     processes: int = 1
     training: bool = True
     micro_batch: int | None = None  # the samples that the stock trainer would pad together
+    dropout: bool = False  # whether the model draws random numbers, so that copies of a path must not merge
+    unkept: str | None = None  # why no prefix may be kept from pass to pass, whatever the model allows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +52,7 @@ class Pass:
     those that predict something in it, which may be none.
     """
 
+    layout: Any  # which has built the batch, and puts it to the model
     batch: Batch
     paths: Sequence[TokenPath]
     weights: np.ndarray
@@ -93,23 +97,38 @@ class Costs(Protocol):
 
 
 def plan_step(
-    step: Step, layout: Costs, weights: np.ndarray, *, whole_samples: bool = False, keep: bool = False
+    step: Step,
+    layout: Costs,
+    weights: np.ndarray,
+    *,
+    whole_samples: bool = False,
+    keep: bool = False,
+    whole_paths: bool = False,
 ) -> StepPlan:
     """``weights`` has one entry for each sample. A path over the budget gets a pass to itself.
 
     With ``whole_samples``, a sample's paths share a pass. If they cannot, each gets its own, one after the other.
     With ``keep``, which needs a forest, prefixes are kept from pass to pass where that saves enough.
+    Sharing also leaves out what no prediction depends on, such as each sample's last token, unless ``whole_paths``.
     """
     given = [path for sample in step.samples for path in sample.paths]
     owners = np.repeat(np.arange(len(step.samples)), [len(sample.paths) for sample in step.samples])
-    # Sharing also leaves out what no prediction depends on, such as each sample's last token.
-    paths = [path.needed() for path in given] if layout.shares else given
+    paths = copies_apart(given) if layout.shares and step.dropout else given
+    if layout.shares and not whole_paths:
+        paths = [path.needed() for path in paths]
     own, cuts = (_cut_samples if whole_samples else _cut_paths)(step, layout, paths)
 
     def make(batch: Batch, numbers: list[int], served: list[TokenPath], level: int = 0, keeps: bool = False) -> Pass:
         samples, shares = [step.samples[owner] for owner in owners[numbers]], weights[owners[numbers]]
         return Pass(
-            batch=batch, paths=served, weights=shares, numbers=numbers, samples=samples, level=level, keeps=keeps
+            layout=layout,
+            batch=batch,
+            paths=served,
+            weights=shares,
+            numbers=numbers,
+            samples=samples,
+            level=level,
+            keeps=keeps,
         )
 
     passes = []

@@ -21,6 +21,8 @@ TYPES = ("token_type_ids", "mm_token_type_ids")
 # Columns that are for the planner, and not inputs of the model.
 KEY = "key"  # keeps tokens apart that have equal ids but are not the same
 POSITION = "position"  # where windows and chunks take a token to be, if not at 0, 1, 2, ...
+COPY = "copy"  # numbers the copies of a path, which under dropout must not merge
+PADDING = "padding"  # 1 at the cells of a row whose padding may change its result
 
 
 @dataclass(frozen=True, eq=False)

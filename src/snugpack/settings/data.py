@@ -4,9 +4,12 @@ import io
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from snugpack.errors import SnugpackError
+from snugpack.settings.values import Count, Share
 
 TooLong = Literal["error", "truncate", "drop", "split"]
 Paths = str | list[str]
@@ -35,7 +38,7 @@ class Data:
     train: Paths | dict[str, Paths | None] | None = None  # a mapping names sources
     weights: list[float] | dict[str, float] | None = None  # how often a source's samples come in an epoch
     eval: Paths | dict[str, Paths | None] | None = None  # a mapping names sets that are evaluated apart
-    eval_share: float = 0.0
+    eval_share: Share = 0.0
     split_by: str | None = None  # a column: rows with one value in it are held out together
     streaming: bool = False
     config_name: str | None = None
@@ -45,40 +48,36 @@ class Data:
     chat: bool | None = None  # whether a prompt and its completion go through the chat template; None: Alpaca rows do
     chat_template: str | None = None  # a file, or the name of a model whose template to use
     template_args: dict[str, Any] = field(default_factory=dict)
-    max_length: int | None = None  # the model's limit
+    max_length: Annotated[int, Field(ge=2)] | None = None  # the model's limit
     too_long: TooLong = "error"
     bad_rows: Literal["error", "skip"] = "error"
-    snap: int | None = None  # what the model needs
-    max_pixels: int | None = None
+    snap: Count | None = None  # what the model needs
+    max_pixels: Count | None = None
     folders: Literal["plain", "kohya"] | None = None  # plain, with a notice if they look like kohya's
     regularisation: str | list[str] | None = None  # folders of images for prior preservation
 
     def __post_init__(self) -> None:
         for split in "train", "eval":
-            if isinstance(given := getattr(self, split), dict):  # null unsets a name, as it does any key
+            given = getattr(self, split)
+            if isinstance(given, dict):  # null unsets a name, as it does any key
                 object.__setattr__(self, split, {name: own for name, own in given.items() if own} or None)
-        if not 0 <= self.eval_share < 1:
-            raise SnugpackError(f"data.eval_share={self.eval_share} must be at least 0 and below 1.")
         if self.split_by and not self.eval_share:
             raise SnugpackError("data.split_by says how rows are held out, so it needs data.eval_share, such as 0.05.")
         self._check_sources()
         if self.eval_share and self.eval:
             raise SnugpackError("data.eval and data.eval_share both choose the evaluation samples. Keep one.")
-        for name, least in ("max_length", 2), ("snap", 1), ("max_pixels", 1):
-            if (value := getattr(self, name)) is not None and value < least:
-                raise SnugpackError(f"data.{name}={value} must be {least} or more.")
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding)
         except (LookupError, ValueError):
             raise SnugpackError(f"data.encoding={self.encoding} is no encoding, such as cp1252 or utf-16.") from None
 
     def paths(self, split: str = "train") -> list[str]:
-        """The files, folders, globs or data sets that ``data.train`` or ``data.eval`` names."""
+        """Return the files, folders, globs or data sets that ``data.train`` or ``data.eval`` names."""
         given = self.train if split == "train" else self.eval
         return [path for own in (given.values() if isinstance(given, dict) else [given]) for path in _listed(own)]
 
     def sources(self) -> dict[str, list[str]]:
-        """The paths of each named source. A list with weights names them after its files. Otherwise there are none."""
+        """Return the paths of each named source, if there are any. A list with weights is named after its files."""
         if isinstance(self.train, dict):
             return {name: _listed(own) for name, own in self.train.items()}
         paths = self.paths() if self.weights else []
@@ -93,7 +92,7 @@ class Data:
         return dict.fromkeys(self.sources(), 1.0) | weights
 
     def eval_sets(self) -> dict[str, "Data"]:
-        """These settings with each set alone as ``eval``. One that has no name has the empty one."""
+        """Return these settings with each set alone as ``eval``. One that has no name has the empty one."""
         if isinstance(self.eval, dict):
             return {name: replace(self, eval=own) for name, own in self.eval.items()}
         return {"": self} if self.eval else {}

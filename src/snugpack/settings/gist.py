@@ -1,9 +1,11 @@
 """How documentation is compressed, and what the ``gist`` commands work on."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from snugpack.errors import SnugpackError
+from pydantic import Field
+
+from snugpack.settings.values import Count, Probability
 
 GistMode = Literal["off", "gist", "slots", "hd", "blind"]
 
@@ -13,12 +15,13 @@ MOST_GISTS = 1024
 @dataclass(frozen=True, kw_only=True)
 class Gist:
     mode: GistMode | None = None  # the checkpoint's; hd for a model that has none
-    k: int | None = None  # gists in the modes gist and blind: the checkpoint's, or 0, which means one for each slot
+    # The gists in the modes gist and blind: the checkpoint's, or 0.
+    k: Annotated[int, Field(ge=0, le=MOST_GISTS, description="0 gives one gist for each slot.")] | None = None
     keep_names: bool | None = None  # the checkpoint's; false for a model that has none
-    reconstruct: float = 0.0  # the chance that a sample also rewrites its documentation
+    reconstruct: Probability = 0.0  # the chance that a sample also rewrites its documentation
     toy: bool = False  # without data, use a small generated task
     eval_on_test: bool = False
-    eval_samples: int | None = None  # all
+    eval_samples: Count | None = None  # all
     predictions: str | None = None  # beside the checkpoint
     tools: str | None = None
     file: str | None = None
@@ -27,11 +30,3 @@ class Gist:
     function: str | None = None
     offer: str | list[str] | None = None  # all the file's tools
     dialogue: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.k is not None and not 0 <= self.k <= MOST_GISTS:
-            raise SnugpackError(f"gist.k={self.k} must be from 0 (one gist for each slot) to {MOST_GISTS:,}.")
-        if not 0 <= self.reconstruct <= 1:
-            raise SnugpackError(f"gist.reconstruct={self.reconstruct} is a probability, so it must be from 0 to 1.")
-        if self.eval_samples is not None and self.eval_samples < 1:
-            raise SnugpackError(f"gist.eval_samples={self.eval_samples} must be 1 or more.")

@@ -2,36 +2,31 @@
 
 import os
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from snugpack.errors import SnugpackError
+from snugpack.settings.values import Share
 
 ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Lora:
-    rank: int = 0  # 0 trains all weights
-    alpha: float | None = None  # twice the rank
+    rank: Annotated[int, Field(ge=0, description="0 trains all weights.")] = 0
+    alpha: Annotated[float, Field(gt=0, description="It scales what the LoRA learns.")] | None = None  # twice the rank
     targets: list[str] | None = None  # every linear layer of the language model but the head
     merge: bool = False
     weights: str | None = None  # for images: the LoRA to go on from
-    dropout: float | None = None  # none, or that of the adapter that goes on
+    dropout: Share | None = None  # none, or that of the adapter that goes on
     use_rslora: bool = False
     use_dora: bool = False
     modules_to_save: list[str] | None = None  # layers that train whole
     tokens: list[str] | None = None  # whose embeddings train: the data's special tokens that the base never learnt
 
-    def __post_init__(self) -> None:
-        if self.rank < 0:
-            raise SnugpackError(f"model.lora.rank={self.rank} must be 0 (train all weights) or more.")
-        if self.alpha is not None and self.alpha <= 0:
-            raise SnugpackError(f"model.lora.alpha={self.alpha:g} must be above 0. It scales what the LoRA learns.")
-        if self.dropout is not None and not 0 <= self.dropout < 1:
-            raise SnugpackError(f"model.lora.dropout={self.dropout} must be at least 0 and below 1.")
-
     def given(self) -> dict[str, Any]:
-        """The keys that differ from their defaults."""
+        """Return the keys that differ from their defaults."""
         return {name: value for name, value in vars(self).items() if value != getattr(Lora, name)}
 
 
@@ -48,7 +43,8 @@ class Model:
     lora: Lora = field(default_factory=Lora)
 
     def __post_init__(self) -> None:
-        if not self.uses_lora and (given := [name for name, value in self.lora.given().items() if value != []]):
+        given = [name for name, value in self.lora.given().items() if value != []]
+        if given and not self.uses_lora:
             raise SnugpackError(f"model.lora.{given[0]} needs LoRA. Set model.lora.rank, for example to 16.")
 
     @property

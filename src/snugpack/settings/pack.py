@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from snugpack.errors import SnugpackError
+from snugpack.settings.values import Count
 
 Algorithm = Literal["best", "bfd", "spfhp", "lpfhp", "nnlshp"]
 
@@ -12,9 +12,5 @@ Algorithm = Literal["best", "bfd", "spfhp", "lpfhp", "nnlshp"]
 class Pack:
     out: str | None = None  # packs.parquet, in training.output_dir if that is set
     algorithm: Algorithm = "best"
-    max_per_pack: int | None = None
+    max_per_pack: Count | None = None
     pad: bool = False  # fill every row to the full length
-
-    def __post_init__(self) -> None:
-        if self.max_per_pack is not None and self.max_per_pack < 1:
-            raise SnugpackError(f"pack.max_per_pack={self.max_per_pack} must be 1 or more.")

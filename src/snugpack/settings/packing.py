@@ -1,10 +1,10 @@
 """How a step is computed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Integral
-from typing import Literal, get_args
+from typing import Literal
 
-from snugpack.errors import SnugpackError
+from snugpack.settings.values import Count, checked
 
 Mode = Literal["auto", "tree", "flat", "off"]
 Order = Literal["trainer", "grouped"]
@@ -24,15 +24,12 @@ class Packing:
     """
 
     mode: Mode = "auto"
-    budget: int | None = None
+    budget: Count | None = None
     order: Order = "trainer"
     weighting: Weighting | None = None
 
     def __post_init__(self) -> None:
-        for name, choices in ("mode", get_args(Mode)), ("order", get_args(Order)), ("weighting", get_args(Weighting)):
-            value = getattr(self, name)
-            if value not in choices and (name, value) != ("weighting", None):
-                raise SnugpackError(f"packing.{name}={value!r} is not one of {', '.join(choices)}.")
-        budget: object = self.budget
-        if budget is not None and (isinstance(budget, bool) or not isinstance(budget, Integral) or int(budget) < 1):
-            raise SnugpackError(f"packing.budget={self.budget!r} must be a whole number, 1 or more.")
+        for field in fields(self):
+            value = getattr(self, field.name)
+            is_whole = isinstance(value, Integral) and not isinstance(value, bool)  # NumPy's integers too
+            checked([int(value) if is_whole else value], field.type, f"packing.{field.name}={value!r}")

@@ -1,59 +1,54 @@
 """Everything that a command can be told."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from snugpack.errors import SnugpackError
 from snugpack.settings.data import Data
 from snugpack.settings.diffusion import Diffusion, parse_size
 from snugpack.settings.gist import Gist
-from snugpack.settings.mlm import Mlm
 from snugpack.settings.model import Model
 from snugpack.settings.pack import Pack
 from snugpack.settings.packing import Packing
+from snugpack.settings.values import Count
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dpo:
-    beta: float = 0.1
+    beta: PositiveFloat = 0.1
 
-    def __post_init__(self) -> None:
-        if not self.beta > 0:
-            raise SnugpackError(f"dpo.beta={self.beta} must be above 0.")
+
+@dataclass(frozen=True, kw_only=True)
+class Mlm:
+    probability: Annotated[float, Field(gt=0, le=1)] = 0.15  # that a token is chosen
 
 
 @dataclass(frozen=True, kw_only=True)
 class Generate:
-    max_new_tokens: int = 256
-    temperature: float = 0.0  # 0 is greedy
-    rows: int = 5  # how many of a file's prompts to answer
+    max_new_tokens: Count = 256
+    temperature: NonNegativeFloat = 0.0  # 0 is greedy
+    rows: Count = 5  # how many of a file's prompts to answer
     image: str | list[str] | None = None  # pictures that go with prompt
-    before_and_after: int = 3  # prompts answered before and after training; 0 for none
+    before_and_after: NonNegativeInt = 3  # prompts answered before and after training; 0 for none
     size: str | None = None  # of a picture, as in 512x768; the size that the model was trained at
-    seed: int | None = None  # of the first picture; training.seed
-    count: int = 1  # how many pictures
+    seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None  # of the first picture; training.seed
+    count: Annotated[int, Field(ge=1, le=1000)] = 1  # how many pictures
     negative_prompt: str = ""
     out: str | None = None  # a picture's file, or a folder for them
 
     def __post_init__(self) -> None:
         if self.size is not None and parse_size(self.size) is None:
             raise SnugpackError(f"generate.size={self.size} must be a width and a height, as in 512x768.")
-        if not 1 <= self.count <= 1000 or not 0 <= (self.seed or 0) < 2**63:
-            raise SnugpackError("generate.count must be 1 to 1,000, and generate.seed at least 0 and below 2**63.")
-        if min(self.max_new_tokens, self.rows) < 1 or self.temperature < 0:
-            raise SnugpackError("generate.max_new_tokens and rows must be 1 or more, and temperature 0 or more.")
-        if self.before_and_after < 0:
-            raise SnugpackError(f"generate.before_and_after={self.before_and_after} must be 0 or more.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class EarlyStopping:
-    patience: int = 0  # evaluations in a row that may fail to improve on the best; 0 never stops
-    threshold: float = 0.0  # the least gain that counts as improving
+    patience: NonNegativeInt = 0  # evaluations in a row that may fail to improve on the best; 0 never stops
+    threshold: NonNegativeFloat = 0.0  # the least gain that counts as improving
 
     def __post_init__(self) -> None:
-        if self.patience < 0 or self.threshold < 0:
-            raise SnugpackError("early_stopping.patience and threshold must be 0 or more.")
         if self.threshold and not self.patience:
             raise SnugpackError("early_stopping.threshold needs early_stopping.patience, for example 3.")
 
@@ -69,7 +64,7 @@ class Wandb:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    task: Literal["sft", "dpo", "mlm", "classify", "gist", "diffusion"] = "sft"
+    task: str = "sft"  # a name in tasks.TASKS
     model: Model = field(default_factory=Model)
     data: Data = field(default_factory=Data)
     packing: Packing = field(default_factory=Packing)
@@ -91,5 +86,6 @@ class Recipe:
             "data.folders": self.data.folders,
             "data.regularisation": self.data.regularisation,
         }
-        if self.task != "diffusion" and (key := next(filter(for_images.get, for_images), None)):
-            raise SnugpackError(f"{key} is for image models. Set task=diffusion, or remove it.")
+        given = [key for key, value in for_images.items() if value]
+        if given and self.task != "diffusion":
+            raise SnugpackError(f"{given[0]} is for image models. Set task=diffusion, or remove it.")

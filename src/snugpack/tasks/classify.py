@@ -7,92 +7,109 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-from transformers import AutoModelForSequenceClassification, TrainingArguments
+from transformers import AutoModelForSequenceClassification
 
 from snugpack.data.classes import NO_LABEL, as_classes, as_numbers, class_ids, find_classes, is_scale
-from snugpack.data.held_out import named_sets
+from snugpack.data.samples import Splits
 from snugpack.data.store import Store
 from snugpack.errors import SnugpackError
 from snugpack.losses.classification import Classification
 from snugpack.notices import logger, say_once
-from snugpack.objective import TokenObjective
+from snugpack.report.scores import Scored, label_figures
+from snugpack.run.checkpoint import staged
+from snugpack.runner import Runner
+from snugpack.runner.scoring import score_rows
+from snugpack.settings.data import Data
 from snugpack.settings.recipe import Recipe
-from snugpack.tasks.datasets import Datasets, encoder_stores, open_encoder, with_held_out
-from snugpack.tasks.folder import whole_files
-from snugpack.tasks.job import Job, Preview
-from snugpack.tasks.preview import token_preview
-from snugpack.tasks.token_job import token_job
+from snugpack.tasks.text import EncoderTask
 from snugpack.trainer import Trainer
-from snugpack.trainer.scoring import score_rows
 
 PREDICTIONS = "predictions.jsonl"
 _START_BARE = "Start from a model without a classification head."
 
 
-def defaults(recipe: Recipe) -> dict[str, Any]:
-    return {}
+class ClassifyTask(EncoderTask):
+    auto = AutoModelForSequenceClassification
+    labelled = True
+    scoring_loss = Classification
+    classes: list[str]  # their names, once the data has been read; none for regression
 
+    def loss(self) -> Classification:
+        return Classification()
 
-def preview(recipe: Recipe, args: TrainingArguments) -> Preview:
-    return token_preview(recipe, args, _load(recipe, args)[0], TokenObjective(Classification(), recipe.packing))
-
-
-def job(recipe: Recipe, args: TrainingArguments) -> Job:
-    sets, classes = _load(recipe, args)
-    objective, names = TokenObjective(Classification(), recipe.packing), classes or ["value"]
-
-    def finish(trainer: Trainer, folder: Path) -> dict[str, Any]:
-        summary: dict[str, Any] = {"classes": classes} if classes else {}
-        if held := named_sets(sets.eval):
-            predictions = {name: list(_predictions(trainer, objective, rows, classes)) for name, rows in held.items()}
-            summary |= _write_predictions(predictions, trainer, folder, classes)
-        return summary
-
-    return token_job(
-        recipe,
-        args,
-        sets,
-        objective,
-        adapt=lambda base: {"task_type": "SEQ_CLS", "modules_to_save": _head_names(base)},
-        finish=finish,
-        auto=AutoModelForSequenceClassification,
-        id2label=dict(enumerate(names)),
-        label2id={name: index for index, name in enumerate(names)},
-        problem_type="single_label_classification" if classes else "regression",
-    )
-
-
-def _load(recipe: Recipe, args: TrainingArguments) -> tuple[Datasets, list[str]]:
-    """The data, and the names of the classes; none for regression."""
-    if recipe.data.too_long == "split":
-        raise SnugpackError("A label belongs to the whole text, so task=classify cannot split. Use truncate or drop.")
-    config, tokenizer, data = open_encoder(recipe)
-    if config.problem_type == "multi_label_classification":
-        raise SnugpackError("task=classify gives a sample one label. For several, use snugpack.Trainer.")
-    sets = encoder_stores(data, tokenizer, labelled=True)
-    classes: list[str] = []
-    if config.problem_type != "regression" and config.num_labels != 1:
-        has_own = _has_head(recipe, config) or "num_labels" in recipe.model.config
-        own = [config.id2label[index] for index in range(config.num_labels)] if has_own else []
-        if not _minus_one_is_class(sets[0], own):
-            names = [data.name(), *(own.name("eval") for own in data.eval_sets().values())]
-            sets = list(map(_labelled, sets, names))
-        elif not own and set(sets[0].facts["labels"]) == {NO_LABEL, "0", "1"}:
-            say_once(
-                "The label -1 is trained as a class, as on a scale of -1, 0, 1. If it marks rows without a label, "
-                "set model.config.num_labels=2."
+    def read_data(self) -> Splits:
+        if self.recipe.data.too_long == "split":
+            raise SnugpackError(
+                "A label belongs to the whole text, so task=classify cannot split. Use truncate or drop."
             )
-        classes = _classes(recipe, own, sets[0])
-    elif _has_head(recipe, config) and config.num_labels != 1:
-        raise SnugpackError(f"The head of {recipe.model.name} is for classes. {_START_BARE}")
-    return with_held_out(recipe, args, tokenizer.stock, [_with_targets(rows, classes) for rows in sets]), classes
+        if self.opened.config.problem_type == "multi_label_classification":
+            raise SnugpackError("task=classify gives a sample one label. For several, use snugpack.Trainer.")
+        return super().read_data()
+
+    def split(self, train: Store, held: dict[str, Store]) -> Splits:
+        """The classes are those of all rows, so they are found before any is held out."""
+        recipe, config = self.recipe, self.opened.config
+        self.classes = []
+        if config.problem_type != "regression" and config.num_labels != 1:
+            has_own = _has_head(recipe, config) or "num_labels" in recipe.model.config
+            own = _names_in(config) if has_own else []
+            if not _minus_one_is_class(train, own):
+                train = _labelled(train, recipe.data.name())
+                held = {
+                    name: _labelled(held[name], data.name("eval")) for name, data in recipe.data.eval_sets().items()
+                }
+            elif not own and set(train.facts.labels) == {NO_LABEL, "0", "1"}:
+                say_once(
+                    "The label -1 is trained as a class, as on a scale of -1, 0, 1. If it marks rows without a label, "
+                    "set model.config.num_labels=2."
+                )
+            self.classes = _classes(recipe, own, train)
+        elif _has_head(recipe, config) and config.num_labels != 1:
+            raise SnugpackError(f"The head of {recipe.model.name} is for classes. {_START_BARE}")
+        train = _with_targets(train, self.classes)
+        return super().split(train, {name: _with_targets(rows, self.classes) for name, rows in held.items()})
+
+    def config_changes(self) -> dict[str, Any]:
+        names = self.classes or ["value"]
+        return {
+            "id2label": dict(enumerate(names)),
+            "label2id": {name: index for index, name in enumerate(names)},
+            "problem_type": "single_label_classification" if self.classes else "regression",
+        }
+
+    def adapt(self, base: Any) -> dict[str, Any]:
+        """What may have started at random has to train, and be saved beside a LoRA."""
+        children = (name for name, child in base.named_children() if child is not base.base_model)
+        names = [name for name in children if list(base.get_submodule(name).parameters())]
+        if getattr(base.base_model, "pooler", None) is not None:
+            names.append("pooler")
+        return {"task_type": "SEQ_CLS", "modules_to_save": names}
+
+    def finish(self, trainer: Trainer, folder: Path) -> dict[str, Any]:
+        summary: dict[str, Any] = {"classes": self.classes} if self.classes else {}
+        if self.data.held:
+            runner = Runner(trainer.model_wrapped.eval(), self.planner, trainer.accelerator)
+            runner.budget = trainer.budget
+            predictions = {
+                name: list(_predictions(runner, rows, self.classes)) for name, rows in self.data.held.items()
+            }
+            summary |= _write_predictions(predictions, trainer, folder, self.classes)
+        return super().finish(trainer, folder) | summary
+
+    def read_for_trained_model(self, data: Data, split: str) -> Store:
+        """Keep the rows that training would keep, with their labels as the model's head numbers them."""
+        config, rows = self.opened.config, self.read(data, split)
+        classes = _names_in(config) if config.num_labels > 1 else []
+        if classes and NO_LABEL not in classes:
+            rows = _labelled(rows, data.name(split))
+        return _with_targets(rows, classes)
+
+    def figures(self, rows: Store, scored: Scored) -> dict[str, Any]:
+        return label_figures(rows, scored)
 
 
-def for_trained_head(rows: Store, name: str, config: Any) -> Store:
-    """The rows that training would keep, with their labels as the model's head numbers them."""
-    classes = [config.id2label[index] for index in range(config.num_labels)] if config.num_labels > 1 else []
-    rows.extras["number"] = np.arange(len(rows))
-    return _with_targets(_labelled(rows, name) if classes and NO_LABEL not in classes else rows, classes)
+def _names_in(config: Any) -> list[str]:
+    return [config.id2label[index] for index in range(config.num_labels)]
 
 
 def _with_targets(rows: Store, classes: list[str]) -> Store:
@@ -102,16 +119,16 @@ def _with_targets(rows: Store, classes: list[str]) -> Store:
 
 
 def _labels(rows: Store) -> list[str]:
-    return [rows.facts["labels"][number] for number in rows.extras["number"]]
+    return [rows.facts.labels[number] for number in rows.extras["number"]]
 
 
 def _minus_one_is_class(rows: Store, own: list[str]) -> bool:
     """Whether the label -1 names a class. ``own`` are the classes of the model's head, if it has one."""
-    labels = set(rows.facts["labels"])
+    labels = set(rows.facts.labels)
     if NO_LABEL in own:
         return True
     fits_without = len(labels) == len(own) + 1 and bool(own)
-    return NO_LABEL in labels and not rows.facts["class_label"] and not fits_without and is_scale(labels)
+    return NO_LABEL in labels and not rows.facts.class_label and not fits_without and is_scale(labels)
 
 
 def _labelled(rows: Store, name: str) -> Store:
@@ -141,8 +158,10 @@ def _classes(recipe: Recipe, own: list[str], rows: Store) -> list[str]:
         )
     if len(classes) < 2:
         raise SnugpackError(f"Every label in {recipe.data.name()} is {classes[0]}, so there is nothing to learn.")
-    doubt = ". If -1 marks rows that have no label, remove them." * (classes == [NO_LABEL, "0", "1"])
-    logger.info(f"{len(classes):,} classes: {', '.join(classes[:20])}{', ...' * (len(classes) > 20)}{doubt}")
+    shown = ", ".join(classes if len(classes) <= 20 else [*classes[:20], "..."])
+    if classes == [NO_LABEL, "0", "1"]:
+        shown += ". If -1 marks rows that have no label, remove them."
+    logger.info(f"{len(classes):,} classes: {shown}")
     return classes
 
 
@@ -151,25 +170,13 @@ def _has_head(recipe: Recipe, config: Any) -> bool:
     return recipe.model.init == "pretrained" and any(name.endswith("ForSequenceClassification") for name in saved_as)
 
 
-def _head_names(model: Any) -> list[str]:
-    """What may have started at random, and so has to train and be saved beside a LoRA."""
-    base = model.base_model
-    names = [
-        name for name, child in model.named_children() if child is not base and any(True for _ in child.parameters())
-    ]
-    return names + ["pooler"] * (getattr(base, "pooler", None) is not None)
-
-
-def _predictions(
-    trainer: Trainer, objective: TokenObjective, rows: Store, classes: list[str]
-) -> Iterator[dict[str, Any]]:
-    """In the order of the file."""
-    trainer.model_wrapped.eval()
-    for index, (logits,) in sorted(score_rows(trainer, objective, rows, range(len(rows)))):
+def _predictions(runner: Runner, rows: Store, classes: list[str]) -> Iterator[dict[str, Any]]:
+    """Yield them in the order of the file."""
+    for index, (logits,) in sorted(score_rows(runner, rows, range(len(rows)))):
         file, number = rows.sources[index].tolist()
         entry = {"file": rows.files[file], "row": number}
         if not classes:
-            label = float(rows.facts["labels"][rows.extras["number"][index]])
+            label = float(rows.facts.labels[rows.extras["number"][index]])
             yield entry | {"label": label, "prediction": logits.item()}
             continue
         probability, best = logits.softmax(0).max(0)
@@ -181,7 +188,7 @@ def _write_predictions(
     predictions: dict[str, list[dict[str, Any]]], trainer: Trainer, folder: Path, classes: list[str]
 ) -> dict[str, Any]:
     entries = [({"set": name} if name else {}) | entry for name, own in predictions.items() for entry in own]
-    with whole_files(folder) as staging:
+    with staged(folder) as staging:
         if trainer.args.should_save:
             lines = (json.dumps(entry, ensure_ascii=False) + "\n" for entry in entries)
             (staging / PREDICTIONS).write_text("".join(lines), encoding="utf-8")

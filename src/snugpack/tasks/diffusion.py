@@ -1,136 +1,142 @@
 """``task=diffusion``: a new word, a LoRA or a whole UNet, from a folder of images."""
 
-import json
 from dataclasses import replace
-from functools import partial
-from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainingArguments
 
-from snugpack.diffusion.denoiser import load_denoiser
-from snugpack.diffusion.examples import Examples
+from snugpack.data.samples import Splits
+from snugpack.diffusion.denoiser import Denoiser, load_denoiser
+from snugpack.diffusion.examples import Example
 from snugpack.diffusion.export import save_additions, save_pipeline
 from snugpack.diffusion.latents import Latents
-from snugpack.diffusion.objective import DiffusionObjective
+from snugpack.diffusion.loss import Denoising
 from snugpack.diffusion.opening import open_model, with_tried_prediction
-from snugpack.diffusion.pictures import Painter
+from snugpack.diffusion.painter import Painter
+from snugpack.diffusion.planner import ImagePlanner
 from snugpack.diffusion.pretrained import Pretrained
+from snugpack.diffusion.prompts import Prompts
 from snugpack.diffusion.reading import image_folders, read_examples, regularisation_folders
 from snugpack.diffusion.snapshots import ImageTrainer, Snapshots
+from snugpack.diffusion.survey import survey
 from snugpack.errors import SnugpackError
 from snugpack.files import cache_folder
 from snugpack.models import compute_dtype
 from snugpack.notices import say_once
-from snugpack.report.images import survey
+from snugpack.report.page import Preview
 from snugpack.report.progress import progress_bar
+from snugpack.run.checkpoint import staged
 from snugpack.settings.recipe import Recipe
-from snugpack.tasks.folder import whole_files
-from snugpack.tasks.job import Job, Preview
+from snugpack.tasks.base import Task
 from snugpack.trainer import Trainer
-from snugpack.trainer.checkpoint import read_note
 from snugpack.trainer.order import order_seed, step_size
 
 _MOST_UNSCALED = 2048 * 2048
-_WITH_STRAYS = "all files "  # starts the data's hash in a run that trains on masks and thumbnails too
 
 
-def defaults(recipe: Recipe) -> dict[str, Any]:
-    rate = 1e-4 if recipe.model.uses_lora else 5e-3 if recipe.diffusion.token else 2e-5
-    return {"learning_rate": rate, "num_train_epochs": 10}
+class DiffusionTask(Task):
+    has_telling_loss = False  # it follows the noise that each step draws
+    # Once the data has been read. Without a model, a plan shows buckets for one that needs multiples of 8.
+    _source: Any = None
+    _prompts: Prompts | None = None
 
+    @classmethod
+    def defaults(cls, recipe: Recipe) -> dict[str, Any]:
+        rate = 1e-4 if recipe.model.uses_lora else 5e-3 if recipe.diffusion.token else 2e-5
+        return {"learning_rate": rate, "num_train_epochs": 10}
 
-def preview(recipe: Recipe, args: TrainingArguments) -> Preview:
-    """With no model named, this shows buckets for a model that needs multiples of 8."""
-    _refuse_text_keys(recipe)
-    source, _, prompts = open_model(recipe) if recipe.model.name else (None, None, None)
-    train, held = read_examples(recipe, source, prompts, order_seed(args))
-    if too_large := _too_large(recipe, source, train, held):
-        say_once(too_large)
-    found = survey(
-        [example.photo for example in train],
-        batch_size=step_size(args),
-        budget=recipe.packing.budget,
-        seed=order_seed(args),
-        leftovers=recipe.diffusion.leftovers,
-        one_at_a_time=recipe.packing.mode == "off",
-        held_out=len(held),
-    )
-    found = replace(
-        found, regularisation=sum(row.prior for row in train), trained_at=source.trained_at if source else None
-    )
-    return Preview(summary=found.summary(), screen=found.screen(), page=found.page)
+    def read_data(self) -> Splits:
+        if self.recipe.model.name is None:
+            raise SnugpackError(
+                "Set model.name to a .safetensors checkpoint, or a diffusers pipeline such as google/ddpm-cifar10-32."
+            )
+        self._open()
+        _refuse_for_training(self.recipe, self.args)
+        data = read_examples(self.recipe, self._source, self._prompts, order_seed(self.args))
+        too_large = _too_large(self.recipe, self._source, data)
+        if too_large:
+            raise SnugpackError(too_large)
+        return data
 
+    def load_model(self) -> Denoiser:
+        """The images are encoded first, while the UNet takes no memory."""
+        args, settings = self.args, self._settings
+        self._vae = self._source.vae()
+        self._latents = Latents(cache_folder() / "latents", self._vae, self._source.unet_config["in_channels"])
+        photos = self._latents.missing({row.photo.digest: row.photo for row in _all_images(self.data)}.values())
+        if photos:
+            # Each process starts at its own place, and skips what the others have done by the time it gets there.
+            start = len(photos) * args.process_index // args.world_size
+            with progress_bar() as bar:
+                self._latents.fill(bar.track(photos[start:] + photos[:start], description="Encoding"), args.device)
+        model = load_denoiser(self._source, settings, self._prompts, compute_dtype(args))
+        trains_text = any(weight.requires_grad for weight in model.encoders.parameters())
+        if settings.text_encoder_lr is not None and not trains_text:
+            raise SnugpackError("diffusion.text_encoder_lr is set, but no weight of a text encoder trains. Remove it.")
+        self._source = with_tried_prediction(self._source, settings, self._prompts, model, self._vae, args.device)
+        return model
 
-def job(recipe: Recipe, args: TrainingArguments) -> Job:
-    if recipe.model.name is None:
-        raise SnugpackError(
-            "Set model.name to a .safetensors checkpoint, or a diffusers pipeline such as google/ddpm-cifar10-32."
+    def make_planner(self) -> ImagePlanner:
+        _ = self.model  # only its weights show what some UNets predict
+        settings, source = self._settings, self._source
+        loss = Denoising(
+            self._latents, source.scheduler(), seed=self.args.seed, settings=settings, prompts=self._prompts
         )
-    _refuse_text_keys(recipe)
-    source, settings, prompts = open_model(recipe)
-    _refuse_for_training(recipe, args)
-    keep_strays = _began_with_strays(args)
-    train, held = read_examples(recipe, source, prompts, order_seed(args), keep_strays=keep_strays)
-    if too_large := _too_large(recipe, source, train, held):
-        raise SnugpackError(too_large)
+        return ImagePlanner(
+            loss,
+            self.recipe.packing,
+            self.data.train,
+            step_size=step_size(self.args),
+            cpu_budget=source.cpu_budget,
+            leftovers=settings.leftovers,
+        )
 
-    vae = source.vae()
-    latents = Latents(cache_folder() / "latents", vae, source.unet_config["in_channels"])
-    if photos := latents.missing({row.photo.digest: row.photo for row in (*train, *held)}.values()):
-        # Each process starts at its own place, and skips what the others have done by the time it gets there.
-        start = len(photos) * args.process_index // args.world_size
-        with progress_bar() as bar:
-            latents.fill(bar.track(photos[start:] + photos[:start], description="Encoding"), args.device)
+    def make_trainer(self, **options: Any) -> Trainer:
+        settings = self._settings
+        painter = Painter(source=self._source, vae=self._vae, prompts=self._prompts, settings=settings.pictures)
+        snapshots = Snapshots(self.model, painter, self.data.train, settings.token)
+        return ImageTrainer(text_encoder_lr=settings.text_encoder_lr, callbacks=[snapshots], **options)
 
-    model = load_denoiser(source, settings, prompts, compute_dtype(args))
-    if settings.text_encoder_lr is not None and not any(weight.requires_grad for weight in model.encoders.parameters()):
-        raise SnugpackError("diffusion.text_encoder_lr is set, but no weight of a text encoder trains. Remove it.")
-    source = with_tried_prediction(source, settings, prompts, model, vae, args.device)
-    objective = DiffusionObjective(
-        train,
-        latents,
-        source.scheduler(),
-        step_size=step_size(args),
-        seed=args.seed,
-        cpu_budget=source.cpu_budget,
-        leftovers=settings.leftovers,
-        one_at_a_time=recipe.packing.mode == "off",
-        settings=settings,
-        prompts=prompts,
-    )
-
-    def finish(trainer: Trainer, folder: Path) -> dict[str, Any]:
-        with whole_files(folder) as staging:
-            if args.process_index == 0:
-                save_additions(model, settings.token, staging)
-                if recipe.model.lora.merge:
-                    save_pipeline(model, source, vae, staging / "merged")
-                elif not recipe.model.uses_lora and not settings.token:
-                    save_pipeline(model, source, vae, staging)
+    def finish(self, trainer: Trainer, folder: Path) -> dict[str, Any]:
+        model, token = self.recipe.model, self._settings.token
+        with staged(folder) as staging:
+            if self.args.process_index == 0:
+                save_additions(self.model, token, staging)
+                if model.lora.merge:
+                    save_pipeline(self.model, self._source, self._vae, staging / "merged")
+                elif not model.uses_lora and not token:
+                    save_pipeline(self.model, self._source, self._vae, staging)
         return {}
 
-    painter = Painter(source=source, vae=vae, prompts=prompts, settings=settings.pictures)
-    rows = [[row.photo.digest, row.photo.caption, *[True] * row.prior] for row in train]
-    return Job(
-        model=model,
-        objective=objective,
-        train=train,
-        eval=held or None,
-        facts={"content": _WITH_STRAYS * keep_strays + sha256(json.dumps(rows).encode()).hexdigest()},
-        callbacks=[Snapshots(model, painter, train, settings.token)],
-        trainer=partial(ImageTrainer, text_encoder_lr=settings.text_encoder_lr),
-        finish=finish,
-    )
+    def preview(self) -> Preview:
+        recipe, args = self.recipe, self.args
+        self._open()
+        data = read_examples(recipe, self._source, self._prompts, order_seed(args))
+        too_large = _too_large(recipe, self._source, data)
+        if too_large:
+            say_once(too_large)
+        found = survey(
+            [example.photo for example in data.train],
+            batch_size=step_size(args),
+            budget=recipe.packing.budget,
+            seed=order_seed(args),
+            leftovers=recipe.diffusion.leftovers,
+            one_at_a_time=recipe.packing.mode == "off",
+            held_out=sum(map(len, data.held.values())),
+        )
+        trained_at = self._source.trained_at if self._source else None
+        found = replace(found, regularisation=sum(row.prior for row in data.train), trained_at=trained_at)
+        return Preview(summary=found.summary(), screen=found.screen(), page=found.page)
+
+    def _open(self) -> None:
+        _refuse_text_keys(self.recipe)
+        if self.recipe.model.name:
+            self._source, self._settings, self._prompts = open_model(self.recipe)
 
 
-def _began_with_strays(args: TrainingArguments) -> bool:
-    """Version 0.1.0, whose checkpoints do not describe their run, took every image. Such a run goes on as it began."""
-    if not args.resume_from_checkpoint:
-        return False
-    run = read_note(Path(args.resume_from_checkpoint)).get("run")
-    return not run or str(run["data"].get("content")).startswith(_WITH_STRAYS)
+def _all_images(data: Splits) -> list[Example]:
+    return [example for examples in (data.train, *data.held.values()) for example in examples]
 
 
 def _refuse_text_keys(recipe: Recipe) -> None:
@@ -146,8 +152,10 @@ def _refuse_text_keys(recipe: Recipe) -> None:
         "data.max_length": recipe.data.max_length is not None,
         "data.too_long=split": recipe.data.too_long == "split",
     }
-    if key := next(filter(used.get, used), None):
-        hint = " Long captions take diffusion.max_token_length." * key.startswith(("data.max_length", "data.too_long"))
+    key = next((key for key in used if used[key]), None)
+    if key:
+        is_length = key.startswith(("data.max_length", "data.too_long"))
+        hint = " Long captions take diffusion.max_token_length." if is_length else ""
         raise SnugpackError(f"{key} is for text, and has no meaning for task=diffusion. Remove it.{hint}")
 
 
@@ -166,9 +174,9 @@ def _refuse_for_training(recipe: Recipe, args: TrainingArguments) -> None:
             )
 
 
-def _too_large(recipe: Recipe, source: Pretrained | None, train: Examples, held: Examples) -> str | None:
+def _too_large(recipe: Recipe, source: Pretrained | None, data: Splits) -> str | None:
     """Photographs straight from a camera would otherwise be trained on at full size."""
-    large = {example.photo.path: example for example in (*train, *held) if example.pixels > _MOST_UNSCALED}.values()
+    large = {example.photo.path: example for example in _all_images(data) if example.pixels > _MOST_UNSCALED}.values()
     if recipe.data.max_pixels is not None or not large:
         return None
     largest = max(large, key=lambda example: example.pixels).photo

@@ -1,9 +1,7 @@
 """``task=dpo``: prefer the chosen answer to the rejected one."""
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,46 +9,56 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save_file
 from torch import nn
-from transformers import TrainerCallback, TrainingArguments
+from transformers import TrainerCallback
 
-from snugpack.attach.trial import without_dropout
-from snugpack.data.held_out import named_sets
+from snugpack.attach.dropout import without_dropout
+from snugpack.data.samples import Splits
+from snugpack.data.store import Store
 from snugpack.errors import SnugpackError
 from snugpack.files import check_version, replacing
 from snugpack.losses.dpo import Dpo, answer_score
 from snugpack.losses.logprobs import LogProbs
 from snugpack.notices import logger, say_once
-from snugpack.objective import TokenObjective
+from snugpack.run.checkpoint import opens
+from snugpack.runner import Runner, TokenPlanner
+from snugpack.runner.scoring import score_rows
 from snugpack.settings.model import Model
 from snugpack.settings.recipe import Recipe
-from snugpack.tasks.datasets import Datasets, causal_datasets
-from snugpack.tasks.job import Job, Preview
-from snugpack.tasks.preview import token_preview
-from snugpack.tasks.token_job import token_job
+from snugpack.tasks.text import CausalTask
 from snugpack.trainer import Trainer
-from snugpack.trainer.checkpoint import opens
 from snugpack.trainer.order import first_epoch
-from snugpack.trainer.scoring import score_rows
+from snugpack.trainer.resuming import is_sharded
 
 REFERENCE = "reference.safetensors"
 _FORMAT = 1
 
 
-def defaults(recipe: Recipe) -> dict[str, Any]:
-    return {"learning_rate": 1e-5 if recipe.model.uses_lora else 1e-6}
+class DpoTask(CausalTask):
+    pairs = True
 
+    @classmethod
+    def defaults(cls, recipe: Recipe) -> dict[str, Any]:
+        return {"learning_rate": 1e-5 if recipe.model.uses_lora else 1e-6}
 
-def preview(recipe: Recipe, args: TrainingArguments) -> Preview:
-    return token_preview(recipe, args, *_load(recipe, args))
+    def loss(self) -> Dpo:
+        return Dpo(self.recipe.dpo.beta)
 
+    def read_data(self) -> Splits:
+        if self.recipe.data.streaming or self.recipe.data.too_long == "split":
+            raise SnugpackError(
+                "task=dpo scores whole pairs in advance, so it takes neither data.streaming nor too_long=split."
+            )
+        if self.recipe.packing.weighting == "token":
+            raise SnugpackError("packing.weighting=token does not apply to task=dpo, where every pair weighs the same.")
+        return super().read_data()
 
-def job(recipe: Recipe, args: TrainingArguments) -> Job:
-    plain = token_job(recipe, args, *_load(recipe, args))
-    return replace(plain, trainer=partial(DpoTrainer, origin=reference_origin(recipe.model)))
+    def make_trainer(self, **options: Any) -> Trainer:
+        origin = reference_origin(self.recipe.model)
+        return DpoTrainer(origin=origin, held=self.data.held.values(), processing_class=self.tokenizer, **options)
 
 
 def reference_origin(model: Model) -> str:
-    """Names the weights that the reference scores come from. Stored scores are keyed on this very text.
+    """Name the weights that the reference scores come from. Stored scores are keyed on this very text.
 
     A new setting that changes those weights may be added at the end, but only where it differs from its default.
     """
@@ -61,25 +69,13 @@ def reference_origin(model: Model) -> str:
     )
 
 
-def _load(recipe: Recipe, args: TrainingArguments) -> tuple[Datasets, TokenObjective]:
-    if recipe.data.streaming or recipe.data.too_long == "split":
-        raise SnugpackError(
-            "task=dpo scores whole pairs in advance, so it takes neither data.streaming nor too_long=split."
-        )
-    if recipe.packing.weighting == "token":
-        raise SnugpackError("packing.weighting=token does not apply to task=dpo, where every pair weighs the same.")
-    sets = causal_datasets(recipe, args, pairs=True)
-    return sets, TokenObjective(Dpo(recipe.dpo.beta), recipe.packing, processor=sets.processor)
-
-
 class DpoTrainer(Trainer):
     """Scores the pairs with the original weights before the first step, so no second model is needed."""
 
-    def __init__(self, *args: Any, origin: str, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, origin: str, held: Iterable[Store] = (), **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._processor = kwargs["_objective"].processor
-        held = enumerate(named_sets(self.eval_dataset).values())  # stored by place, since names may change
-        self._sets = {"train": self.train_dataset} | {f"eval{place or ''}": pairs for place, pairs in held}
+        # Held-out sets are stored by place, since their names may change.
+        self._sets = {"train": self.train_dataset} | {f"eval{place or ''}": pairs for place, pairs in enumerate(held)}
         digest = hashlib.sha256(origin.encode())
         for pairs in self._sets.values():
             digest.update(pairs.fingerprint().encode())
@@ -90,23 +86,25 @@ class DpoTrainer(Trainer):
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         if isinstance(resume_from_checkpoint, str):
-            self._take_up_order(resume_from_checkpoint)
             self._load_reference(Path(resume_from_checkpoint).parent / REFERENCE)
             # The checkpoint is about to replace the weights, and a longer run needs more pairs.
-            if not self.is_fsdp_enabled and not self.is_deepspeed_enabled:
+            if not is_sharded(self):
                 self.score_reference(self.model, original=True)
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def score_reference(self, model: nn.Module, *, original: bool) -> None:
         missing = {name: [i for i in self._needed(name) if np.isnan(own[i])] for name, own in self._scores.items()}
-        if count := sum(map(len, missing.values())):
+        count = sum(map(len, missing.values()))
+        if count:
             if not original:
                 raise SnugpackError(f"{count:,} pairs have no reference score. Resume with the first run's settings.")
             logger.info(f"Scoring {count:,} pairs with the original weights.")
-            scorer = TokenObjective(LogProbs(), self.packing, processor=self._processor)
+            planner = TokenPlanner(LogProbs(), self.packing, self.planner.parser.processor)
+            scorer = Runner(model, planner, self.accelerator)
+            scorer.budget = self.budget
             with without_dropout(model):
                 for name, indices in missing.items():
-                    for index, (good, bad) in score_rows(self, scorer, self._sets[name], indices, model):
+                    for index, (good, bad) in score_rows(scorer, self._sets[name], indices):
                         self._scores[name][index] = float(answer_score(good) - answer_score(bad))
         if self.args.should_save:
             with replacing(Path(self.args.output_dir, REFERENCE)) as draft:
@@ -119,7 +117,7 @@ class DpoTrainer(Trainer):
             args.train_sampling_strategy in ("random", "sequential") and args.accelerator_config.use_seedable_sampler
         )
         if name == "train" and foreseen and args.max_steps > 0:
-            steps = first_epoch(pairs, self._objective, args)
+            steps = first_epoch(pairs, self.planner, args)
             if args.max_steps < len(steps):
                 return [index for step in steps[: args.max_steps] for index in step]
         return range(len(pairs))

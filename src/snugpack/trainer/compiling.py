@@ -9,6 +9,7 @@ from accelerate.utils import DynamoBackend
 from torch import nn
 
 from snugpack.attach.model import replaced
+from snugpack.private.models import repeated_layer_names
 
 
 @contextmanager
@@ -26,7 +27,7 @@ def compiled_layers(model: nn.Module, accelerator: Accelerator) -> Iterator[None
             }
             stack.callback(setattr, plugin, "backend", plugin.backend)
             plugin.backend = DynamoBackend.NO
-            kinds = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+            kinds = {name for module in model.modules() for name in repeated_layer_names(module)}
             for layer in model.modules():
                 if type(layer).__name__ in kinds:
                     compiled = torch.compile(layer.forward, dynamic=True, **options)

@@ -9,7 +9,7 @@ from accelerate.utils import gather_object
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from snugpack.errors import SnugpackError
-from snugpack.trainer.checkpoint import checkpoints, step_of
+from snugpack.run.checkpoint import checkpoints, step_of
 from snugpack.trainer.loop import Trainer
 
 _MOST_OVERFLOWS = 3  # in a row: float16's scaler skips such a step, but cannot cure an overflow in forward
@@ -24,7 +24,7 @@ class Divergence(TrainerCallback):
         self._checked = 0  # the step after which the weights were last looked at
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        loss = sum(gather_object([float(self._trainer._step_loss)]))
+        loss = sum(gather_object([float(self._trainer.step_log.last_loss)]))
         self._overflows = 0 if math.isfinite(loss) else self._overflows + 1
         harmless = args.fp16 and self._trainer.accelerator.optimizer_step_was_skipped
         if self._overflows >= (min(_MOST_OVERFLOWS, state.max_steps) if harmless else 1):
@@ -47,7 +47,9 @@ class Divergence(TrainerCallback):
 
     def _stop(self, what: str, *, before_update: bool = False) -> NoReturn:
         args, step = self._trainer.args, self._trainer.state.global_step
-        causes = ["float16 overflows in this model: set training.bf16=true or training.fp16=false"] * args.fp16
+        causes = []
+        if args.fp16:
+            causes.append("float16 overflows in this model: set training.bf16=true or training.fp16=false")
         if before_update and step == self._overflows:
             causes.append("the model's own weights or a number in the data, since nothing had been trained yet")
         else:

@@ -10,7 +10,7 @@ from snugpack.settings.recipe import EarlyStopping
 
 
 def early_stopping_defaults(given: dict[str, Any]) -> dict[str, Any]:
-    """The ``training.*`` values that it needs, beside those ``given``."""
+    """Return the ``training.*`` values that it needs, beside those ``given``."""
     strategy = given.get("eval_strategy", "steps" if given.get("eval_steps") else "epoch")
     if strategy == "no":
         raise SnugpackError("early_stopping.patience counts evaluations. Remove training.eval_strategy=no.")
@@ -34,7 +34,8 @@ class EarlyStop(TrainerCallback):
         control.should_training_stop |= self._waited(args, state) >= self._settings.patience
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **logs: Any) -> None:
-        if (name := _metric(args)) not in logs["metrics"]:
+        name = _metric(args)
+        if name not in logs["metrics"]:
             raise SnugpackError(
                 f"training.metric_for_best_model: there is no {name}, only {', '.join(logs['metrics'])}."
             )
@@ -49,7 +50,7 @@ class EarlyStop(TrainerCallback):
             control.should_training_stop = True
 
     def _waited(self, args: TrainingArguments, state: TrainerState) -> int:
-        """Evaluations since the last one that improved. That of the untrained model does not count."""
+        """Count the evaluations since the last one that improved. That of the untrained model does not count."""
         name, sign = _metric(args), -1 if args.greater_is_better else 1
         values = {entry["step"]: sign * entry[name] for entry in state.log_history if name in entry and entry["step"]}
         best, waited = float("inf"), 0

@@ -1,21 +1,25 @@
-"""Between the stock data loader and an objective: batches into samples, and rows into padded batches."""
+"""Between the stock data loader and a planner: batches into samples, and rows into padded batches."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-import transformers
 
 from snugpack.attach.model import padding_id
 from snugpack.data.lengths import row_lengths
 from snugpack.data.padding import pad_rows
-from snugpack.data.samples import MASKS, PARSED, unbatch
+from snugpack.data.parser import LABELS, MASKS, PARSED, unbatch
 from snugpack.errors import SnugpackError
 from snugpack.plan.sample import IGNORE, longest_path
-from snugpack.trainer.compatibility import refuse_over_max_length
+from snugpack.private.trainer import collator_without_unused_columns, prepare_inputs
+from snugpack.runner import BudgetBounds, Planner
+from snugpack.trainer.compatibility import changes_batches, refuse_over_max_length
+
+if TYPE_CHECKING:
+    from snugpack.trainer.loop import Trainer
 
 Collator = Callable[[list[Any]], Any]
 
@@ -62,8 +66,8 @@ class Feed:
     ``checks_length`` holds rows to a ``SFTConfig``'s ``max_length``, where nothing has cut them to it.
     """
 
-    def __init__(self, trainer: transformers.Trainer, objective: Any, *, checks_length: bool) -> None:
-        self._trainer, self._objective = trainer, objective
+    def __init__(self, trainer: "Trainer", planner: Planner, *, checks_length: bool) -> None:
+        self._trainer, self._planner = trainer, planner
         self._checks_length = checks_length and hasattr(trainer.args, "max_length")
         self._ours: Collator | None = None
 
@@ -75,8 +79,8 @@ class Feed:
         return self._trainer.data_collator is not self._ours
 
     def padder(self, *, known_loss: bool = True, add_labels: bool = True) -> Collator:
-        """Pads as the stock trainer's default collator would, with the tokenizer's token and on its side."""
-        processor, parser = self._trainer.processing_class, self._objective.parser
+        """Return a collator that pads as the stock default would, with the tokenizer's token and on its side."""
+        processor, parser = self._trainer.processing_class, self._planner.parser
         tokenizer = getattr(processor, "tokenizer", processor)
         pad_id = getattr(tokenizer, "pad_token_id", None)
         return partial(
@@ -91,22 +95,39 @@ class Feed:
         """Our collators read columns that the model does not take. A user's sees what the stock trainer shows it."""
         if self._ours is None:
             return stock
-        return [name for name in stock if name not in _OUR_COLUMNS] + [*_OUR_COLUMNS] * (not self.has_users_collator)
+        kept = [name for name in stock if name not in _OUR_COLUMNS]
+        return kept if self.has_users_collator else [*kept, *_OUR_COLUMNS]
 
     def row_collator(self) -> Collator:
-        return self._trainer._get_collator_with_removed_columns(self._trainer.data_collator)
+        return collator_without_unused_columns(self._trainer)
 
     def collated(self, dataset: Any) -> Any:
-        """The data set as the objective has to see it, to measure or sort its rows."""
+        """Return the data set as the planner has to see it, to measure or sort its rows."""
         users = self.has_users_collator and hasattr(dataset, "__len__")
         return _Collated(dataset, self.row_collator()) if users else dataset
 
-    def samples(self, batch: Any, prepare: Callable[[Any], Any] | None = None) -> list[Any]:
+    def measure(self, dataset: Any) -> BudgetBounds:
+        with torch.random.fork_rng([]):  # a collator may draw random numbers
+            bounds = self._planner.bounds(self.collated(dataset), self._trainer.args.device.type)
+        self.check_length(bounds.largest, bounds.where)
+        return bounds
+
+    def brings_labels(self) -> bool:
+        """Whether labels come from the user. Otherwise our collator makes them, and there is no stock result."""
+        trainer = self._trainer
+        dataset = trainer.eval_dataset if trainer.train_dataset is None else trainer.train_dataset
+        if self.has_users_collator or dataset is None or isinstance(dataset, dict):
+            return True
+        first = dataset[0] if hasattr(dataset, "__len__") else next(iter(dataset))
+        return isinstance(first, Mapping) and any(first.get(name) is not None for name in LABELS[:2])
+
+    def samples(self, batch: Any) -> list[Any]:
         if _is_carried(batch):
             rows = batch[_ROWS].rows
         else:
-            rows = unbatch(_prepared(batch, prepare) if prepare else batch, self._objective.parser.picture_token)
-        samples = self._objective.collate(rows)
+            batch = _prepared(self._trainer, batch) if changes_batches(self._trainer) else batch
+            rows = unbatch(batch, self._planner.parser.picture_token)
+        samples = self._planner.parse(rows)
         if self._checks_length:  # a stream has not been measured
             self.check_length(longest_path(samples))
         return samples
@@ -122,12 +143,13 @@ class Feed:
             refuse_over_max_length(self._trainer.args, length, where)
 
 
-def _prepared(batch: Any, prepare: Callable[[Any], Any]) -> Any:
+def _prepared(trainer: "Trainer", batch: Any) -> Any:
     def labels(batch: Any) -> int:
         return int((batch["labels"] != IGNORE).sum()) if "labels" in batch else 0
 
     before = labels(batch)
-    if labels(batch := prepare(batch)) != before:
+    batch = prepare_inputs(trainer, batch)
+    if labels(batch) != before:
         raise SnugpackError(
             "Your _prepare_inputs changes which tokens have labels, after the stock Trainer has counted them. "
             "Whole steps cannot repeat that: leave out packing's budget, order and weighting."

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 from transformers import TrainingArguments
 
-from snugpack.objective import Objective, Schedule
+from snugpack.runner import Planner, Schedule
 from snugpack.trainer.feed import Collator, carry_rows
 
 
@@ -34,7 +34,7 @@ class _MicroBatches:
 
 
 def step_size(args: TrainingArguments) -> int:
-    """The rows of one full step, over all accumulation and all processes."""
+    """Return the rows of one full step, over all accumulation and all processes."""
     processes = 1 if args.accelerator_config.split_batches else args.world_size
     return args.train_batch_size * args.gradient_accumulation_steps * processes
 
@@ -43,10 +43,11 @@ def order_seed(args: TrainingArguments) -> int:
     return args.seed if args.data_seed is None else args.data_seed
 
 
-def first_epoch(dataset: Any, objective: Objective, args: TrainingArguments) -> list[Sequence[int]]:
-    """The row numbers of each step, foreseen without a trainer. Sampling by length is shown as random."""
+def first_epoch(dataset: Any, planner: Planner, args: TrainingArguments) -> list[Sequence[int]]:
+    """Return the row numbers of each step, foreseen without a trainer. Sampling by length is shown as random."""
     size = step_size(args)
-    if (schedule := objective.schedule(dataset, size, order_seed(args))) is not None:
+    schedule = planner.schedule(dataset, size, order_seed(args))
+    if schedule is not None:
         return _kept(schedule, 0, args)
     order = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(order_seed(args))).tolist()
     if args.train_sampling_strategy == "sequential":
@@ -54,6 +55,11 @@ def first_epoch(dataset: Any, objective: Objective, args: TrainingArguments) -> 
     if args.dataloader_drop_last:
         del order[len(order) - len(order) % (size // args.gradient_accumulation_steps) :]
     return [order[start : start + size] for start in range(0, len(order), size)]
+
+
+def advice_on(dataset: Any, planner: Planner, args: TrainingArguments) -> list[str]:
+    sequential = args.train_sampling_strategy == "sequential"
+    return planner.advice(dataset, size=step_size(args), processes=args.world_size, sequential=sequential)
 
 
 def scheduled_loader(

@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from accelerate import Accelerator
+from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils._pytree import tree_map_only
 
 from snugpack.attach.head import Head, head_inputs
 from snugpack.attach.logits import LogitTransform, chunk_rows
 from snugpack.attach.model import stock_model
 from snugpack.losses.metrics import TokenMetrics
 from snugpack.plan.sample import IGNORE, TYPES
-from snugpack.trainer.engine import Engine
+from snugpack.private.torch import tree_map_only
 from snugpack.trainer.preprocessing import Part, Preprocess, joined
 
 Batch = Mapping[str, Tensor]
@@ -35,11 +35,11 @@ def has_plain_rows(batch: Any) -> bool:
     )
 
 
-def classify(engine: Engine, batch: Batch, budget: int) -> tuple[Tensor | None, Tensor]:
-    """A classifier's loss and logits."""
+def classify(model: nn.Module, batch: Batch, budget: int) -> tuple[Tensor | None, Tensor]:
+    """Return a classifier's loss and logits."""
     losses, counts, logits = [], [], []
     for part in _slices(batch, budget):
-        output = engine.model(**part)
+        output = model(**part)
         logits.append(output["logits"])
         if "labels" in part:
             labels = part["labels"]
@@ -52,7 +52,8 @@ def classify(engine: Engine, batch: Batch, budget: int) -> tuple[Tensor | None, 
 class TokenPredictions:
     """One batch of a language model. ``width`` is the widest of all processes' batches, to which logits are padded."""
 
-    engine: Engine
+    model: nn.Module
+    accelerator: Accelerator
     head: Head
     shift: int
     budget: int
@@ -74,17 +75,17 @@ class TokenPredictions:
             return self._at_once(batch, preprocess)
 
     def _at_once(self, rows: Batch, preprocess: Preprocess | None) -> Any:
-        logits = self.engine.model(**_unlabelled(rows))["logits"]
+        logits = self.model(**_unlabelled(rows))["logits"]
         return self._read(logits, rows, slice(0, self.width), preprocess)
 
     def _by_tokens(self, rows: Batch, preprocess: Preprocess | None) -> Any:
-        model, transform = self.engine.model, self.head.transform
+        model, transform = self.model, self.head.transform
         assert transform is not None
         hidden, layer = head_inputs(model, _unlabelled(rows)), stock_model(model).get_output_embeddings()
         results, stride = [], max(1, self._chunk // len(hidden))
         for start in range(0, self.width, stride):
             span = slice(start, min(start + stride, self.width))
-            with self.engine.accelerator.autocast():
+            with self.accelerator.autocast():
                 logits = layer(hidden[:, span])
             results.append(self._read(transform(logits), rows, span, preprocess))
             del logits
@@ -97,7 +98,8 @@ class TokenPredictions:
             padded = functional.pad(rows["labels"], (0, self.width + 1 - rows["labels"].shape[1]), value=IGNORE)
             self._add_loss(logits, padded[:, span.start + self.shift :][:, : logits.shape[1]].to(logits.device))
             labels = padded[:, span].contiguous()
-        if missing := span.stop - span.start - logits.shape[1]:
+        missing = span.stop - span.start - logits.shape[1]
+        if missing:
             logits = functional.pad(logits, (0, 0, 0, missing), value=IGNORE)
         # A view, such as one column of the logits, would keep them all alive.
         return logits if preprocess is None else tree_map_only(Tensor, Tensor.clone, preprocess(logits, labels))
@@ -113,18 +115,18 @@ class TokenPredictions:
 
     def _head_runs_apart(self) -> bool:
         """Whether the head, called by itself, gives the logits in the very precision in which the model does."""
-        if self.engine.accelerator.native_amp:
+        if self.accelerator.native_amp:
             return self.head.transform == LogitTransform()
-        weights = stock_model(self.engine.model).get_output_embeddings().parameters()
+        weights = stock_model(self.model).get_output_embeddings().parameters()
         return self.head.transform is not None and all(weight.element_size() >= 4 for weight in weights)
 
     @property
     def _chunk(self) -> int:
-        return chunk_rows(self.head.vocabulary, self.engine.accelerator.device)
+        return chunk_rows(self.head.vocabulary, self.accelerator.device)
 
 
 def _slices(batch: Batch, tokens: int) -> Iterator[Batch]:
-    """As many rows as hold these tokens, or else one."""
+    """Yield as many rows at a time as hold these tokens, or else one."""
     count, width = batch["input_ids"].shape
     rows = max(1, tokens // max(1, width))
     for start in range(0, count, rows):

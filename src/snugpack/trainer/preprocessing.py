@@ -6,9 +6,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 from snugpack.plan.sample import IGNORE
+from snugpack.private.torch import tree_leaves, tree_map
 
 Preprocess = Callable[[Tensor, Tensor | None], Any]
 Part = Literal["tokens", "rows", "batch"]

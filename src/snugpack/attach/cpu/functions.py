@@ -11,20 +11,12 @@ from snugpack.attach.cpu.products import add_product, product
 aten = torch.ops.aten
 
 
-def open_gradient(weight: Tensor) -> Tensor | None:
-    """The weight's gradient so far, if adding straight into it goes past nobody's hook."""
-    if torch.distributed.is_initialized() or not weight.is_leaf or weight.grad is None or weight.grad.is_sparse:
-        return None
-    return None if weight._backward_hooks or weight._post_accumulate_grad_hooks else weight.grad
-
-
 class Linear(torch.autograd.Function):
     """``x @ weight.T + bias``, on ``[tokens, width]``. With a ``gate``, ``silu(gate) * x`` takes the place of ``x``."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gate: Tensor | None, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad or gate is not None else None, gate, weight)
-        ctx.weight = weight  # checkpointing gives back a copy, which has no gradient
         return product(x if gate is None else functional.silu(gate).mul_(x), weight, bias)
 
     @staticmethod
@@ -44,9 +36,7 @@ class Linear(torch.autograd.Function):
                 aten.silu_backward.grad_input(grad_gate, gate, grad_input=grad_gate)
                 grad_x.mul_(opened)
             x = opened.mul_(x) if for_weight else None
-        if for_weight and (total := open_gradient(ctx.weight)) is not None:
-            add_product(total, grad, x)
-        elif for_weight:
+        if for_weight:
             grad_weight = add_product(None, grad, x)
         if rows is not None:
             grad_x, grad_gate = (
@@ -57,7 +47,7 @@ class Linear(torch.autograd.Function):
 
 
 def _rows_in_use(grad: Tensor) -> Tensor | None:
-    """In the last layer only tokens that predict something have a gradient. ``None`` if most rows have one."""
+    """Return the rows that have a gradient, or ``None`` if most do. In the last layer, only those that predict do."""
     most = 0.75 * len(grad)
     if grad[:, 0].count_nonzero() >= most:
         return None
@@ -107,23 +97,3 @@ def _turned(x: Tensor, cos: Tensor, first_sin: Tensor, second_sin: Tensor, sign:
     out[..., :half].addcmul_(second, first_sin, value=sign)
     out[..., half:].addcmul_(first, second_sin, value=-sign)
     return out
-
-
-class Embedding(torch.autograd.Function):
-    """The stock backward fills a whole table for the few rows that a pass has read."""
-
-    @staticmethod
-    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
-        ctx.save_for_backward(ids)
-        ctx.weight, ctx.padding = weight, padding
-        return weight.index_select(0, ids)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (ids,) = ctx.saved_tensors
-        if ctx.padding is not None:
-            ids, grad = ids[ids != ctx.padding], grad[ids != ctx.padding]
-        if (total := open_gradient(ctx.weight)) is None:
-            return None, torch.zeros_like(ctx.weight).index_add_(0, ids, grad), None
-        total.index_add_(0, ids, grad)
-        return None, None, None

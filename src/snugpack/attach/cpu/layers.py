@@ -13,21 +13,23 @@ from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 from transformers.models.llama import modeling_llama as llama
 
-from snugpack.attach.cpu.functions import Embedding, Linear, RmsNorm, Rotary
+from snugpack.attach.cpu.functions import Linear, RmsNorm, Rotary
+from snugpack.attach.hooks import ALL_KINDS, user_hooks
 from snugpack.attach.model import device_of, replaced, stock_model
+from snugpack.private.torch import has_hooks, is_compiled
 
 _ROTARY = "apply_rotary_pos_emb"
 
 
 @contextmanager
 def cpu_kernels(model: nn.Module) -> Iterator[None]:
-    """Backward has to come inside the block, and through ``backward()``: weights' gradients may be added in place.
+    """Swap the layers within the block. A checkpointed layer has to go backward inside it too.
 
     Whatever is not float32, has been given another ``forward`` or is compiled stays stock.
     """
     with ExitStack() as stack:
         layers = list(model.modules())
-        if device_of(model).type == "cpu" and not any(map(_is_compiled, layers)):
+        if device_of(model).type == "cpu" and not any(map(is_compiled, layers)):
             head = stock_model(model).get_output_embeddings()
             swaps = [(layer, _stand_in(layer)) for layer in layers if layer is not head]
             for layer, forward in swaps:
@@ -47,8 +49,6 @@ def _stand_in(layer: nn.Module) -> Callable[..., Tensor] | None:
         return None
     if forward is nn.Linear.forward:
         return _linear
-    if forward is nn.Embedding.forward:
-        return None if layer.max_norm is not None or layer.scale_grad_by_freq or layer.sparse else _embedding
     if _is_llamas(forward, llama.LlamaRMSNorm.forward):
         return _norm
     if _is_llamas(forward, llama.LlamaMLP.forward):
@@ -65,7 +65,7 @@ def _is_llamas(function: Any, llamas: Any) -> bool:
 
 
 def _instructions(function: Any) -> tuple | None:
-    """``None`` for a function that someone has patched in."""
+    """Return ``None`` for a function that someone has patched in."""
     if isinstance(function, nn.Module):  # where the hub's kernels are installed, they wrap it in one
         cells = getattr(function.forward, "__closure__", None) or ()
         function = next((cell.cell_contents for cell in cells if isfunction(cell.cell_contents)), None)
@@ -78,13 +78,7 @@ def _instructions(function: Any) -> tuple | None:
 
 def _is_bare(layer: Any) -> bool:
     """Whether nobody would miss its call."""
-    hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
-    return not any(hooks) and "forward" not in vars(layer)
-
-
-def _is_compiled(layer: nn.Module) -> bool:
-    wrapped = "_orig_mod" in layer._modules or layer._compiled_call_impl is not None
-    return wrapped or hasattr(vars(layer).get("forward"), "_torchdynamo_orig_callable")
+    return not has_hooks(layer) and not user_hooks([], *ALL_KINDS) and "forward" not in vars(layer)
 
 
 def _plain(*tensors: Tensor | None) -> bool:
@@ -112,12 +106,6 @@ def _norm(layer: Any, hidden_states: Tensor) -> Tensor:
     if not _plain(hidden_states, layer.weight) or layer.weight.shape != hidden_states.shape[-1:]:
         return type(layer).forward(layer, hidden_states)
     return RmsNorm.apply(hidden_states, layer.weight, layer.variance_epsilon)
-
-
-def _embedding(layer: Any, input: Tensor) -> Tensor:
-    if not _plain(layer.weight) or not layer.weight.requires_grad:
-        return nn.Embedding.forward(layer, input)
-    return Embedding.apply(input.flatten(), layer.weight, layer.padding_idx).unflatten(0, input.shape)
 
 
 def _rotary(

@@ -19,6 +19,7 @@ from torch.nn import functional
 from snugpack.errors import SnugpackError
 from snugpack.files import cache_folder, read_json, replacing
 from snugpack.notices import logger
+from snugpack.private.torch import operator
 
 CHOICES: dict[str, list[str]] = {}
 """For a machine, the products that go through oneDNN. A checkpoint carries this to the run that resumes it."""
@@ -46,7 +47,7 @@ def add_product(total: Tensor | None, grad: Tensor, x: Tensor) -> Tensor:
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, None if bias is None else bias.contiguous(), "none", [], "")
+    return operator("onednn linear")(x, weight, None if bias is None else bias.contiguous(), "none", [], "")
 
 
 def _onednn_weight(grad: Tensor, x: Tensor) -> Tensor:
@@ -112,7 +113,8 @@ def _trial() -> tuple[list[str], bool]:
         same = torch.allclose(usual().clone(), other(), atol=1e-3)
         theirs, ours = map(sorted, zip(*((_seconds(usual), _seconds(other)) for _ in range(5)), strict=True))
         steady &= theirs[2] < 1.25 * theirs[0] and ours[2] < 1.25 * ours[0]
-        choice += [kind] * (same and _GAIN * ours[0] < theirs[0])
+        if same and _GAIN * ours[0] < theirs[0]:
+            choice.append(kind)
     return choice, steady
 
 

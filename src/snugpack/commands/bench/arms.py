@@ -8,22 +8,21 @@ from itertools import islice
 from typing import Any
 
 import transformers
-from transformers import TrainingArguments, set_seed
 
-from snugpack.attach.trial import has_dropout
+from snugpack.attach.dropout import has_dropout
 from snugpack.commands.bench.figures import Arm, Run
 from snugpack.commands.bench.stock import stock_trainer
 from snugpack.commands.bench.timing import Result, timed, token_ratio
+from snugpack.commands.heap import prepare_process, tuned_heap
 from snugpack.errors import SnugpackError
-from snugpack.objective import TokenObjective
+from snugpack.report.overview import overview
 from snugpack.report.progress import TrainingProgress
 from snugpack.report.terminal import first_line
+from snugpack.runner import TokenPlanner
+from snugpack.runner.memory import is_out_of_memory
 from snugpack.settings.recipe import Recipe
-from snugpack.tasks.job import Job, find_task
-from snugpack.tasks.overview import overview
-from snugpack.tasks.preparing import build_trainer, check_evaluation, run_arguments, weights_must_fit
+from snugpack.tasks.base import Task, find_task, weights_must_fit
 from snugpack.trainer import Trainer
-from snugpack.trainer.engine import is_out_of_memory
 
 _STEPS_ON_CPU, _STEPS_ON_GPU = 3, 10
 _ONLY_STEPS = {
@@ -41,15 +40,15 @@ _ONLY_STEPS = {
 
 
 def packed_arm(recipe: Recipe, folder: str, steps: int | None) -> tuple[Arm, Run]:
-    """The run's first steps, which are noted for the stock arm. ``folder`` takes the output folder's place."""
+    """Time the run's first steps, which are noted for the stock arm. ``folder`` takes the output folder's place."""
     taken: list[tuple[int, list[Any]]] = []
     trainer: Any = None
     total = 0
 
     def make() -> Trainer:
         nonlocal trainer, total
-        args, job = _load(recipe, folder)
-        trainer = build_trainer(recipe, args, job)
+        trainer = _load(recipe, folder).trainer()
+        args = trainer.args
         total = trainer.set_initial_training_values(args, trainer.get_train_dataloader())[-1]
         usual = _STEPS_ON_CPU if args.device.type == "cpu" else _STEPS_ON_GPU
         args.max_steps = 1 + (steps or max(1, min(usual, total - 1)))
@@ -57,19 +56,19 @@ def packed_arm(recipe: Recipe, folder: str, steps: int | None) -> tuple[Arm, Run
         return trainer
 
     with weights_must_fit(recipe):
-        result = timed(make, _showing_progress)
-    objective, facts = trainer._objective, overview(recipe, trainer.args, total, None)
-    if isinstance(objective, TokenObjective):
-        drawn = [objective.loss.samples(rows, epoch=epoch, training=True) for epoch, rows in taken]
+        result = timed(make, _as_a_command)
+    planner, facts = trainer.planner, overview(recipe, trainer.args, total, None)
+    if isinstance(planner, TokenPlanner):
+        drawn = [planner.loss.samples(rows, epoch=epoch, training=True) for epoch, rows in taken]
         paths = [[path for sample in step for path in sample.paths] for step in drawn[1:]]
         work, ratio = sum(len(path) for step in paths for path in step), token_ratio(paths)
-        ratio, name = ratio if objective.loss.causal else 1.0, f"snugpack, {objective.layout.name} layout"
+        ratio, name = ratio if planner.loss.causal else 1.0, f"snugpack, {planner.layout.name} layout"
     else:
         drawn, work, ratio, name = [], sum(image.pixels for _, step in taken[1:] for image in step), None, "snugpack"
     run = Run(
         facts={key: facts[key] for key in ("device", "precision", "step_size", "total_steps")},
         steps=len(taken) - 1,
-        unit=objective.unit,
+        unit=planner.unit,
         work=work,
         token_ratio=ratio,
         micro_batch=trainer.args.per_device_train_batch_size,
@@ -80,19 +79,19 @@ def packed_arm(recipe: Recipe, folder: str, steps: int | None) -> tuple[Arm, Run
 
 
 def stock_arm(recipe: Recipe, folder: str, run: Run, micro_batch: int) -> Arm | None:
-    """The same steps without packing. ``None`` if memory ran out."""
+    """Time the same steps without packing. Return ``None`` if memory ran out."""
     unpacked = replace(recipe, packing=replace(recipe.packing, mode="off", budget=None))
     peer: Any = None
 
     def make() -> transformers.Trainer:
         nonlocal peer
-        args, job = _load(unpacked, folder)
-        args.max_steps = 1 + run.steps
-        peer = stock_trainer(unpacked, args, job, pickle.loads(run.samples), micro_batch)  # the packed arm's own bytes
+        task = _load(unpacked, folder)
+        task.args.max_steps = 1 + run.steps
+        peer = stock_trainer(task, pickle.loads(run.samples), micro_batch)  # the packed arm's own bytes
         return peer.trainer
 
     try:
-        result = timed(make, _showing_progress)
+        result = timed(make, _as_a_command)
     except Exception as error:
         if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and is_out_of_memory(error)):
             return None
@@ -100,15 +99,16 @@ def stock_arm(recipe: Recipe, folder: str, run: Run, micro_batch: int) -> Arm | 
     return replace(_arm(peer.name, result, {"micro_batch": peer.micro_batch}), differences=peer.differences)
 
 
-def _load(recipe: Recipe, folder: str) -> tuple[TrainingArguments, Job]:
-    args = run_arguments(recipe)
-    args.output_dir, args.resume_from_checkpoint = folder, None
-    set_seed(args.seed)
-    job = find_task(recipe).job(recipe, args)
-    check_evaluation(recipe, args, job)
+def _load(recipe: Recipe, folder: str) -> Task:
+    no_pictures = replace(recipe.diffusion, pictures=replace(recipe.diffusion.pictures, count=0))
+    task = find_task(replace(recipe, diffusion=no_pictures))
+    task.args.output_dir, task.args.resume_from_checkpoint = folder, None
+    prepare_process(task)
+    task.check_evaluation()
+    task.data = replace(task.data, held={})
     for name, value in _ONLY_STEPS.items():
-        setattr(args, name, value)
-    return args, replace(job, eval=None, callbacks=())
+        setattr(task.args, name, value)
+    return task
 
 
 def _note_steps(trainer: Any, taken: list[tuple[int, list[Any]]]) -> None:
@@ -116,15 +116,16 @@ def _note_steps(trainer: Any, taken: list[tuple[int, list[Any]]]) -> None:
 
     def draw_and_note(batches: Iterator[Any], count: int, device: Any) -> Any:
         if step := list(islice(batches, count)):
-            taken.append((trainer._epoch(), [sample for batch in step for sample in trainer._feed.samples(batch)]))
+            taken.append((trainer.epoch(), [sample for batch in step for sample in trainer.feed.samples(batch)]))
         return draw(iter(step), count, device)
 
     trainer.get_batch_samples = draw_and_note
 
 
 @contextmanager
-def _showing_progress(trainer: transformers.Trainer) -> Iterator[None]:
-    with closing(TrainingProgress()) as bar:
+def _as_a_command(trainer: transformers.Trainer) -> Iterator[None]:
+    """Both arms get the heap that ``snugpack train`` has."""
+    with closing(TrainingProgress()) as bar, tuned_heap(trainer):
         trainer.add_callback(bar)
         yield
 

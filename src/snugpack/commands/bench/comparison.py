@@ -66,5 +66,6 @@ def _refuse(recipe: Recipe, steps: int | None) -> None:
         raise SnugpackError(f"--steps={steps} must be 1 or more.")
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise SnugpackError("snugpack bench times one process on one device. Start it without a launcher.")
-    for name in filter(recipe.training.get, ("fsdp", "deepspeed")):
-        raise SnugpackError(f"snugpack bench times one process on one device. Add training.{name}=null.")
+    engines = [name for name in ("fsdp", "deepspeed") if recipe.training.get(name)]
+    if engines:
+        raise SnugpackError(f"snugpack bench times one process on one device. Add training.{engines[0]}=null.")

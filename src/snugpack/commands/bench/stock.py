@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
 
 import numpy as np
 import transformers
@@ -15,11 +14,11 @@ from transformers import TrainingArguments
 from snugpack.attach.model import padding_id
 from snugpack.commands.bench.timing import give_steps
 from snugpack.data.padding import pad_rows
-from snugpack.data.samples import as_row
+from snugpack.data.parser import as_row
 from snugpack.plan.sample import IGNORE, Sample, TokenPath
-from snugpack.settings.recipe import Recipe
-from snugpack.tasks.job import Job
-from snugpack.tasks.preparing import build_trainer
+from snugpack.private.trainer import taking_tokens, use_one_device
+from snugpack.tasks.base import Task
+from snugpack.tasks.tokens import TokenTask
 
 Steps = Sequence[Sequence[Sample]]
 
@@ -32,41 +31,46 @@ class Peer:
     differences: tuple[str, ...] = ()  # why its loss may be another
 
 
-def stock_trainer(recipe: Recipe, args: TrainingArguments, job: Job, steps: Steps, micro_batch: int) -> Peer:
-    """``recipe`` has ``packing.mode=off``, for the tasks that have no stock trainer."""
-    if recipe.task in ("sft", "classify", "mlm"):
-        peer = _padded(recipe, _as_stock(recipe, args, micro_batch), job, steps)
-    elif recipe.task == "dpo" and (pairs := _trl_pairs(job, steps)):
-        peer = _trl(recipe, _as_stock(recipe, args, micro_batch), job, pairs)
-    else:
-        return _one_at_a_time(recipe, args, job)
-    return replace(peer, name=peer.name + ", with Liger" * args.use_liger_kernel)
+def stock_trainer(task: Task, steps: Steps, micro_batch: int) -> Peer:
+    """The task has ``packing.mode=off``, in case there is no stock trainer for it."""
+    peer = None
+    if isinstance(task, TokenTask) and task.recipe.task in ("sft", "classify", "mlm"):
+        peer = _padded(task, _as_stock(task, micro_batch), steps)
+    elif isinstance(task, TokenTask) and task.recipe.task == "dpo":
+        pairs = _trl_pairs(task, steps)
+        peer = _trl(task, _as_stock(task, micro_batch), pairs) if pairs else None
+    if peer is None:
+        return _one_at_a_time(task)
+    return replace(peer, name=f"{peer.name}, with Liger") if task.args.use_liger_kernel else peer
 
 
-def _as_stock(recipe: Recipe, args: TrainingArguments, micro_batch: int) -> TrainingArguments:
-    """One device, as the packed arm has; and Liger's fused loss, which snugpack's own default leaves out."""
-    args.per_device_train_batch_size, args._n_gpu = micro_batch, min(1, args.n_gpu)
-    args.liger_kernel_config = recipe.training.get("liger_kernel_config")
+def _as_stock(task: Task, micro_batch: int) -> TrainingArguments:
+    """Use one device, as the packed arm does; and Liger's fused loss, which snugpack's own default leaves out."""
+    args = task.args
+    args.per_device_train_batch_size = micro_batch
+    args.liger_kernel_config = task.recipe.training.get("liger_kernel_config")
+    use_one_device(args)
     return args
 
 
-def _padded(recipe: Recipe, args: TrainingArguments, job: Job, steps: Steps) -> Peer:
-    objective: Any = job.objective
+def _padded(task: TokenTask, args: TrainingArguments, steps: Steps) -> Peer:
+    planner = task.planner
     rows = [
         [as_row([replace(sample, paths=(_predicted(path),))]) for sample in step for path in sample.paths]
         for step in steps
     ]
-    pad_id = getattr(job.tokenizer, "pad_token_id", None)
-    collator = partial(pad_rows, pad_id=padding_id(job.model) if pad_id is None else pad_id, parser=objective.parser)
-    trainer = transformers.Trainer(job.model, args, collator, [row for step in rows for row in step])
+    pad_id = getattr(task.tokenizer, "pad_token_id", None)
+    collator = partial(pad_rows, pad_id=padding_id(task.model) if pad_id is None else pad_id, parser=planner.parser)
+    trainer = transformers.Trainer(task.model, args, collator, [row for step in rows for row in step])
     give_steps(trainer, list(map(len, rows)))
-    counts = objective.loss.causal and trainer.model_accepts_loss_kwargs
+    counts = planner.loss.causal and trainer.model_accepts_loss_kwargs
     differences = {
         "the stock Trainer averages the micro-batches' means": args.gradient_accumulation_steps > 1 and not counts,
-        "the stock Trainer has no packing.weighting=sample": objective.weighting == "sample",
+        "the stock Trainer has no packing.weighting=sample": planner.weighting == "sample",
     }
     name = "transformers.Trainer on padded batches"
-    name += ", a row for each turn that the template rewrites" * (sum(map(len, rows)) > sum(map(len, steps)))
+    if sum(map(len, rows)) > sum(map(len, steps)):
+        name += ", a row for each turn that the template rewrites"
     return Peer(trainer, name, args.per_device_train_batch_size, tuple(filter(differences.get, differences)))
 
 
@@ -75,9 +79,9 @@ def _predicted(path: TokenPath) -> TokenPath:
     return replace(path, labels=np.r_[IGNORE, path.labels[1:]]) if path.shift and len(path.labels) else path
 
 
-def _trl_pairs(job: Job, steps: Steps) -> list[list[dict[str, list[int]]]] | None:
-    """``None`` unless TRL is installed and takes these pairs: a prompt of text, and answers supervised throughout."""
-    if find_spec("trl") is None or job.tokenizer is None:
+def _trl_pairs(task: TokenTask, steps: Steps) -> list[list[dict[str, list[int]]]] | None:
+    """Return ``None`` unless TRL is there and takes these pairs: a prompt of text, and wholly supervised answers."""
+    if find_spec("trl") is None or task.tokenizer is None:
         return None
     pairs: list[list[dict[str, list[int]]]] = []
     for step in steps:
@@ -93,31 +97,30 @@ def _trl_pairs(job: Job, steps: Steps) -> list[list[dict[str, list[int]]]] | Non
     return pairs
 
 
-def _trl(recipe: Recipe, args: TrainingArguments, job: Job, pairs: list[list[dict[str, list[int]]]]) -> Peer:
+def _trl(task: TokenTask, args: TrainingArguments, pairs: list[list[dict[str, list[int]]]]) -> Peer:
     import datasets
     import trl
-
-    class Tokenised(trl.DPOTrainer):
-        def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
-            return dataset
 
     datasets.disable_progress_bars()
     rows = datasets.Dataset.from_list([pair for step in pairs for pair in step])
     given = {field.name: getattr(args, field.name) for field in dataclasses.fields(args) if field.init}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # of options that the user has not written for TRL
-        config = trl.DPOConfig(**given, beta=recipe.dpo.beta, max_length=None, precompute_ref_log_probs=True)
-        config._n_gpu = min(1, config.n_gpu)
-        trainer = Tokenised(job.model, args=config, train_dataset=rows, processing_class=job.tokenizer)
+        config = trl.DPOConfig(**given, beta=task.recipe.dpo.beta, max_length=None, precompute_ref_log_probs=True)
+        use_one_device(config)
+        trainer = taking_tokens(trl.DPOTrainer)(
+            task.model, args=config, train_dataset=rows, processing_class=task.tokenizer
+        )
     give_steps(trainer, list(map(len, pairs)))
     return Peer(trainer, "trl.DPOTrainer, with the reference scored in advance", args.per_device_train_batch_size)
 
 
-def _one_at_a_time(recipe: Recipe, args: TrainingArguments, job: Job) -> Peer:
+def _one_at_a_time(task: Task) -> Peer:
     """The same sampler draws the same steps. A given budget keeps the user's choice of checkpointing."""
+    args, recipe = task.args, task.recipe
     if recipe.task == "dpo":  # whose padded passes follow the micro-batch
         args.gradient_accumulation_steps *= args.per_device_train_batch_size
         args.per_device_train_batch_size = 1
-    packing = replace(recipe.packing, budget=2 * job.objective.bounds(job.train, args.device.type).largest)
-    trainer = build_trainer(replace(recipe, packing=packing), args, job)
-    return Peer(trainer, "one sample a pass (packing.mode=off), for want of a stock trainer", 1)
+    budget = 2 * task.planner.bounds(task.data.train, args.device.type).largest
+    task.recipe = replace(recipe, packing=replace(recipe.packing, budget=budget))
+    return Peer(task.trainer(), "one sample a pass (packing.mode=off), for want of a stock trainer", 1)

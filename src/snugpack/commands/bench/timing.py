@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch.utils.data import DataLoader
 
-from snugpack.attach.hub_kernels import optional_hub_kernels
+from snugpack.attach.hub_kernels import try_hub_kernels
 from snugpack.commands.bench.resident import peak_resident, resident
 from snugpack.models.liger import fitted_liger
 from snugpack.plan.prefixes import find_prefixes
@@ -34,7 +34,8 @@ def timed(make: Callable[[], transformers.Trainer], under: Callable[[Any], Any] 
     device = trainer.args.device
     if device.type not in ("cpu", "mps"):
         torch.get_device_module(device).reset_peak_memory_stats()
-    with optional_hub_kernels(), fitted_liger(trainer.model, trainer.args), under(trainer):
+    try_hub_kernels(trainer.model, device)
+    with fitted_liger(trainer.model, trainer.args), under(trainer):
         trainer.train()
     logged = [entry for entry in trainer.state.log_history if "loss" in entry]
     return Result(
@@ -58,7 +59,7 @@ def give_steps(trainer: transformers.Trainer, sizes: Sequence[int]) -> None:
 
 
 def token_ratio(steps: Sequence[Sequence[TokenPath]]) -> float:
-    """Real tokens for each token of the steps' prefix trees: the most that sharing can gain."""
+    """Return the real tokens for each token of the steps' prefix trees: the most that sharing can gain."""
     trees = [find_prefixes(step) for step in steps]
     return float(sum(tree.lengths.sum() for tree in trees) / sum(tree.cost() for tree in trees))
 

@@ -13,9 +13,8 @@ from transformers import PreTrainedTokenizerBase
 
 from snugpack.data.chat import amendments
 from snugpack.data.examples import Chat, Message
-from snugpack.data.files.findings import BadFile
 from snugpack.data.files.row import json_text
-from snugpack.errors import SnugpackError
+from snugpack.errors import BadFile, SnugpackError
 from snugpack.notices import say_once
 
 DEFAULT_TEMPLATE = (

@@ -16,11 +16,11 @@ from snugpack.data.chat.template import Template
 from snugpack.data.chat.turns import Turn, Turns
 from snugpack.data.encoding import LONG, TextEncoder, any_of
 from snugpack.data.examples import Chat, Message
-from snugpack.data.pictures.processor import PictureProcessor
 from snugpack.data.usage import Usage
 from snugpack.errors import SnugpackError
 from snugpack.notices import say_once
 from snugpack.plan.sample import IGNORE, TokenPath
+from snugpack.vision.processor import PictureProcessor
 
 _SHORT = 200  # characters in the end of a prompt whose tokens are worth keeping
 _NO_PICTURES = "the chat has a picture, and the model takes none. Train a multimodal model, or remove the pictures."

@@ -11,10 +11,10 @@ import pyarrow as pa
 from pyarrow import parquet, types
 
 from snugpack.data.files.exported import NULLS
-from snugpack.data.files.findings import BadFile, Findings
+from snugpack.data.files.findings import Findings
 from snugpack.data.files.reprs import time_text
 from snugpack.data.files.row import DECODER, Entry, Number, column_name
-from snugpack.errors import SnugpackError
+from snugpack.errors import BadFile, SnugpackError
 
 BATCH = 256  # rows converted at once
 _WHOLE = "has whole numbers stored as fractions, so 1 and 1.0 are both trained as 1.0"

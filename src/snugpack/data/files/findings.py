@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from snugpack.errors import SnugpackError
+from snugpack.errors import BadFile, SnugpackError
 
 _MOST_NAMED = 100  # runs of rows named for one cause, and unused fields named
 _MOST_REMARKED = 20
@@ -28,10 +28,6 @@ class BadRow(SnugpackError):
         cut = len(self.problem) > _LONGEST_PROBLEM
         problem = f"{self.problem[:400]} ... {self.problem[-195:]}" if cut else self.problem
         return f"{self.file}, row {self.number}: {problem}"
-
-
-class BadFile(SnugpackError):
-    """A fault of the whole file or of the settings, though a row revealed it. It is never listed or skipped."""
 
 
 @dataclass

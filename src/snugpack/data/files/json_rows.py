@@ -4,10 +4,10 @@ import re
 from collections.abc import Collection, Iterator
 from typing import IO, Any
 
-from snugpack.data.files.findings import BadFile, Findings
+from snugpack.data.files.findings import Findings
 from snugpack.data.files.row import TOO_LONG, ZERO_BYTE, Entry, column_name
 from snugpack.data.files.scanner import Invalid, Scanner, TooLong
-from snugpack.errors import SnugpackError
+from snugpack.errors import BadFile, SnugpackError
 
 _ROW_END = re.compile(r"[^\S\n]*(?:,[^\S\n]*)?(?=[\n{\ufeff]|\Z)")
 _FIRST_OBJECT = re.compile(r"\[\s*\{")

@@ -14,11 +14,11 @@ from typing import IO, Any
 
 import fsspec
 
-from snugpack.data.files.findings import BadFile, Findings
+from snugpack.data.files.findings import Findings
 from snugpack.data.files.json_rows import read_json
 from snugpack.data.files.row import MOST_CHARACTERS, TOO_LONG, ZERO_BYTE, Entry
 from snugpack.data.files.tables import read_csv
-from snugpack.errors import SnugpackError
+from snugpack.errors import BadFile, SnugpackError
 
 _KINDS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv", ".xlsx": "workbook"}
 _KINDS |= {".txt": "text", ".text": "text", ".md": "text", ".parquet": "parquet"}

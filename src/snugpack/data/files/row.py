@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 
 import xxhash
 
-from snugpack.data.files.findings import BadFile, BadRow, Findings
+from snugpack.data.files.findings import BadRow, Findings
 from snugpack.data.files.reprs import Elided, from_repr
-from snugpack.errors import SnugpackError, nearest
+from snugpack.errors import BadFile, SnugpackError, nearest
 
 MOST_CHARACTERS = 1 << 24  # in one row
 MOST_NESTING = 64

@@ -12,6 +12,7 @@ from snugpack.data.files.findings import BadRow, Findings
 from snugpack.data.files.parse import File, kind_of, suffixes
 from snugpack.data.files.row import Entry, Row, column_name
 from snugpack.errors import SnugpackError
+from snugpack.private.models import dataset_fingerprint
 
 _END = 1 << 20  # bytes at each end of a streamed file that stand for all of it
 
@@ -86,7 +87,7 @@ class Source:
     def kinds(self) -> list[object]:
         """What decides, beside the bytes and the settings, how they are read."""
         return [
-            part.dataset._fingerprint
+            dataset_fingerprint(part.dataset)
             if isinstance(part, Table)
             else (suffixes(part.name), part.split if kind_of(part.name) == "workbook" else None)
             for part in self.parts

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import PurePosixPath
 
-from snugpack.data.files.findings import BadFile
+from snugpack.errors import BadFile
 
 _TRAINING = ("train", "training", "trn")
 _HELD = (

@@ -10,9 +10,9 @@ from itertools import chain, islice
 from typing import IO, Any
 
 from snugpack.data.files.exported import from_cell
-from snugpack.data.files.findings import BadFile, Findings
+from snugpack.data.files.findings import Findings
 from snugpack.data.files.row import MOST_CHARACTERS, TOO_LONG, ZERO_BYTE, Entry, column_name
-from snugpack.errors import SnugpackError
+from snugpack.errors import BadFile, SnugpackError
 from snugpack.notices import say_once
 
 TOP = 30  # records among which the header is looked for

@@ -11,12 +11,12 @@ from typing import IO, Any
 from openpyxl import load_workbook
 from openpyxl.utils.escape import unescape
 
-from snugpack.data.files.findings import BadFile, Findings
+from snugpack.data.files.findings import Findings
 from snugpack.data.files.reprs import time_text
 from snugpack.data.files.row import Entry, json_text
 from snugpack.data.files.splits import choose
 from snugpack.data.files.tables import TOP, Header, find_header
-from snugpack.errors import SnugpackError, nearest
+from snugpack.errors import BadFile, SnugpackError, nearest
 
 MOST_UNPACKED = 1 << 29  # bytes
 _MOST_RATIO, _SMALL = 200, 1 << 24  # how much a workbook may grow when unpacked, unless it stays small

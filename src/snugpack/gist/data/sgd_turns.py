@@ -10,7 +10,7 @@ from snugpack.gist.data.documentation import NO_CALL, Documentation, Slot, with_
 from snugpack.gist.data.schemas import Json
 from snugpack.gist.data.sgd_draws import Service, draw_groups, on_offer
 
-FORMAT = 2  # which adds "others", and the output "none". A record without those is still written as format 1
+FORMAT = 2  # format 1 has neither "others" nor the output "none"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,8 +69,7 @@ def records(
             raise KeyError(intent)
         if call := _call(offers[known], intent, frame["state"]["slot_values"], service):
             text = " ".join(said)
-            version = FORMAT if "others" in call or call["output"] == NO_CALL else 1
-            where = {"dialogue_id": dialogue["dialogue_id"], "turn": number, "seen": service.seen, "format": version}
+            where = {"dialogue_id": dialogue["dialogue_id"], "turn": number, "seen": service.seen, "format": FORMAT}
             where |= {} if draw is None else {"draw": draw}
             yield {"uid": uid, "input": with_cue(text) if how.add_prompt else text, **call, **where}
 

@@ -7,12 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from snugpack.data.chat import calls
 from snugpack.data.chat.messages import read_messages
 from snugpack.data.fields import Fields
 from snugpack.data.files.find import source_of
 from snugpack.data.files.findings import Findings
 from snugpack.data.files.row import Row, column_name
+from snugpack.data.samples import InMemory
 from snugpack.errors import SnugpackError
 from snugpack.gist.data.case import Case
 from snugpack.gist.data.conversations import called, is_learnt, read_conversation, read_question, with_tagged_calls
@@ -131,22 +134,34 @@ def some(cases: Sequence[Case], count: int | None) -> list[Case]:
     return [case for case in cases if case in chosen]
 
 
-def held_out(cases: Sequence[Case], share: float, seed: int) -> tuple[list[Case], list[Case]]:
-    """Training and evaluation cases. A dialogue's turns repeat each other, so they stay on one side."""
-    names = [_dialogue(case) if case.group is None else str(case.group) for case in cases]
-    dialogues = sorted(set(names), key=lambda name: _lot(f"{seed} {name}"))
-    held = set(dialogues[: max(1, round(share * len(dialogues)))])
-    if len(held) == len(dialogues):
-        raise SnugpackError(f"data.eval_share={share} leaves none of {len(dialogues):,} dialogues to train on.")
-    train, rest = (
-        [c for c, name in zip(cases, names, strict=True) if (name in held) == side] for side in (False, True)
-    )
-    return train, with_seen(rest, train)
+class Cases(InMemory[Case]):
+    """A dialogue's turns repeat each other, so they are held out together, and count as one."""
+
+    counted_as = "dialogues"
+
+    def where(self, index: int) -> str:
+        return self.rows[index].where
+
+    def groups(self) -> np.ndarray:
+        numbers = {name: number for number, name in enumerate(self._group_names())}
+        return np.array([numbers[_group(case)] for case in self.rows])
+
+    def shuffled(self, groups: np.ndarray, seed: int) -> np.ndarray:
+        """The order follows the dialogues' names, so it is the same in SGD and SGD-X."""
+        names = self._group_names()
+        return np.array(sorted(groups, key=lambda group: _lot(f"{seed} {names[group]}")))
+
+    def _group_names(self) -> list[str]:
+        return list(dict.fromkeys(map(_group, self.rows)))
 
 
 def with_seen(cases: Sequence[Case], train: Sequence[Case]) -> list[Case]:
     services = {case.service for case in train}
     return [replace(c, seen=c.service in services) if c.seen is None and c.service else c for c in cases]
+
+
+def _group(case: Case) -> str:
+    return _dialogue(case) if case.group is None else str(case.group)
 
 
 def _dialogue(case: Case) -> str:

@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
+from snugpack.data.held_out import hold_out
 from snugpack.errors import SnugpackError
 from snugpack.gist.data.case import Case
 from snugpack.gist.data.records import read_record
 from snugpack.gist.data.sgd import SPLITS, VARIANTS
-from snugpack.gist.data.sources import converted_file, held_out, read_cases, some, with_seen
+from snugpack.gist.data.sources import Cases, converted_file, read_cases, some, with_seen
 from snugpack.gist.data.toy import toy_records
 from snugpack.notices import say_once
 from snugpack.settings.data import Data
@@ -19,10 +20,13 @@ def training_cases(recipe: Recipe, seed: int, *, evaluating: bool) -> tuple[list
     """The second list is empty unless the recipe names evaluation samples, or ``evaluating`` asks for dev or test."""
     data = recipe.data
     train = _training(recipe, seed)
-    if question := next((case for case in train if case.category), None):
-        raise SnugpackError(f'{question.where}: a question with "accepted" is for scoring only. Give it as data.eval.')
+    questions = [case.where for case in train if case.category]
+    if questions:
+        raise SnugpackError(f'{questions[0]}: a question with "accepted" is for scoring only. Give it as data.eval.')
     if data.eval_share:
-        train, held = held_out(train, data.eval_share, seed)
+        kept, sets = hold_out(Cases(train), data, seed)
+        train = list(kept)
+        held = with_seen(sets[""].rows, train)
     else:
         held = _held(recipe, seed)[1] if data.eval or evaluating else []
     return train, some(held, recipe.gist.eval_samples)

@@ -25,12 +25,13 @@ def evaluate(
     advance: Callable[[int], None] = lambda _: None,
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """The scores, and one prediction for each row. Batches are the same for any number of processes."""
+    tokenized, every_case = list(rows), rows.cases
     starts = range(0, len(rows), batch_size)[process::processes]
-    batches = [rows[start : start + batch_size] for start in starts]
+    batches = [tokenized[start : start + batch_size] for start in starts]
     results = []
     for start, requests in zip(starts, requests_of(decoder, batches), strict=True):
         batch = DecodingBatch(decoder, requests)
-        cases = rows.cases[start : start + batch_size]
+        cases = every_case[start : start + batch_size]
         offers = [[tool.signature for tool in case.tools] for case in cases if constrain]
         choose = decoder.formatter.scheme.keep_names
         constraints = [one for some in offers for one in decoder.grammars.constraints(some, 1, choose=choose)]
@@ -56,7 +57,7 @@ def requests_of(decoder: Decoder, batches: Sequence[Sequence[TokenizedCase]]) ->
         yield [Request(whole[row.prefix], row.dialogue, row.answer) for row in batch]
 
 
-def compression(rows: Sequence[TokenizedCase]) -> dict[str, float | None]:
+def compression(rows: TokenizedCases) -> dict[str, float | None]:
     """Tokens of documentation for each gist that is always seen, and for each that is stored."""
     text = sum(row.prefix.text_tokens for row in rows)
     always = sum(row.prefix.owners.count(None) for row in rows)

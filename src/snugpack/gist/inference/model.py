@@ -22,7 +22,7 @@ from snugpack.gist.inference.store import Function, Gists
 from snugpack.gist.scheme import Scheme, read_scheme
 from snugpack.gist.training import GistLoss, find_limit
 from snugpack.models import load_for_inference, load_tokenizer
-from snugpack.objective import TokenObjective
+from snugpack.runner import TokenPlanner
 from snugpack.settings.gist import Gist
 from snugpack.settings.model import Model
 from snugpack.settings.packing import Packing
@@ -165,5 +165,5 @@ def load_checkpoint(settings: Model, gist: Gist, device: str | torch.device | No
     tokenizer, scheme = trained_scheme(settings, gist)
     model = load_for_inference(settings, device)
     formatter = Formatter(tokenizer, scheme)
-    TokenObjective(GistLoss(formatter), Packing()).prepare(model)  # refuses attention that cannot be masked
+    TokenPlanner(GistLoss(formatter), Packing()).fit(model)  # refuses attention that cannot be masked
     return model, formatter

@@ -1,1 +1,0 @@
-"""Passes and calls with pictures."""

@@ -1,0 +1,28 @@
+"""What a ``packed`` block has saved."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Savings:
+    """Tokens and calls so far, in this process. A call with a cache, as in generation, is only a cached call."""
+
+    padded: int = 0  # what the stock model would have computed
+    real: int = 0
+    computed: int = 0
+    calls: int = 0
+    packed_calls: int = 0
+    cached_calls: int = 0
+
+    def report(self) -> str:
+        if self.calls:
+            text = (
+                f"snugpack.packed saved {1 - self.computed / max(1, self.padded):.0%} of the work: "
+                f"it computed {self.computed:,} of {self.padded:,} tokens, "
+                f"and packed {self.packed_calls:,} of {self.calls:,} calls."
+            )
+        else:
+            text = "snugpack.packed saved no work, since no padded batch reached it."
+        if self.cached_calls:
+            text += f" Calls with a cache, as in generation, are not counted ({self.cached_calls:,})."
+        return text

@@ -1,1 +1,0 @@
-"""Pictures in chats and in tokenised rows."""

@@ -1,0 +1,1 @@
+"""A folder of training images: their files, captions and repeats."""

@@ -1,0 +1,1 @@
+"""How a pass is put to a stock model. The probe chooses among these."""

@@ -1,0 +1,97 @@
+"""Private parts of PyTorch."""
+
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as module_file
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
+
+__all__ = ["tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"]
+
+T = TypeVar("T")
+HookKind = Literal["forward_pre", "forward", "backward_pre", "backward"]
+
+_OPERATORS = {
+    # Variable-length attention with grouped key heads, and on older cards.
+    "flash": ("aten", "_flash_attention_forward"),
+    "flash backward": ("aten", "_flash_attention_backward"),
+    "efficient": ("aten", "_efficient_attention_forward"),
+    "efficient backward": ("aten", "_efficient_attention_backward"),
+    # Attention on a CPU whose backward needs neither the gathered keys nor a second forward.
+    "cpu flash": ("aten", "_scaled_dot_product_flash_attention_for_cpu"),
+    "cpu flash backward": ("aten", "_scaled_dot_product_flash_attention_for_cpu_backward"),
+    "onednn linear": ("mkldnn", "_linear_pointwise"),
+}
+
+
+def operator(name: str) -> Callable[..., Any]:
+    """Look the operator up when it is called for, since a build may lack it."""
+    namespace, private_name = _OPERATORS[name]
+    return getattr(getattr(torch.ops, namespace), private_name)
+
+
+def cpu_has_amx() -> bool:
+    return torch.cpu._is_amx_tile_supported()
+
+
+def module_hooks(module: nn.Module, kind: HookKind) -> list[Callable[..., Any]]:
+    tables = {
+        "forward_pre": module._forward_pre_hooks,
+        "forward": module._forward_hooks,
+        "backward_pre": module._backward_pre_hooks,
+        "backward": module._backward_hooks,
+    }
+    return list(tables[kind].values())
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    )
+
+
+def global_hooks(kind: HookKind) -> list[Callable[..., Any]]:
+    """Return the hooks that run for every module."""
+    tables = {
+        "forward_pre": module_file._global_forward_pre_hooks,
+        "forward": module_file._global_forward_hooks,
+        "backward_pre": module_file._global_backward_pre_hooks,
+        "backward": module_file._global_backward_hooks,
+    }
+    return list(tables[kind].values())
+
+
+def gradient_hook_tables(weight: Tensor) -> list[dict[Any, Callable[..., Any]]]:
+    """Return the live tables of the hooks that run before and after a weight's gradient is accumulated."""
+    return [table for table in (weight._backward_hooks, weight._post_accumulate_grad_hooks) if table]
+
+
+def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
+    """Return the live table of a module's own buffers, with those that are ``None``."""
+    return module._buffers
+
+
+def write_count(tensor: Tensor) -> int:
+    """Return a number that grows whenever the tensor is changed in place."""
+    return tensor._version
+
+
+def uncompiled(module: nn.Module) -> nn.Module | None:
+    """Return the module inside what ``torch.compile`` has returned."""
+    return dict(module.named_children()).get("_orig_mod")
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether the module, its call or its ``forward`` has been through ``torch.compile``."""
+    if uncompiled(module) is not None or module._compiled_call_impl is not None:
+        return True
+    return hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+
+
+def as_one_call(wrapper: DistributedDataParallel, work: Callable[[], T]) -> T:
+    """Do ``work``, which may call the wrapped module any number of times, as one call of the wrapper."""
+    wrapper._pre_forward(None)
+    return wrapper._post_forward(work())

@@ -1,0 +1,85 @@
+"""Whether a model's prefixes can be kept from pass to pass."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+
+from snugpack.attach.model import device_of, is_sharded
+from snugpack.attach.trial import inspecting
+from snugpack.attention.rule import Unpackable
+from snugpack.layouts.base import Layout
+from snugpack.layouts.forest import ForestLayout
+from snugpack.layouts.hybrid import HybridLayout
+from snugpack.layouts.kept import OpenPrefixes
+from snugpack.plan.keeping import Part
+from snugpack.plan.parts import build_parts
+from snugpack.probe.comparison import Trial, unpackable_on_error
+
+SHARDED, PICTURES = "the weights are sharded", "the data has pictures"
+
+
+@dataclass(frozen=True)
+class Keeping:
+    """``obstacle`` says why no prefix can be kept. ``token_bytes`` are a kept token's keys, values and gradients."""
+
+    obstacle: str | None = None
+    rescales_from: int = 1 << 62  # from this length on, rotary frequencies depend on the longest path of a pass
+    token_bytes: int = 0
+
+    def obstacle_for(self, longest: int) -> str | None:
+        rescales = f"the model's rotary scaling depends on a sample's length from {self.rescales_from:,} tokens on"
+        return self.obstacle or (rescales if longest >= self.rescales_from else None)
+
+
+def find_keeping(model: nn.Module, layout: Layout) -> Keeping:
+    """``layout`` is the one that the probe found."""
+    if isinstance(layout, HybridLayout):
+        return Keeping("the model's convolutions or scans carry a state of their own")
+    if not isinstance(layout, ForestLayout):
+        return Keeping(f"the model has the {layout.name} layout")
+    if is_sharded(model):
+        return Keeping(SHARDED)
+    if any(vars(module).get("layerdrop") for module in model.modules()):
+        return Keeping("the model drops layers at random")
+    return _try_keeping(model, layout.counts_after)
+
+
+def _try_keeping(model: nn.Module, counts_after: int | None) -> Keeping:
+    """One path in two passes has to give the stock outputs."""
+    layout, prefixes = ForestLayout(counts_after=counts_after), OpenPrefixes()
+    try:
+        with inspecting(model, device_of(model)), unpackable_on_error():
+            trial = Trial(model, True, model)
+            path, member = trial.paths[-1], np.array([0])
+            edges = np.array([[0], [4], [len(path)]])
+            parts = [Part(member, edges[0], edges[1], keeps=True), Part(member, edges[1], edges[2], level=1)]
+            (start, _, _), (rest, _, _) = build_parts(layout.build([path], True), [path], parts)
+            with prefixes.seen_by(layout, keeps=True) as first, prefixes.seen_by(layout, keeps=False) as second:
+                outputs = torch.cat([trial.outputs(first, start), trial.outputs(second, rest)])
+                assert isinstance(first, ForestLayout) and first.keep is not None
+                calls, tensors = first.keep.calls, [x for pair in first.keep.layers.values() for x in pair]
+    except Unpackable as error:
+        return Keeping(f"the model fails behind one: {error}")
+    if 2 * calls != len(tensors):
+        return Keeping("a layer of the model attends more than once")
+    distance = trial.distance(outputs, trial.expected[-len(path) :])
+    if not distance <= trial.tolerance:
+        return Keeping(f"the model's outputs behind one differ from the stock ones by {distance:.1e}")
+    size = sum(x[0].numel() * (x.element_size() + 4) for x in tensors)
+    return Keeping(None, min(_rescaling_lengths(model), default=Keeping.rescales_from), size)
+
+
+def _rescaling_lengths(model: nn.Module) -> Iterator[int]:
+    """Yield the lengths from which rotary frequencies change. A trial on a few tokens cannot show those."""
+    for module in model.modules():
+        kinds = vars(module).get("rope_type")
+        for layer, kind in kinds.items() if isinstance(kinds, dict) else [(None, kinds)]:
+            config = vars(module).get("config")
+            if config is not None and kind == "longrope":
+                rope = config.rope_parameters
+                yield (rope if layer is None else rope[layer])["original_max_position_embeddings"] + 1
+            elif config is not None and "dynamic" in str(kind):
+                yield config.max_position_embeddings

@@ -1,0 +1,185 @@
+"""How the processes of a run work together: in a loop of your own, or under Accelerate."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TypeVar
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import DistributedType
+from torch import Tensor, distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from snugpack.attach.model import device_of, is_sharded, without_data_parallel
+from snugpack.plan.planner import Pass
+from snugpack.private.torch import as_one_call, uncompiled
+
+T = TypeVar("T")
+_BUCKET = 1 << 24  # gradient elements in one all-reduce
+
+
+class Processes(ABC):
+    model: nn.Module  # what a pass calls
+    index, count = 0, 1  # among the processes that a step's samples are dealt to
+    owns_gradient = False  # whether a step starts from no gradient, and so can be cleared and done again
+
+    @property
+    @abstractmethod
+    def sharded(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def device(self) -> torch.device: ...
+
+    @property
+    def meet_in_backward(self) -> bool:
+        """Whether a process waits for all others while it goes backward."""
+        return self.sharded
+
+    @abstractmethod
+    def precision(self) -> AbstractContextManager[object]:
+        """Return the context of a forward."""
+
+    @abstractmethod
+    def backward(self, loss: Tensor, ends_step: bool) -> None: ...
+
+    @abstractmethod
+    def reduce(self) -> None:
+        """Finish the gradient, once every process has done its passes."""
+
+    def around_pass(self, ends_step: bool) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def as_one_call(self, work: Callable[[nn.Module], T]) -> T:
+        """Do ``work`` on the model, such that other processes see one call however many passes it makes."""
+        return work(self.model)
+
+    def fillers(self, passes: Sequence[Pass]) -> int:
+        """Return how many empty passes have to follow. Sharded processes gather weights together in each."""
+        count = self.largest(len(passes)) if self.sharded else len(passes)
+        return max(1, count) - len(passes)
+
+    def largest(self, value: int) -> int:
+        """Return the largest of all processes' values."""
+        if not distributed.is_initialized() or (self.count == 1 and not self.sharded):
+            return value
+        largest = torch.tensor(int(value), device=self.device)
+        distributed.all_reduce(largest, distributed.ReduceOp.MAX)
+        return int(largest)
+
+
+class OwnLoop(Processes):
+    """Each process has samples of its own. DDP or FSDP, if the model is in one, averages gradients in backward."""
+
+    def __init__(self, model: nn.Module, scale: float) -> None:
+        self.model, self._scale = model, scale
+        wrapper = uncompiled(model) or model
+        self._ddp = wrapper if isinstance(wrapper, DistributedDataParallel) else None
+
+    @property
+    def sharded(self) -> bool:
+        return is_sharded(self.model)
+
+    @property
+    def device(self) -> torch.device:
+        return device_of(self.model)
+
+    @property
+    def meet_in_backward(self) -> bool:
+        return self._ddp is not None or self.sharded
+
+    def precision(self) -> AbstractContextManager[object]:
+        return nullcontext()  # the caller's autocast holds
+
+    def backward(self, loss: Tensor, ends_step: bool) -> None:
+        with torch.autocast(loss.device.type, enabled=False):
+            (loss * self._scale).backward()
+
+    def reduce(self) -> None:
+        """The last backward has done that."""
+
+    def around_pass(self, ends_step: bool) -> AbstractContextManager[object]:
+        return nullcontext() if self._ddp is None or ends_step else self._ddp.no_sync()
+
+    def as_one_call(self, work: Callable[[nn.Module], T]) -> T:
+        ddp = self._ddp
+        return work(self.model) if ddp is None else as_one_call(ddp, lambda: work(ddp.module))
+
+    def fillers(self, passes: Sequence[Pass]) -> int:
+        """DDP reduces in the backward of its last forward, and a kept prefix goes backward after later ones."""
+        if self._ddp is not None and passes and passes[-1].level:
+            return 1
+        return super().fillers(passes)
+
+
+class Accelerated(Processes):
+    """All processes hold the whole step, and each computes its part, under DDP, FSDP or DeepSpeed.
+
+    DDP would reduce inside backward, where a process that has run out of memory leaves the others waiting. So passes
+    go round it, and ``reduce`` follows once all processes have succeeded.
+    """
+
+    owns_gradient = True
+
+    def __init__(self, model: nn.Module, accelerator: Accelerator) -> None:
+        self.model, self.accelerator = without_data_parallel(model), accelerator
+        self.index, self.count = accelerator.process_index, accelerator.num_processes
+
+    @property
+    def sharded(self) -> bool:
+        return self.accelerator.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED)
+
+    @property
+    def device(self) -> torch.device:
+        return self.accelerator.device
+
+    def precision(self) -> AbstractContextManager[object]:
+        return self.accelerator.autocast()
+
+    def backward(self, loss: Tensor, ends_step: bool) -> None:
+        accelerator = self.accelerator
+        if self.sharded:  # these engines average over processes, and the weights already allow for all of them
+            loss = loss * self.count
+        if accelerator.distributed_type != DistributedType.DEEPSPEED:
+            accelerator.backward(loss * accelerator.gradient_accumulation_steps)
+            return
+        # DeepSpeed steps the optimiser in every backward that is told to synchronise.
+        due = accelerator.sync_gradients
+        accelerator.sync_gradients = due and ends_step
+        try:
+            accelerator.backward(loss, scale_wrt_gas=False)
+        finally:
+            accelerator.sync_gradients = due
+
+    def reduce(self) -> None:
+        """Sum gradients over processes. One that no process has, as for an idle expert, stays ``None``."""
+        if self.count == 1 or self.sharded:
+            return
+        parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        used = torch.tensor([p.grad is not None for p in parameters], dtype=torch.int32, device=self.device)
+        distributed.all_reduce(used)
+        bucket: list[Tensor] = []
+        size = 0
+        for parameter, users in zip(parameters, used.tolist(), strict=True):
+            if not users:
+                continue
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            if bucket and (size + parameter.numel() > _BUCKET or parameter.dtype != bucket[0].dtype):
+                _sum_over_processes(bucket)
+                bucket, size = [], 0
+            bucket.append(parameter.grad)
+            size += parameter.numel()
+        if bucket:
+            _sum_over_processes(bucket)
+
+
+def _sum_over_processes(tensors: list[Tensor]) -> None:
+    if len(tensors) == 1 and tensors[0].is_contiguous():
+        distributed.all_reduce(tensors[0])
+        return
+    flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+    distributed.all_reduce(flat)
+    for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+        tensor.copy_(part.view(tensor.shape))

@@ -1,0 +1,74 @@
+"""What all tasks on tokens have in common."""
+
+from abc import abstractmethod
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+from snugpack import models
+from snugpack.data.reading import Stream
+from snugpack.losses.base import Loss
+from snugpack.report.page import Preview
+from snugpack.report.preview import token_preview
+from snugpack.run.checkpoint import staged
+from snugpack.runner import TokenPlanner
+from snugpack.tasks.base import Task
+from snugpack.trainer import Trainer
+from snugpack.vision.processor import PictureProcessor
+
+
+class TokenTask(Task):
+    auto: ClassVar[Any] = None  # the auto class of transformers that loads the model, unless it is a language model
+    planner: TokenPlanner
+
+    @abstractmethod
+    def loss(self) -> Loss: ...
+
+    @property
+    @abstractmethod
+    def tokenizer(self) -> Any:
+        """The one that is saved with the model, if it has one."""
+
+    @property
+    def processor(self) -> PictureProcessor | None:
+        return None
+
+    def adapt(self, base: Any) -> dict[str, Any]:
+        """Change the base model if need be, and return options for a LoRA on it."""
+        return {}
+
+    def config_changes(self) -> dict[str, Any]:
+        """Return what the data says of the model's configuration."""
+        return {}
+
+    def make_planner(self) -> TokenPlanner:
+        return TokenPlanner(self.loss(), self.recipe.packing, self.processor)
+
+    def load_model(self) -> Any:
+        sets = [self.data.train, *self.data.held.values()]
+        for rows in sets:
+            self.planner.bounds(rows, self.args.device.type)  # which refuses a sample that is over the budget
+        facts = replace(self.data.facts, largest_id=max(rows.facts.largest_id for rows in sets))
+        loading = self.config_changes() | ({} if self.auto is None else {"auto": self.auto})
+        return models.load_for_training(
+            self.recipe.model, self.args, tokenizer=self.tokenizer, facts=facts, adapt=self.adapt, **loading
+        )
+
+    def preview(self) -> Preview:
+        return token_preview(
+            self.recipe, self.args, self.data, self.first_epoch(), self.planner, self.tokenizer, self.auto
+        )
+
+    def make_trainer(self, **options: Any) -> Trainer:
+        return Trainer(processing_class=self.tokenizer, **options)
+
+    def finish(self, trainer: Trainer, folder: Path) -> dict[str, Any]:
+        summary: dict[str, Any] = {"packed": self.planner.layout.packs, "layout": self.planner.layout.name}
+        if isinstance(self.data.train, Stream):
+            self.data.train.reading.report()
+        if self.recipe.model.lora.merge:
+            with staged(folder) as staging:
+                if self.args.should_save:
+                    models.save_merged(self.recipe.model, folder, staging / "merged")
+            summary["merged"] = str(folder / "merged")
+        return summary
