@@ -157,3 +157,17 @@ def test_the_demo_draws_two_equal_curves(tmp_path):
     assert result["largest_loss_difference"] < 1e-4
     assert (tmp_path / "demo" / "loss.png").read_bytes().startswith(b"\x89PNG")
     assert "already exists" in refusal("demo", "--out", tmp_path / "demo")
+
+
+@pytest.mark.parametrize("stream", [[], ["data.streaming=true", "training.max_steps=1"]], ids=["file", "stream"])
+def test_verify_checks_the_very_step_that_train_takes_first(stream, tmp_path):
+    """On a small file, the defaults make steps smaller than the stock trainer's."""
+    words = [
+        f"model.name={model_folder(tmp_path / 'm')}",
+        f"data.train={write_rows(tmp_path / 'a.jsonl', questions(11))}",
+    ]
+    words += [*stream, "generate.before_and_after=0", f"training.output_dir={tmp_path / 'out'}"]
+    checked = figures("verify", *words)
+    figures("train", *words)
+    assert checked["exact"] and checked["samples"] == (8 if stream else 2)
+    assert checked["stock_loss"] == pytest.approx(logged(tmp_path / "out")[0], rel=1e-5)

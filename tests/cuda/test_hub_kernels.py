@@ -15,7 +15,7 @@ kernels = pytest.importorskip("kernels")
 
 
 @pytest.mark.parametrize("fetched", [[], ["Silu"]])
-def test_training_goes_without_those_that_cannot_be_loaded(fetched, tmp_path, monkeypatch, caplog):
+def test_training_goes_without_them_if_any_cannot_be_loaded(fetched, tmp_path, monkeypatch, caplog):
     asked, calls = [], []
 
     class Silu(nn.Module):

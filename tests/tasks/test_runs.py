@@ -36,6 +36,16 @@ def own_folder(prepared, tmp_path, monkeypatch):
     monkeypatch.setattr("snugpack.report.review.Curves.draw", lambda self, path: path.touch())  # the slowest part
 
 
+@pytest.fixture(autouse=True)
+def heard_signals():
+    """Under nohup or in the background, the tests inherit ignored signals, which a run rightly leaves ignored."""
+    usual = {number: signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL for number in SIGNALS}
+    before = {number: signal.signal(number, handler) for number, handler in usual.items()}
+    yield
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
 @pytest.fixture(scope="module")
 def _finished(tmp_path_factory):
     return tmp_path_factory.mktemp("finished") / "out"

@@ -5,6 +5,7 @@ import os
 import sys
 from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import torch
 from accelerate.state import AcceleratorState, PartialState
@@ -14,9 +15,10 @@ import snugpack
 from snugpack import Packing
 from snugpack.commands.train import run
 from snugpack.recipe import read_recipe
-from tests.oracle import episodes, random_rows, tiny_model
+from snugpack.runner import budget
+from tests.oracle import episodes, random_rows, take_gradient, tiny_model
 from tests.packed.trl_runs import trl_trainer
-from tests.trainer.runs import arguments, history, packed_trainer, stock_trainer, trained
+from tests.trainer.runs import arguments, history, packed_trainer, padding_collator, stock_trainer, trained
 from tests.trainer.test_memory import fail_above
 from tests.trainer.test_processes import commands
 
@@ -78,6 +80,30 @@ def case(folder, engine, make, rows, under=nullcontext, **options):
     return history(trainer)
 
 
+def with_trials(folder, engine):
+    """The budget is chosen as on a card, by passes that go backward. DeepSpeed would step its optimiser in those."""
+    with (
+        mock.patch.object(budget, "has_peak_counter", lambda device: True),
+        mock.patch.object(budget, "_peak_bytes", lambda runner, one: runner.trial(one) or 1),
+    ):
+        return case(folder, engine, packed_trainer, UNEVEN)
+
+
+def uneven_logprobs():
+    """One process makes one pass, and the other several, of which one keeps a prefix."""
+    rows, results = episodes(6) if os.environ["RANK"] == "1" else random_rows(1), []
+    for ours in False, True:
+        model = torch.nn.parallel.DistributedDataParallel(tiny_model())
+        for _ in range(2):
+            if ours:
+                loss = -torch.cat(snugpack.logprobs(model, rows, packing=Packing(budget=80))).mean()
+            else:
+                loss = model(**padding_collator(rows)).loss
+            loss.backward()
+        results.append([(1, "gradient", value) for value in take_gradient(model).view(-1, 32).norm(dim=1).tolist()])
+    return results
+
+
 def main(folder, engine):
     torch.set_num_threads(1)
     allow_sharding_on_a_cpu()
@@ -93,7 +119,9 @@ def main(folder, engine):
         case(folder, engine, make, UNEVEN, model=tiny_model("lfm2"), **options)
         for make, options in [(stock_trainer, {}), (packed_trainer, {"packing": Packing(budget=60)})]
     ]
+    results["a chosen budget"] = [results["uneven"][0], with_trials(folder, engine)]
     if engine == "ddp":
+        results["logprobs"] = uneven_logprobs()
         results["TRL under packed"] = [dpo(folder, nullcontext), dpo(folder, snugpack.packed)]
         model = fail_above(tiny_model(), 62, "backward") if os.environ["RANK"] == "1" else tiny_model()
         actual = case(folder, engine, packed_trainer, UNEVEN, model=model, packing=Packing(budget=200))

@@ -63,9 +63,15 @@ class Pass:
     keeps: bool = False
 
     @property
+    def token_weights(self) -> np.ndarray:
+        """The weight of each supervised token, path after path."""
+        return np.repeat(self.weights, np.array([len(path.at) for path in self.paths], dtype=np.int64))
+
+    @property
     def prediction_weights(self) -> np.ndarray:
-        predictions, counts = self.batch.predictions, np.array([len(path.at) for path in self.paths], dtype=np.int64)
-        return np.bincount(predictions.slots, np.repeat(self.weights, counts), len(predictions.at))
+        """The same for the batch's predictions, each of which may serve several paths."""
+        predictions = self.batch.predictions
+        return np.bincount(predictions.slots, self.token_weights, len(predictions.at))
 
     @property
     def held(self) -> int:
