@@ -54,7 +54,8 @@ def needing_room(path: Path, remedy: str = "") -> Iterator[None]:
         codes = (
             code for code in _NO_ROOM if getattr(error, "errno", None) == code or f"os error {code})" in str(error)
         )
-        if not (code := next(codes, errno.ENOSPC if _SHORT_WRITE.search(str(error)) else 0)):
+        code = next(codes, errno.ENOSPC if _SHORT_WRITE.search(str(error)) else 0)
+        if not code:
             raise
         raise SnugpackError(f"{path} cannot be written: {os.strerror(code)}.{remedy}") from None
 

@@ -62,7 +62,8 @@ def find_mixers(model: nn.Module, call: Callable[[], object]) -> frozenset[nn.Mo
         found.add(module)
         return kernel(*args, **kwargs)
 
-    if candidates := [module for module in model.modules() if _HANDLERS.keys() & vars(_file_of(module))]:
+    candidates = [module for module in model.modules() if _HANDLERS.keys() & vars(_file_of(module))]
+    if candidates:
         with ExitStack() as stack:
             for module in candidates:
                 stack.enter_context(replaced(module, "forward", _Swapping(module, partial(note, module))))

@@ -38,7 +38,8 @@ def call_pooled(model: nn.Module, inputs: dict[str, Any], offsets: Ints, **head_
             base.register_forward_pre_hook(lambda _, args, kwargs: ((), kwargs | inputs), with_kwargs=True)
         )
         hooks.enter_context(base.register_forward_hook(pool_output))
-        if isinstance(pooler := getattr(base, "pooler", None), nn.Module):  # BERT's is inside its base model
+        pooler = getattr(base, "pooler", None)
+        if isinstance(pooler, nn.Module):  # BERT's is inside its base model
             hooks.enter_context(pooler.register_forward_pre_hook(lambda _, args: (pool(args[0]),)))
         stand_in = torch.ones(len(lengths), 1, dtype=torch.long, device=device)
         return model(input_ids=stand_in, attention_mask=stand_in, **head_inputs)

@@ -54,7 +54,8 @@ class Flash:
         )
 
     def _options(self, scoring: Scoring) -> dict[str, Any]:
-        if (window := scoring.rule.window) is None:
+        window = scoring.rule.window
+        if window is None:
             return {"scale": scoring.scale}
         ahead = 0 if scoring.rule.causal else window - 1
         return {"scale": scoring.scale, "window_size_left": window - 1, "window_size_right": ahead}

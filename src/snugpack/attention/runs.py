@@ -62,7 +62,8 @@ class Runs:
             raise Unpackable("a layer attends that did not in the kept prefix")
         scoring = replace(scoring, rule=scoring.rule.within(self.longest))
         with torch.autocast(device.type, enabled=False):
-            if kernel := self._kernel(kernel_heads(q, k, v, sinks, scoring), scoring):
+            kernel = self._kernel(kernel_heads(q, k, v, sinks, scoring), scoring)
+            if kernel:
                 if (kernel, device) not in self._varlen:
                     self._varlen[kernel, device] = varlen_batches(self.forest, kernel, device)
                 batches = self._varlen[kernel, device]

@@ -32,7 +32,8 @@ class Branches:
 
     def convolve(self, kernel: Callable[[Tensor], Tensor], values: Tensor, reach: int) -> Tensor:
         """``[1, tokens, channels]`` in, and out. The kernel reads ``reach`` tokens back, and zeros before the first."""
-        if (key := (reach, values.device)) not in self._histories:
+        key = (reach, values.device)
+        if key not in self._histories:
             row, places = with_history(self.forest, reach)
             arrays = np.maximum(row, 0), np.flatnonzero(row == NOWHERE), places
             self._histories[key] = [to_device(array, values.device) for array in arrays]
@@ -43,7 +44,8 @@ class Branches:
     def scan(self, kernel: Kernel, inputs: Sequence[Tensor], chunk: int) -> Tensor:
         """Inputs are ``[1, tokens, ...]``, or vectors that all tokens share. The kernel pads rows to whole chunks."""
         device = inputs[0].device
-        if (key := (chunk, device)) not in self._calls:
+        key = (chunk, device)
+        if key not in self._calls:
             stride = self.stride or best_stride(self.forest, chunk, _CALL_COST[device.type != "cpu"])
             calls = cut_blocks(self.forest, stride, chunk, _MOST_CELLS[device.type != "cpu"])
             self._calls[key] = [_Call(blocks, device) for blocks in calls]

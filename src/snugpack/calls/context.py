@@ -106,7 +106,8 @@ def _following(
             wrap()
 
     trainer.compute_loss = noting_labels
-    trainer.add_callback(callback := Rewrap())
+    callback = Rewrap()
+    trainer.add_callback(callback)
     try:
         yield
     finally:

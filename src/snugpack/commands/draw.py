@@ -45,7 +45,8 @@ def draw(recipe: Recipe, *, named: bool, run_named: bool) -> dict[str, Any]:
     logger.info(f"Drawing with {weights or recipe.model.name}.")
 
     device = PartialState(cpu=wants_cpu(recipe)).device
-    set_seed(seed := recipe.training.get("seed", 42))  # weights that began at random begin so again
+    seed = recipe.training.get("seed", 42)
+    set_seed(seed)  # weights that began at random begin so again
     vae = source.vae()
     model = load_denoiser(source, settings, prompts, inference_dtype(device))
     if weights and weights != run and not recipe.model.uses_lora and not settings.token:
@@ -59,7 +60,8 @@ def draw(recipe: Recipe, *, named: bool, run_named: bool) -> dict[str, Any]:
             picture = painter.paint(model.to(device).eval(), recipe.prompt or "", size, seed, wanted.negative_prompt)
         except torch.OutOfMemoryError:
             raise SnugpackError("There is too little memory for {}x{}. Lower generate.size.".format(*size)) from None
-        with replacing(file := _file(out, seed)) as draft:
+        file = _file(out, seed)
+        with replacing(file) as draft:
             picture.save(draft)
         files.append(str(file))
     return {"prompt": recipe.prompt, "size": "{}x{}".format(*size), "seed": first, "pictures": files}
@@ -67,14 +69,17 @@ def draw(recipe: Recipe, *, named: bool, run_named: bool) -> dict[str, Any]:
 
 def _weights(recipe: Recipe, named: bool, run_named: bool) -> Path | None:
     """The folder of the finished run or the checkpoint to draw from, if any."""
-    if recipe.model.name and (run := image_run(path := Path(recipe.model.name).expanduser())):
+    path = Path(recipe.model.name or "").expanduser()
+    run = image_run(path) if recipe.model.name else None
+    if run:
         if path != run:
             return path
         if not run_named:
             return trained_weights(replace(recipe, training={"output_dir": str(run)}))
     if named and not run_named:
         return None
-    if (found := trained_weights(replace(recipe, task="diffusion"))) is None and run_named:
+    found = trained_weights(replace(recipe, task="diffusion"))
+    if found is None and run_named:
         raise SnugpackError(f"training.output_dir={recipe.training['output_dir']} holds no run to draw from.")
     return found
 
@@ -113,12 +118,14 @@ def _check_prompts(recipe: Recipe, prompts: Prompts | None) -> None:
         raise SnugpackError(f"{recipe.model.name} is a pixel model, and reads no text. Remove the prompt.")
     if prompts and recipe.prompt is None:
         raise SnugpackError('Say what to draw, as in prompt="a cat, asleep".')
-    if prompts and (length := max(prompts.length(text or "") for text in texts)) > MOST_TOKENS:
+    length = max(prompts.length(text or "") for text in texts) if prompts else 0
+    if length > MOST_TOKENS:
         raise SnugpackError(f"The prompt has {length:,} tokens, over the limit of {MOST_TOKENS:,}. Shorten it.")
 
 
 def _size(given: str | None, source: Pretrained) -> Size:
-    if (size := parse_size(given) if given else source.trained_at) is None:
+    size = parse_size(given) if given else source.trained_at
+    if size is None:
         raise SnugpackError("The model does not say which size it was trained at. Set generate.size, as in 512x512.")
     if any(side % source.snap or side < source.least_side for side in size) or size[0] * size[1] > _MOST_PIXELS:
         raise SnugpackError(

@@ -75,7 +75,8 @@ def as_reply(answer: Any, data: Data) -> Any:
 
 def prompt_column(fields: Fields, column: str, data: Data) -> str:
     """A prompt may be a whole request, as in OpenAI's preferences. Its ``messages`` and the rest become columns."""
-    if (request := unquoted(given := fields.values.get(column), data)) is not given:
+    request = unquoted(given := fields.values.get(column), data)
+    if request is not given:
         fields.values = fields.values | {column: request}
     if not _is_request(request):
         return column
@@ -133,7 +134,8 @@ def as_chat(fields: Fields, messages: list[Message], data: Data, side: str = "")
     def own(*names: str) -> tuple[str, ...]:
         return tuple(side + name for name in names if fields.values.get(side + name) not in EMPTY) or names
 
-    if (system := fields.peek(*_SYSTEM)) not in EMPTY:
+    system = fields.peek(*_SYSTEM)
+    if system not in EMPTY:
         content = system["parts"] if isinstance(system, dict) and "parts" in system else system
         opening = read_messages(row, {"role": "system", "content": content}, "system")
         if messages[0]["role"] != "system":

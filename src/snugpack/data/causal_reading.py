@@ -54,7 +54,8 @@ class CausalReading(Reading):
         for row, layout in with_formats(rows, self.data, recognise_pairs if self.pairs else recognise_samples):
             self.formats[layout.name] = None
             with row:
-                if not (own := layout.read(row)):
+                own = layout.read(row)
+                if not own:
                     self.remark("skipped rows whose label marks the answer as bad", row)
                     continue
                 if isinstance(own[0], Chat):
@@ -110,7 +111,8 @@ class CausalReading(Reading):
         if any(map(_is_empty, pair)) or not all(chat.answers for chat in chats):
             self.remark("skipped pairs with an empty answer", row)
             return []
-        if len(paths := self._paths(pair)) > 2:
+        paths = self._paths(pair)
+        if len(paths) > 2:
             shorter = without_common_end(*chats)
             if not all(chat.answers for chat in shorter) or len(paths := self._paths(shorter)) > 2:
                 raise SnugpackError(

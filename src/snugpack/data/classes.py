@@ -44,7 +44,8 @@ def find_classes(labels: Sequence[str], where: Where) -> list[str]:
     """The distinct labels, sorted; by value if all are whole numbers."""
     spellings: dict[str, str] = {}
     for index, label in enumerate(labels):
-        if (first := spellings.setdefault(label.casefold(), label)) != label:
+        first = spellings.setdefault(label.casefold(), label)
+        if first != label:
             raise SnugpackError(
                 f"{where(index)}: the label {label} is spelt {first} in {where(labels.index(first))}. Choose one."
             )

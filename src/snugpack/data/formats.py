@@ -77,7 +77,8 @@ def with_formats(
             if layout is None or row.file != file:
                 file, layout, shapes = row.file, recognise(row, data), set()
             layout.read(row)
-            if (own := recognise(row, data)).name != layout.name:
+            own = recognise(row, data)
+            if own.name != layout.name:
                 row.fail(f"this row is {own.name}, but the first is {layout.name}. Is a field missing from that one?")
             shapes.add(shape)
             yield row, layout
@@ -147,12 +148,14 @@ def recognise_pairs(first: Row, data: Data) -> Format:
 def _columns(first: Row, data: Data) -> dict[str, str]:
     found = {}
     for role, names in _NAMES.items():
-        if own := getattr(data.columns, role):
+        own = getattr(data.columns, role)
+        if own:
             first.value(own)
             names = (column_name(own),)
         elif role == "prompt" and "text" in first.fields:
             names = names[:-1]  # a query beside a text is a search
-        if name := next((name for name in names if first.fields.get(name) is not None), None):
+        name = next((name for name in names if first.fields.get(name) is not None), None)
+        if name:
             found[role] = name
         elif role in first.fields and role in ("prompt", "completion"):
             first.value(role)

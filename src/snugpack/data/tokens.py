@@ -86,7 +86,8 @@ class ExampleTokenizer:
         for example in examples:
             if isinstance(example, Plain) and len(whole := (example.prompt or "") + example.completion) < LONG:
                 texts |= {example.prompt or "", whole}
-                if (size := size + len(whole)) > 8 * LONG:
+                size = size + len(whole)
+                if size > 8 * LONG:
                     break
         if texts and self.stock is not None:
             self._ready = self.encoder.batch(list(texts))
@@ -111,7 +112,8 @@ class ExampleTokenizer:
         if len(ids) and (ids.min() < 0 or ids.max() >= self.vocabulary):
             worst = int(ids.min() if ids.min() < 0 else ids.max())
             outside = f"token id {worst} is outside the model's vocabulary of {self.vocabulary:,}."
-            if token := getattr(self.stock, "added_tokens_decoder", {}).get(worst):
+            token = getattr(self.stock, "added_tokens_decoder", {}).get(worst)
+            if token:
                 outside += f" It is {token.content}; resize the model's embeddings, and save it."
             raise SnugpackError(outside)
 

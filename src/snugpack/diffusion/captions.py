@@ -16,7 +16,8 @@ def captioned(photos: list[Photo], recipe: Recipe, prompts: Prompts, *, prior: b
     token, default = (None, None) if prior else (recipe.diffusion.token, recipe.diffusion.caption)
     if default is None:
         default = f"a photo of {token}" if token else ""
-        if bare := [photo for photo in photos if photo.caption is None]:
+        bare = [photo for photo in photos if photo.caption is None]
+        if bare:
             remedy = "Name their folder as in 1_cat." if prior else f"Using diffusion.caption={default!r}."
             say_once(f"{len(bare):,} image(s) have no caption, such as {bare[0].path}. {remedy}")
     examples = [Example(replace(photo, caption=photo.caption or default), prior=prior) for photo in photos]

@@ -67,7 +67,8 @@ def _leave_out_frozen(module: Denoiser, state: dict[str, Tensor], prefix: str, m
 
 def _fill_in_frozen(module: Denoiser, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     ours, theirs = ({(k, v.shape) for k, v in each.items()} for each in (module.state_dict(prefix=prefix), state))
-    if differing := ours ^ theirs:
+    differing = ours ^ theirs
+    if differing:
         raise SnugpackError(
             f"The checkpoint trained other weights than these settings do, such as {min(differing)[0]}. "
             "Restore model.lora, diffusion.token and diffusion.vectors, or start a new run."

@@ -54,7 +54,8 @@ class Latents:
 
     def draw(self, photo: Photo, generator: torch.Generator) -> Tensor:
         """[channels, height, width], as the UNet sees a clean image."""
-        if (stored := self._load(photo)) is None:
+        stored = self._load(photo)
+        if stored is None:
             raise SnugpackError(f"The cache in {self._folder} has lost {photo.path}. Start again to resume.")
         if "pixels" in stored:
             return stored["pixels"] / 127.5 - 1

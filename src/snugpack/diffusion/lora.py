@@ -19,7 +19,8 @@ _DOWN, _UP, _ALPHA = "lora_down.weight", "lora_up.weight", "alpha"
 
 def add_lora(unet: nn.Module, encoders: Sequence[nn.Module], unread: Sequence[int], lora: Lora) -> None:
     """``unread`` says for each encoder how many of its last layers have no part in the loss."""
-    if others := sorted(lora.given().keys() - {"rank", "alpha", "targets", "merge", "weights"}):
+    others = sorted(lora.given().keys() - {"rank", "alpha", "targets", "merge", "weights"})
+    if others:
         raise SnugpackError(f"model.lora.{others[0]} is for models of text, not for task=diffusion. Remove it.")
     parts = [unet, *encoders]
     idle = [set(), *map(_last_layers, encoders, unread)]
@@ -59,7 +60,8 @@ def _targets(parts: Sequence[nn.Module], idle: Sequence[set[str]], lora: Lora) -
                 "model.lora.targets: add out_proj. Without it, diffusers skips q_proj, k_proj and v_proj when it loads."
             )
         every.append(list(chosen))
-    if unknown := [target for target in lora.targets or () if target not in matched]:
+    unknown = [target for target in lora.targets or () if target not in matched]
+    if unknown:
         raise SnugpackError(
             f"model.lora.targets: no layer in the attention, residual or text blocks is called {unknown[0]}. "
             f"The default is {','.join(_ATTENTION)}."

@@ -48,7 +48,8 @@ def _stored_name(name: str, at: int, parts: int) -> str:
 
 def _original_name(name: str, unet: Any) -> str:
     """The original UNet numbers its layers straight through, and counts a change of resolution as one."""
-    if not (match := re.fullmatch(r"(down|mid|up)_blocks?(?:\.(\d+))?\.(\w+)\.(\d+)\.(.+)", name)):
+    match = re.fullmatch(r"(down|mid|up)_blocks?(?:\.(\d+))?\.(\w+)\.(\d+)\.(.+)", name)
+    if not match:
         return _ORIGINAL.get(name, name)
     side, level, kind, index, rest = match[1], int(match[2] or 0), match[3], int(match[4]), match[5]
     rest, span = _ORIGINAL.get(rest, rest), len(unet.up_blocks[0].resnets)

@@ -39,7 +39,8 @@ def open_model(recipe: Recipe) -> tuple[Pretrained, Diffusion, Prompts | None]:
                 f"{recipe.model.name} is a pixel model, which trains all its weights. "
                 "diffusion.token and model.lora are for Stable Diffusion."
             )
-        if keys := sorted(_FOR_CAPTIONS & settings.given().keys()):
+        keys = sorted(_FOR_CAPTIONS & settings.given().keys())
+        if keys:
             raise SnugpackError(f"{recipe.model.name} is a pixel model, and reads no text. Remove diffusion.{keys[0]}.")
         return source, settings, None
     source.unread_layers(settings.clip_skip)

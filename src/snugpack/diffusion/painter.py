@@ -53,7 +53,8 @@ class Painter:
         shape = 1, model.unet.config.in_channels, size[1] // side, size[0] // side
         noisy = torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device)
         rows: list[Ids] = [()]
-        if prompts := self.prompts:
+        prompts = self.prompts
+        if prompts:
             longest = max(map(prompts.length, (negative, text)))
             rows = [prompts.ids(each, min(longest, room or longest)) for each in (negative, text)]
         ids = torch.tensor(rows, dtype=torch.long, device=device)

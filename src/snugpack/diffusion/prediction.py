@@ -29,7 +29,8 @@ def check_scheduler(model: str, kind: str, config: dict[str, Any]) -> None:
             f"{model} has the scheduler {kind}, so it was trained with {target or 'a target unknown to diffusers'}. "
             "Only models that predict noise or velocity on a schedule of betas can be trained."
         )
-    if (prediction := config.get("prediction_type", "epsilon")) not in ("epsilon", "v_prediction"):
+    prediction = config.get("prediction_type", "epsilon")
+    if prediction not in ("epsilon", "v_prediction"):
         raise SnugpackError(f"{model} predicts {prediction!r}. Only epsilon and v_prediction can be trained.")
 
 

@@ -83,7 +83,8 @@ class Pretrained:
                 vae_config=config(diffusers.AutoencoderKL, "vae") if latent else None,
                 scheduler_config=scheduler,
             )
-        if unknown := sorted(settings.config.keys() - unet.keys() - {"dropout"}):
+        unknown = sorted(settings.config.keys() - unet.keys() - {"dropout"})
+        if unknown:
             raise SnugpackError(f"model.config.{unknown[0]} is not a setting of the UNet.{nearest(unknown[0], unet)}")
         for kind in filter(None, (scheduler.get(CLASS_NAME), (index.get("scheduler") or [None])[-1])):
             check_scheduler(f"model.name={settings.name}", kind, scheduler)
@@ -122,7 +123,8 @@ class Pretrained:
     def trained_at(self) -> Size | None:
         if self.single and (size := parse_size(self.single.file.metadata.get("modelspec.resolution", ""))):
             return size
-        if (cells := self.unet_config.get("sample_size")) is None:
+        cells = self.unet_config.get("sample_size")
+        if cells is None:
             return None
         if self.single and (self.single.family, self.prediction, cells) == ("v2", "epsilon", 96):
             cells = 64  # Stable Diffusion 2's base model, described by the configuration of the larger one

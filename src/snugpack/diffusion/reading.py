@@ -93,7 +93,8 @@ def regularisation_folders(data: Data) -> list[Path]:
     folders = image_folders([given] if isinstance(given, str) else given)
     if data.folders != "kohya":
         return folders
-    if not (folders := folders + [one for folder in train for one in kohya.regularisation_folders(folder)]):
+    folders = folders + [one for folder in train for one in kohya.regularisation_folders(folder)]
+    if not folders:
         for beside in (one for folder in train for one in kohya.regularisation_folders(folder.absolute().parent)):
             say_once(f"{beside} is not used. For prior preservation, set data.regularisation={beside}.")
     return list({os.path.abspath(folder): folder for folder in folders}.values())
@@ -158,7 +159,8 @@ def _repeated(examples: list[Example]) -> list[Example]:
 def _matched(prior: list[Example], count: int, held: set[str]) -> list[Example]:
     """As many regularisation samples as training samples, by going round them."""
     chosen = list(islice(cycle(_repeated([each for each in prior if each.photo.digest not in held])), count))
-    if unused := len(prior) - len({example.photo for example in chosen}):
+    unused = len(prior) - len({example.photo for example in chosen})
+    if unused:
         say_once(
             f"{unused:,} of {len(prior):,} regularisation image(s) are not used, since an epoch takes no more of them "
             f"than its {count:,} training samples, and none that is held out. More repeats would use more."

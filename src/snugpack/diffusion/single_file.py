@@ -79,7 +79,8 @@ class SingleFile:
         finally:
             _CASTS.removeFilter(_names_a_module)
         # The loader passes over tensors that are missing, and those that the configuration has no place for.
-        if absent := [name for name, weight in network.named_parameters() if weight.is_meta]:
+        absent = [name for name, weight in network.named_parameters() if weight.is_meta]
+        if absent:
             raise self._misfit(part, f"it lacks {absent[0]}")
         if part == "unet" and network.num_parameters() != sum(prod(self.file.shapes[key]) for key in stored):
             raise self._misfit(part, "it has more weights")
@@ -101,7 +102,8 @@ def _family(file: TensorFile) -> str:
     def has(prefix: str) -> bool:
         return any(key.startswith(prefix) for key in file.shapes)
 
-    if (kind := file.kind) in _GO_ON:
+    kind = file.kind
+    if kind in _GO_ON:
         raise SnugpackError(
             f"{file.named} is {kind}. Set model.name to the checkpoint that it was trained on, "
             f"and go on from it with {_GO_ON[kind]}={file.path}."
@@ -110,7 +112,8 @@ def _family(file: TensorFile) -> str:
         raise SnugpackError(f"{file.named} is {kind}. {_WANTED}")
     if has("edm_"):
         raise SnugpackError(f"{file.named} was trained with EDM, as Playground 2.5 was. That is not available here.")
-    if (channels := (*file.shapes.get(f"{UNET}input_blocks.0.0.weight", ()), 4, 4)[1]) != 4:
+    channels = (*file.shapes.get(f"{UNET}input_blocks.0.0.weight", ()), 4, 4)[1]
+    if channels != 4:
         raise SnugpackError(f"{file.named} takes {channels} channels, for inpainting, depth or editing. {_WANTED}")
     family = next((name for name, (_, encoders) in _FAMILIES.items() if all(map(has, encoders))), None)
     if has("conditioner.embedders.0.model."):
@@ -126,7 +129,8 @@ def _configs(file: TensorFile, family: str, settings: Model) -> Path:
     pipelines = single_file_tools().DIFFUSERS_DEFAULT_PIPELINE_PATHS
     usual = [pipelines[name]["pretrained_model_name_or_path"] for name in (family, file.detected())]
     if settings.pipeline:
-        if (folder := _fetch(settings.pipeline, settings)) is None:
+        folder = _fetch(settings.pipeline, settings)
+        if folder is None:
             raise SnugpackError(
                 f"model.pipeline={settings.pipeline} is no folder with a {_INDEX}, nor one that the hub can give."
             )
@@ -138,7 +142,8 @@ def _configs(file: TensorFile, family: str, settings: Model) -> Path:
         return folder
     beside = [str(folder) for folder in (file.path.with_suffix(""), file.path.parent) if folder.is_dir()]
     for name in dict.fromkeys([*beside, *usual]):
-        if (folder := _fetch(name, settings)) and _fits(file, family, folder):
+        folder = _fetch(name, settings)
+        if folder and _fits(file, family, folder):
             return folder
     raise SnugpackError(
         f"{file.named} is {title}, and holds weights only. Its configurations and tokenizer are not beside it, and "
@@ -148,7 +153,8 @@ def _configs(file: TensorFile, family: str, settings: Model) -> Path:
 
 
 def _fetch(name: str, settings: Model) -> Path | None:
-    if not (folder := Path(name)).is_dir():
+    folder = Path(name)
+    if not folder.is_dir():
         try:
             folder = Path(snapshot_download(name, cache_dir=settings.cache_dir, allow_patterns=["*.json", "*.txt"]))
         except Exception:  # the hub's client, and the HTTP library below it, have many ways to say so

@@ -79,7 +79,8 @@ class Survey:
         for (width, height), photos in list(self.buckets.items())[:_BUCKETS_ON_SCREEN]:
             over = len(photos) % self.batch_size
             buckets.add_row(f"{width}x{height}", f"{len(photos):,}", f"{over:,}", f"{_cropped(photos):.1%}")
-        if rest := list(self.buckets.values())[_BUCKETS_ON_SCREEN:]:
+        rest = list(self.buckets.values())[_BUCKETS_ON_SCREEN:]
+        if rest:
             over, photos = sum(len(each) % self.batch_size for each in rest), [p for each in rest for p in each]
             buckets.add_row(f"{len(rest):,} more", f"{len(photos):,}", f"{over:,}", f"{_cropped(photos):.1%}")
         methods = _table("An epoch with", "Steps", "Passes", "Images missed", "Repeated")
@@ -164,7 +165,7 @@ def survey(
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def _cropped(photos: Sequence[Photo]) -> float:

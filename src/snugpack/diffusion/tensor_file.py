@@ -61,7 +61,8 @@ class TensorFile:
         for kind, pattern in _KINDS.items():
             if any(map(re.compile(pattern).search, self.shapes)):
                 return kind
-        if (family := self.detected()) != "v1":
+        family = self.detected()
+        if family != "v1":
             return f"a model of the family {family}"
         if set(self.shapes) == {"clip_l", "clip_g"} or [len(shape) for shape in self.shapes.values()] in ([1], [2]):
             return AN_EMBEDDING

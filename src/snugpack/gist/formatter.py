@@ -175,7 +175,8 @@ class Formatter:
             showing: tuple[str | None, str | None] = None, None
             for position, token in enumerate(written.tolist(), first):
                 slot = window.read(self.spelling[token])
-                if (now := (slot if slot in owning else None, window.tool if prefix.parts else None)) != showing:
+                now = (slot if slot in owning else None, window.tool if prefix.parts else None)
+                if now != showing:
                     views.append(View(position, prefix.hidden(*now)))
                     showing = now
         return TokenPath(tokens, labels, tuple(views), columns)

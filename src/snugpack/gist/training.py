@@ -33,7 +33,8 @@ def find_limit(config: Any, data: Data | None = None) -> Limit:
     """The most tokens in a sample, hidden ones included. Past a window, the gists would be out of sight."""
     text = config.get_text_config()
     limits = [Limit(1 << 30, "any model's limit")]
-    if positions := getattr(text, "max_position_embeddings", None):
+    positions = getattr(text, "max_position_embeddings", None)
+    if positions:
         limits.append(Limit(positions, f"the model's {positions:,} positions"))
     if set(getattr(text, "layer_types", None) or ["unknown"]) != {"full_attention"}:
         windows = (getattr(text, name, None) for name in ("sliding_window", "attention_chunk_size"))

@@ -69,7 +69,8 @@ class ForestLayout(Layout):
         return build_forest(paths, share=share)
 
     def worst_lengths(self, size: int, longest: int) -> list[int]:
-        return [longest] * max(1, size // longest) + [size % longest] * (size > longest and size % longest > 0)
+        rows, rest = divmod(max(size, longest), longest)
+        return [longest] * rows + ([rest] if rest else [])
 
     def worst_paths(self, size: int, longest: int, vocabulary: int) -> list[TokenPath]:
         """Return the longest paths, and enough short runs to fill an attention kernel's call with keys and workspace.

@@ -51,7 +51,8 @@ class SingleLayout(PaddedLayout):
     name: ClassVar[str] = "single"
 
     def cost(self, paths: Sequence[TokenPath]) -> int:
-        return sum(map(len, paths)) + (1 << 40) * (len(paths) > 1)  # no budget holds two
+        tokens = sum(map(len, paths))
+        return tokens + (1 << 40) if len(paths) > 1 else tokens  # no budget holds two
 
     def cut(self, paths: Sequence[TokenPath], budget: int, micro_batch: int | None = None) -> list[Cut]:
         return [Cut([index], len(path)) for index, path in enumerate(paths)]

@@ -78,7 +78,8 @@ def head_fields(folder: Path) -> dict[str, Any]:
     else:  # another program's adapter, or one whose run named the classes only in its results
         head = read_json(folder / "results.json") if (folder / "results.json").exists() else {}
     rows = [shape[0] for name, shape in adapted_shapes(folder).items() if len(shape) == 2 and "lora_" not in name]
-    if not (classes := head.get("classes") or [f"LABEL_{index}" for index in range(min(rows, default=0))]):
+    classes = head.get("classes") or [f"LABEL_{index}" for index in range(min(rows, default=0))]
+    if not classes:
         return {}
     return {
         "id2label": dict(enumerate(classes)),

@@ -38,14 +38,16 @@ _PEFT_NAMES = {"rank": "r", "alpha": "lora_alpha", "targets": "target_modules"}
 
 def adapter_class(settings: Model) -> Any:
     """The auto class of the model that the adapter was trained on."""
-    if (task := adapter_task(Path(given_name(settings)))) not in _CLASSES:
+    task = adapter_task(Path(given_name(settings)))
+    if task not in _CLASSES:
         raise SnugpackError(f"{settings.name} is an adapter for {task}, which snugpack does not load.")
     return _CLASSES[task]
 
 
 def check_class(settings: Model, auto: Any) -> None:
     """Under another head, the new head would stay random and never be saved."""
-    if (own := adapter_class(settings)) is not auto:
+    own = adapter_class(settings)
+    if own is not auto:
         raise SnugpackError(
             f"{settings.name} is an adapter for {own.__name__}, and this task needs {auto.__name__}. "
             "Set the task that trained it; or run snugpack merge on it, and name the result."
@@ -64,7 +66,8 @@ def load_adapter(model: Any, settings: Model, *, trainable: bool) -> Any:
     folder = Path(given_name(settings))
     if not (folder / ADAPTER_WEIGHTS).exists():
         raise SnugpackError(f"{settings.name} has no {ADAPTER_WEIGHTS}. Adapters are not read from pickles.")
-    if (size := load_vocabulary(settings, model.config)) < embedding_rows(model):
+    size = load_vocabulary(settings, model.config)
+    if size < embedding_rows(model):
         model.resize_token_embeddings(size)  # it was trained without the base's spare rows
     grow(model, size)
     with explained(settings), warnings.catch_warnings():
@@ -97,7 +100,8 @@ def report_unused_keys(settings: Model, adapted: Any) -> None:
         if name not in ("merge", "dropout") and value != own:
             shown = ",".join(sorted(own)) if isinstance(own, set) else str(own).lower()
             unused.append(f"model.lora.{name}" + f" (it has {shown})" * (own is not None))
-    unused += ["model.init"] * (settings.init == "random")
+    if settings.init == "random":
+        unused.append("model.init")
     if unused:
         say_once(
             f"{settings.name} is an adapter, which goes on as it is, so these cannot apply: {', '.join(unused)}. "
@@ -109,7 +113,8 @@ def _check_depth(model: Any, settings: Model) -> None:
     """PEFT would drop the adapter's last layers in silence."""
     depths = {name: len(layers) for name, layers in model.named_modules() if isinstance(layers, nn.ModuleList)}
     for name in adapted_shapes(Path(given_name(settings))):
-        if (place := re.match(r"(.+?)\.(\d+)\.", name)) and int(place[2]) >= depths.get(place[1], math.inf):
+        place = re.match(r"(.+?)\.(\d+)\.", name)
+        if place and int(place[2]) >= depths.get(place[1], math.inf):
             raise SnugpackError(
                 f"{settings.name} does not fit its base, {base_name(settings)}, which has no {place[1]}.{place[2]}."
                 + " Remove model.config.*." * bool(settings.config)
@@ -136,17 +141,20 @@ def _load_renamed(model: Any, folder: Path, config: Any, trainable: bool) -> Any
         return next((re.sub(old, new, name) for old, new in mapping.items() if re.match(old, name)), name)
 
     for field in "target_modules", "target_parameters", "exclude_modules", "modules_to_save":
-        if isinstance(names := getattr(config, field, None), list | set):
+        names = getattr(config, field, None)
+        if isinstance(names, list | set):
             setattr(config, field, type(names)(map(renamed, names)))
     for field in "trainable_token_indices", "rank_pattern", "alpha_pattern":
-        if isinstance(values := getattr(config, field, None), dict):
+        values = getattr(config, field, None)
+        if isinstance(values, dict):
             setattr(config, field, {renamed(name): value for name, value in values.items()})
     own = config.exclude_modules or []
     outside = [name for name in towers(model) if not in_towers(name, [language_model(model)])]
     config.exclude_modules = f"{own}|{exclusion(outside)}" if isinstance(own, str) else exclusion(outside, own)
     adapted = _load(model, folder, config, trainable, key_mapping=mapping)
     places = {*get_peft_model_state_dict(adapted, save_embedding_layers=False), *adapted.state_dict()}
-    if lost := [name for name in adapted_shapes(folder) if PREFIX + renamed(name) not in places]:
+    lost = [name for name in adapted_shapes(folder) if PREFIX + renamed(name) not in places]
+    if lost:
         raise SnugpackError(
             f"{folder}: {type(model).__name__} has no place for the adapter's {lost[0]}. "
             f"Merge the adapter into {text_only_class(model.config).__name__} with PEFT, and name the result."

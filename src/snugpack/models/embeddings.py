@@ -63,7 +63,8 @@ def _nearest_row(weight: Tensor, tokens: Sequence[int]) -> Tensor:
 
 def named_tokens(names: Sequence[str], tokenizer: Any) -> list[int]:
     known = {} if tokenizer is None else tokenizer.get_vocab()
-    if unknown := [name for name in names if name not in known]:
+    unknown = [name for name in names if name not in known]
+    if unknown:
         raise SnugpackError(f"model.lora.tokens: the model's tokenizer has no token {unknown[0]}.")
     return [known[name] for name in names]
 

@@ -22,7 +22,8 @@ def has_liger() -> bool:
     """Whether a version is installed that works."""
     if find_spec("liger_kernel") is None:
         return False
-    if problem := _outdated():
+    problem = _outdated()
+    if problem:
         say_once(f"{problem}, so it is not used. Upgrade it with: pip install -U liger-kernel")
     return not problem
 
@@ -32,7 +33,8 @@ def fitted_liger(model: nn.Module, args: TrainingArguments) -> Iterator[None]:
     """Liger would put its own forward on the wrapper that PEFT has put around experts or a whole MLP."""
     before = args.liger_kernel_config
     if args.use_liger_kernel:
-        if problem := _outdated():
+        problem = _outdated()
+        if problem:
             raise SnugpackError(f"{problem}. Run pip install -U liger-kernel, or set use_liger_kernel to false.")
         if any(map(_wraps_mlp, model.modules())):
             args.liger_kernel_config = {**(before or {}), "swiglu": False, "geglu": False}

@@ -51,7 +51,8 @@ def add_lora(model: Any, lora: Lora, *, frozen: list[str] | None = None, **optio
         if "ParamWrapper" in reason:
             reason = "fused experts take neither dropout nor DoRA. Name the other layers in model.lora.targets."
         raise SnugpackError(f"model.lora: {reason}") from None
-    if left := [name for name in experts if name not in adapted.targeted_parameter_names]:
+    left = [name for name in experts if name not in adapted.targeted_parameter_names]
+    if left:
         stacked = [name for name in left if len(_shape(experts[name])) == 3]
         advice = f" To adapt them, name {_kinds(stacked)} in model.lora.targets, beside the other layers."
         say_once(f"The fused experts ({_kinds(left)}) get no adapter and stay frozen.{advice if stacked else ''}")
@@ -73,7 +74,8 @@ def _named_targets(
     modules, parameters, doubled = [], set(), set()
     for target in targets:
         stem, dot, leaf = target.rpartition(".")
-        if matches := _matching(target, layers):
+        matches = _matching(target, layers)
+        if matches:
             if set(matches) <= set(unfit):
                 raise SnugpackError(f"model.lora.targets: PEFT cannot adapt {target} in this model. Remove it.")
             modules.append(target)

@@ -12,7 +12,8 @@ def is_multimodal(config: Any) -> bool:
     """Whether there is a multimodal class that takes text alone, and the checkpoint was not saved without it."""
     if type(config) not in MODEL_FOR_MULTIMODAL_LM_MAPPING:
         return False
-    if (text_class := text_only_class(config)) and text_class.__name__ in (config.architectures or ()):
+    text_class = text_only_class(config)
+    if text_class and text_class.__name__ in (config.architectures or ()):
         return False
     inputs = inspect.signature(MODEL_FOR_MULTIMODAL_LM_MAPPING[type(config)].forward).parameters
     needed = {name for name, one in inputs.items() if one.default is one.empty and one.kind != one.VAR_KEYWORD}

@@ -16,7 +16,8 @@ from snugpack.models.source import weight_files
 
 def began_text_only(config: Any, args: TrainingArguments | None) -> bool:
     """Whether the run resumes from a checkpoint of a multimodal model's text-only class."""
-    if (folder := _checkpoint(args)) is None or text_only_class(config) is None:
+    folder = _checkpoint(args)
+    if folder is None or text_only_class(config) is None:
         return False
     if (folder / "config.json").exists():
         return read_json(folder / "config.json")["model_type"] != config.model_type
@@ -25,9 +26,11 @@ def began_text_only(config: Any, args: TrainingArguments | None) -> bool:
 
 def began_with_towers(model: Any, args: TrainingArguments) -> bool:
     """Whether the run resumes with an optimiser that lists the towers. They get no gradient, but must be there."""
-    if (folder := _checkpoint(args)) is None or not (names := towers(model)):
+    folder = _checkpoint(args)
+    if folder is None or not (names := towers(model)):
         return False
-    if adapted := adapted_shapes(folder):
+    adapted = adapted_shapes(folder)
+    if adapted:
         return any(in_towers(name, names) for name in adapted)
     if not (folder / "optimizer.pt").exists():
         return False
@@ -44,7 +47,8 @@ def load_converted(model: Any, folder: Path) -> bool:
     if not isinstance(model, PreTrainedModel) or weight_files(folder).keys() <= model.state_dict().keys():
         return False
     saved, report = type(model).from_pretrained(folder, dtype=model.dtype, output_loading_info=True)
-    if odd := sorted({*report["missing_keys"], *saved.state_dict().keys() ^ model.state_dict().keys()}):
+    odd = sorted({*report["missing_keys"], *saved.state_dict().keys() ^ model.state_dict().keys()})
+    if odd:
         raise SnugpackError(
             f"{folder} does not fit this run's model, at {odd[0]}. Resume with the first run's settings."
         )

@@ -40,7 +40,8 @@ def stop_at(model: Any, ends: Sequence[int]) -> list[int]:
         return []
     config = stock_model(model).generation_config
     own = [] if config.eos_token_id is None else np.atleast_1d(config.eos_token_id).tolist()
-    if added := [end for end in dict.fromkeys(ends) if end not in own]:
+    added = [end for end in dict.fromkeys(ends) if end not in own]
+    if added:
         config.eos_token_id = [*own, *added]
     return added
 
@@ -122,7 +123,8 @@ def _carry(skipped: dict[str, Path], folder: Path) -> None:
         return
     save_file(tensors, folder / _CARRIED, metadata={"format": "pt"})
     shards = {name: path.name for name, path in saved.items()}
-    if (single := folder / SAFE_WEIGHTS_NAME).exists():  # it would be read in place of the index
+    single = folder / SAFE_WEIGHTS_NAME
+    if single.exists():  # it would be read in place of the index
         shards = dict.fromkeys(tensor_names(single.replace(folder / _TRAINED)), _TRAINED)
     shards |= dict.fromkeys(tensors, _CARRIED)
     size = sum((folder / file).stat().st_size for file in set(shards.values()))

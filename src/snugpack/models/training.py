@@ -75,7 +75,8 @@ def load_trainable(
             options["trainable_token_indices"] = trainable_rows(model, settings.lora, sorted(tokens)) or None
             model = add_lora(model, settings.lora, frozen=frozen, **options)
             widen_trained_weights(model)
-    if (added := stop_at(model, ends)) and settings.uses_lora:
+    added = stop_at(model, ends)
+    if added and settings.uses_lora:
         logger.info(
             f"Answers end in {spelt_tokens(added, tokenizer)}, at which the base model does not stop. Outside "
             "snugpack, load the adapter's generation_config.json with it, or use snugpack merge."
@@ -87,7 +88,8 @@ def _unlearnt_tokens(
     base: Any, settings: Model, args: TrainingArguments, tokenizer: Any, learnt: list[int]
 ) -> list[int]:
     """A resumed run keeps the rows that its checkpoint has, which its optimiser state is made for."""
-    if isinstance(checkpoint := args.resume_from_checkpoint, str) and Path(checkpoint, ADAPTER_CONFIG).exists():
+    checkpoint = args.resume_from_checkpoint
+    if isinstance(checkpoint, str) and Path(checkpoint, ADAPTER_CONFIG).exists():
         return trained_tokens(Path(checkpoint))
     tokens = unlearnt(base, learnt) if settings.lora.tokens is None else []
     if trainable_rows(base, settings.lora, tokens):
@@ -103,7 +105,8 @@ def _check_tokens(adapted: Any, settings: Model, tokenizer: Any, learnt: list[in
     own, head = trained_tokens(Path(given_name(settings))), adapted.get_output_embeddings()
     if not learnt or (not own and any(weight.requires_grad for weight in head.parameters())):
         return
-    if lacking := unlearnt(adapted, [token for token in learnt if token not in own]):
+    lacking = unlearnt(adapted, [token for token in learnt if token not in own])
+    if lacking:
         say_once(f"The base never learnt {spelt_tokens(lacking, tokenizer)}, and {settings.name} cannot. {remedy}")
 
 

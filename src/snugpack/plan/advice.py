@@ -66,7 +66,7 @@ def data_advice(
     advice, now = [], _token_ratio(present, own)
     if packing.mode in ("flat", "off"):
         lost = f"packing.mode={packing.mode} shares no prefix, and computes {now:.1f} times the tokens that it has to."
-        return [f"{lost} Set packing.mode=auto."] * costs_most(1, now)
+        return [f"{lost} Set packing.mode=auto."] if costs_most(1, now) else []
     if packing.order != "grouped" and costs_most(now, better := _token_ratio(grouped, own)):
         advice.append(
             f"Samples that share a prefix seldom meet in a step, which computes {better / now:.1f} times the tokens. "

@@ -72,7 +72,8 @@ def walk_samples(samples: Sequence[Sequence[TokenPath]], budget: int) -> list[Pa
     parts, tree = [], Prefixes(prompts.order, sizes[prompts.order], prompts.shared)
     for part in _walk(tree, np.zeros_like(counts), budget, 0):
         alone = apart[part.members] & (not part.keeps)
-        if len(whole := part.members[~alone]):
+        whole = part.members[~alone]
+        if len(whole):
             members, starts = spread(whole), np.repeat(part.starts[~alone], counts[whole])
             ends = np.repeat(part.ends, counts[whole]) if part.keeps else lengths[members]
             parts.append(Part(members, starts, ends, part.level, part.keeps))

@@ -49,7 +49,8 @@ def find_prefixes(paths: Sequence[TokenPath]) -> Prefixes:
     """Tokens merge on their ids, what they see, their pictures and their columns."""
     sights: dict[bytes, int] = {b"": 0}
     keys = [_keys(path, sights) for path in paths]
-    if names := column_names(paths):
+    names = column_names(paths)
+    if names:
         joined = np.concatenate(keys)
         for name in names:
             joined = _ranks(joined) * len(joined) + _ranks(np.concatenate([path.column(name) for path in paths]))

@@ -46,7 +46,8 @@ def group_remainders(counts: tuple[tuple[int, int], ...], batch_size: int, huge:
 def _take(left: Counter[int], groups: Groups, group: tuple[int, ...]) -> None:
     """Form the group as many times as what is left allows."""
     needs = Counter(group)
-    if times := min(left[remainder] // need for remainder, need in needs.items()):
+    times = min(left[remainder] // need for remainder, need in needs.items())
+    if times:
         groups[group] += times
         for remainder, need in needs.items():
             left[remainder] -= times * need

@@ -143,7 +143,8 @@ def _line_up(remainders: Ints, batch_size: int, huge: bool, rng: np.random.Gener
     buckets = rng.permutation(np.flatnonzero(remainders))
     counts = Counter(remainders[buckets].tolist())
     # The gap in the short step joins a group like any remainder. That group goes last.
-    if gap := int(-remainders.sum() % batch_size):
+    gap = int(-remainders.sum() % batch_size)
+    if gap:
         counts[gap] += 1
     groups = list(group_remainders(tuple(sorted(counts.items())), batch_size, huge).elements())
     if gap:

@@ -89,7 +89,8 @@ class Trial:
         return self.distance(self.outputs(layout, layout.build(self.paths, share)), self.expected)
 
     def check(self, layout: Layout) -> None:
-        if not (error := self.error(layout, self.causal)) <= self.tolerance:
+        error = self.error(layout, self.causal)
+        if not error <= self.tolerance:
             raise Unpackable(f"its packed outputs differ from the stock ones by {error:.1e}")
 
     def distance(self, actual: Tensor, expected: Tensor) -> float:

@@ -23,7 +23,8 @@ def check_forest(trial: Trial) -> ForestLayout:
     error = trial.error(layout, trial.causal)
     if getattr(stock_model(trial.model).config.get_text_config(), "pad_token_id", None) == 1:
         other = replace(layout, counts_after=1)
-        if clearly_below(its_error := trial.error(other, trial.causal), error):
+        its_error = trial.error(other, trial.causal)
+        if clearly_below(its_error, error):
             layout, error = other, its_error
     if not trial.layers:
         raise Unpackable("it does not use transformers' attention interface")

@@ -26,10 +26,12 @@ def try_kernels(trial: Trial, layout: ForestLayout) -> ForestLayout:
         return layout
     unserved, plain = trial.heads, Scoring(Rule(layout.causal), 1.0)
     for kernel in card_kernels(trial.device):
-        if not (served := {heads for heads in unserved if kernel.serves(heads, plain, gaps=False)}):
+        served = {heads for heads in unserved if kernel.serves(heads, plain, gaps=False)}
+        if not served:
             continue
         candidate = replace(layout, varlen=(*layout.varlen, kernel))
-        if problem := _problem(trial, candidate, served):
+        problem = _problem(trial, candidate, served)
+        if problem:
             say_once(f"Not using this card's {kernel.name} attention kernel ({problem}). Results are the same.")
         else:
             layout, unserved = candidate, unserved - served

@@ -91,7 +91,8 @@ def _check_rows(trial: Trial, stock: PaddedLayout) -> RowsLayout:
     if not tokenwise:
         raise Unpackable("no module treats tokens one by one")
     trial.check(layout)
-    if mixers := find_mixers(backbone, call):
+    mixers = find_mixers(backbone, call)
+    if mixers:
         with suppress(Unpackable), unpackable_on_error():
             trial.check(replace(layout, mixers=Mixers(mixers, PROBE_STRIDE)))
             return replace(layout, mixers=Mixers(mixers))

@@ -62,7 +62,8 @@ def _shrunk(config: PreTrainedConfig) -> PreTrainedConfig:
         (fields.get("head_dim") or 0) == fields.get("qk_rope_head_dim"),
     )
     for name, value in list(fields.items()):
-        if isinstance(part := vars(config).get(name), PreTrainedConfig):
+        part = vars(config).get(name)
+        if isinstance(part, PreTrainedConfig):
             fields[name] = _shrunk(part)
         elif type(value) is int and name in _SMALL and value > 0:
             fields[name] = min(value, _SMALL[name])
@@ -112,7 +113,8 @@ def _keep_some_layers(fields: dict[str, Any]) -> None:
         fields[name] = [fields[name][layer] for layer in kept]
     for name in depths:
         fields[name] = len(kept)
-    if isinstance(own := fields.get("per_layer_config"), dict):
+    own = fields.get("per_layer_config")
+    if isinstance(own, dict):
         fields["per_layer_config"] = {
             kept.index(int(layer)): {name: min(value, _SMALL.get(name, 2)) for name, value in changes.items()}
             for layer, changes in own.items()

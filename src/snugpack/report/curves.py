@@ -62,7 +62,8 @@ class Curves:
         losses = list(self.training.values())
         third = max(1, len(losses) // 3)
         end, middle = fmean(losses[-third:]), fmean(losses[-2 * third : -third] or losses)
-        if sign := self._overfitting(end):
+        sign = self._overfitting(end)
+        if sign:
             return f"The run looks overfitted: {sign}. Add rows, or lower training.num_train_epochs or max_steps."
         falling = self.steps < _SHORT_RUN and end < _STILL_FALLING * middle
         if end > _LEARNT and (falling or self.steps < _FEW_STEPS):

@@ -49,9 +49,11 @@ class TrainingProgress(TrainerCallback):
             return
         text = f"loss {logs['loss']:.4f}"
         for unit in "tokens", "pixels":
-            if speed := logs.get(f"real_{unit}_per_second"):
+            speed = logs.get(f"real_{unit}_per_second")
+            if speed:
                 text += f"  {speed:,.0f} real {unit}/s"
-        if (saved := logs.get("work_saved")) is not None:  # a path for each turn can cost more than a padded chat
+        saved = logs.get("work_saved")
+        if saved is not None:  # a path for each turn can cost more than a padded chat
             text += f"  {saved:.0%} of work saved" if saved >= 0 else f"  {-saved:.0%} more work than padding"
         self._bar.update(self._task, description=text)
         due = time.monotonic() - self._printed > _QUIET_SECONDS or state.global_step == state.max_steps

@@ -44,7 +44,8 @@ class TokenReport:
         for path in self._sample():
             parts += [Text.assemble(*((f"⟦{text}⟧", "black on green") if flag else text for text, flag in path)), ""]
         parts.append(summary_table(self._table()))
-        if rows := self._cards():
+        rows = self._cards()
+        if rows:
             cards = Table(*rows[0], box=None, pad_edge=False)
             for row in rows[1:]:
                 cards.add_row(*row)
@@ -79,7 +80,8 @@ class TokenReport:
 
     def _table(self) -> dict[str, Any]:
         table = {"steps an epoch" if name == "steps" else name: value for name, value in self.summary.items()}
-        if memory := table.pop("memory", None):
+        memory = table.pop("memory", None)
+        if memory:
             table["memory"] = f"about {memory['expected_gb']:.1f} GB; {memory['least_gb']:.1f} GB at the least budget"
             if "pictures" in table:
                 table["memory"] += ". What the vision tower computes comes on top, here and below"
@@ -97,7 +99,8 @@ class TokenReport:
 
     def _cards(self) -> list[list[str]]:
         """The rows of a table, headings first."""
-        if not (ways := self.summary.get("memory", {}).get("on_a_card")):
+        ways = self.summary.get("memory", {}).get("on_a_card")
+        if not ways:
             return []
         rows = [["training", "checkpointing", "needs", *(f"{size} GB" for size in ways[0]["fits"])]]
         for way in ways:

@@ -27,7 +27,8 @@ class _Watch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         name = func.__self__.__name__ if name == "__get__" else name
-        if (place := _ALONG.get(name)) is None:
+        place = _ALONG.get(name)
+        if place is None:
             self.tokenwise &= name in _NEUTRAL
         else:
             dim = args[place] if len(args) > place else kwargs.get("dim", kwargs.get("axis", -(name == "topk")))

@@ -148,7 +148,8 @@ def _is_deep(image: Image.Image) -> bool:
 def _to_rgb(image: Image.Image, background: Colour) -> Image.Image:
     if _is_deep(image):
         image = _to_8_bits(image)
-    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+    elif image.mode == "CMYK" and image.info.get("icc_profile"):
+        profile = image.info["icc_profile"]
         try:
             srgb = ImageCms.createProfile("sRGB")
             image = ImageCms.profileToProfile(image, BytesIO(profile), srgb, outputMode="RGB") or image

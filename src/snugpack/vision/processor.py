@@ -71,7 +71,8 @@ class PictureProcessor:
                 f"placeholders ({placeholder}) for them."
             )
         text = first + "".join(self._expansion(one).text + after for one, after in zip(pictures, others, strict=True))
-        if (several := len(pictures) > 1) not in self._checked:
+        several = len(pictures) > 1
+        if several not in self._checked:
             self._check(prompt, pictures, text)
             self._checked.add(several)
         return text
@@ -115,7 +116,8 @@ class PictureProcessor:
         digest, size = self._measure(source)
         if size not in self._expansions:
             output = self._call(self.stock.image_token, [open_picture(source, digest)], offsets=True)
-            if not (offsets := output.get("text_replacement_offsets")) or len(offsets[0]) != 1:
+            offsets = output.get("text_replacement_offsets")
+            if not offsets or len(offsets[0]) != 1:
                 raise _unsupported(self.stock, "it does not tell what it puts in a placeholder's place")
             ids = output["input_ids"][0].tolist()
             if self.token_id not in ids:
@@ -132,7 +134,8 @@ class PictureProcessor:
         ids = self.stock.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         same = ids == expected["input_ids"][0].tolist()
         # The usual inputs may be padded in another way, which the tower undoes.
-        if same and (names := expected.keys() - {"input_ids", "attention_mask", *PICTURE_INPUTS}):
+        names = expected.keys() - {"input_ids", "attention_mask", *PICTURE_INPUTS}
+        if same and names:
             actual = self.stock_inputs(self.mark(TokenPath(np.array(ids)), pictures))
             same = all(name in actual and np.array_equal(actual[name], expected[name]) for name in names)
         if not same:

@@ -66,7 +66,8 @@ def _uses_onednn(kind: str, a: Tensor, b: Tensor) -> bool:
 
 
 def _choice() -> list[str]:
-    if (machine := _machine(torch.get_num_threads())) not in CHOICES:
+    machine = _machine(torch.get_num_threads())
+    if machine not in CHOICES:
         CHOICES[machine] = _kept_or_tried(machine)
         if CHOICES[machine]:
             logger.info("Matrix products go through oneDNN, which is faster on this processor.")
@@ -83,7 +84,8 @@ def _machine(threads: int) -> str:
 def _kept_or_tried(machine: str) -> list[str]:
     file = cache_folder() / "products" / f"{machine}.json"
     with suppress(SnugpackError):
-        if isinstance(kept := read_json(file), list):
+        kept = read_json(file)
+        if isinstance(kept, list):
             return kept
     try:
         choice, steady = _trial()

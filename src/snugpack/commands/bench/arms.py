@@ -66,7 +66,10 @@ def packed_arm(recipe: Recipe, folder: str, steps: int | None) -> tuple[Arm, Run
     else:
         drawn, work, ratio, name = [], sum(image.pixels for _, step in taken[1:] for image in step), None, "snugpack"
     run = Run(
-        facts={key: facts[key] for key in ("device", "precision", "step_size", "total_steps")},
+        device=facts["device"],
+        precision=facts["precision"],
+        step_size=facts["step_size"],
+        total_steps=total,
         steps=len(taken) - 1,
         unit=planner.unit,
         work=work,
@@ -115,7 +118,8 @@ def _note_steps(trainer: Any, taken: list[tuple[int, list[Any]]]) -> None:
     draw = trainer.get_batch_samples
 
     def draw_and_note(batches: Iterator[Any], count: int, device: Any) -> Any:
-        if step := list(islice(batches, count)):
+        step = list(islice(batches, count))
+        if step:
             taken.append((trainer.epoch(), [sample for batch in step for sample in trainer.feed.samples(batch)]))
         return draw(iter(step), count, device)
 

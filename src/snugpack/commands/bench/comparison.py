@@ -41,7 +41,8 @@ def _stock(recipe: Recipe, folder: str, run: Run) -> tuple[Arm | None, list[str]
     logger.info("Timing the stock arm on the same steps.")
     while True:
         try:
-            if arm := isolated(partial(_arm, "stock_arm", recipe, folder, run, micro_batch)):
+            arm = isolated(partial(_arm, "stock_arm", recipe, folder, run, micro_batch))
+            if arm:
                 return arm, notes
         except Died as end:
             if not end.killed:

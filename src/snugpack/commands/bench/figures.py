@@ -27,7 +27,10 @@ class Arm:
 class Run:
     """What both arms have in common."""
 
-    facts: dict[str, Any]
+    device: str
+    precision: str
+    step_size: int
+    total_steps: int
     steps: int  # timed, after one to warm up
     unit: str
     work: int  # real tokens or pixels in the timed steps
@@ -45,7 +48,7 @@ def summarise(run: Run, stock: Arm | None, packed: Arm, notes: list[str]) -> dic
         difference = math.nan if any(map(math.isnan, gaps)) else max(gaps)
         notes = notes + _why_losses_differ(run, stock, difference)
     return {
-        **run.facts,
+        **{name: getattr(run, name) for name in ("device", "precision", "step_size", "total_steps")},
         "timed_steps": run.steps,
         "token_ratio": run.token_ratio,
         "stock": stock and _figures(run, stock),
@@ -92,7 +95,7 @@ def _figures(run: Run, arm: Arm) -> dict[str, Any]:
         "seconds_per_step": each,
         f"real_{run.unit}_per_second": run.work / arm.seconds,
         "peak_memory_bytes": arm.peak,
-        "hours": each * run.facts["total_steps"] / 3600,
+        "hours": each * run.total_steps / 3600,
         "losses": arm.losses,
     }
 
@@ -102,8 +105,9 @@ def _why_losses_differ(run: Run, stock: Arm, difference: float) -> list[str]:
         return []
     if math.isnan(difference):
         return ["A loss is not a number, so the two cannot be compared."]
-    reasons = ["dropout draws differ"] * run.dropout + list(stock.differences)
-    reasons += ["half precision rounds differently"] * (run.facts["precision"] != "float32")
+    reasons = ["dropout draws differ", *stock.differences] if run.dropout else list(stock.differences)
+    if run.precision != "float32":
+        reasons.append("half precision rounds differently")
     if not reasons:
         return ["The losses differ by more than rounding usually does. snugpack verify compares one step closely."]
     return [f"Expect the losses to differ: {'; '.join(reasons)}."]

@@ -29,7 +29,8 @@ def peak_resident() -> int:
 
 def _kept_peak() -> int | None:
     with suppress(OSError):
-        if found := re.search(rb"VmHWM:\s*(\d+) kB", _STATUS.read_bytes()):
+        found = re.search(rb"VmHWM:\s*(\d+) kB", _STATUS.read_bytes())
+        if found:
             return int(found[1]) * 1024
     return getattr(psutil.Process().memory_info(), "peak_wset", None)
 

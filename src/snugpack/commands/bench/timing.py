@@ -70,7 +70,8 @@ class _Clock(transformers.TrainerCallback):
         self.peak = 0  # of an accelerator's memory
 
     def on_step_end(self, args: Any, *_: Any, **__: Any) -> None:
-        if (kind := args.device.type) != "cpu":
+        kind = args.device.type
+        if kind != "cpu":
             module = torch.get_device_module(kind)
             module.synchronize()
             held = module.driver_allocated_memory() if kind == "mps" else module.max_memory_allocated()

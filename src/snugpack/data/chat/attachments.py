@@ -38,14 +38,16 @@ def read_picture(row: Row, value: Any) -> str | bytes:
         return value
     if not isinstance(value, str) or not value.strip():
         row.fail("an image must be a path, a data: URI or bytes.")
-    if encoded := _ENCODED.match(value):
+    encoded = _ENCODED.match(value)
+    if encoded:
         return _decoded(row, value[encoded.end() :])
     if value.startswith("file://"):
         value = url2pathname(urlparse(value).path)
     elif _REMOTE.match(value):
         row.fail(f"the image {value[:200]!r} is not on this machine. Download it, and give its path.")
     paths = _places(row, value)
-    if (path := next(filter(os.path.isfile, paths), None)) is None:
+    path = next(filter(os.path.isfile, paths), None)
+    if path is None:
         if row.findings is not None:
             row.findings.watched.update(paths)
         row.fail(f"there is no image {value[:200]!r}, neither beside the data nor in the working folder.")
@@ -62,7 +64,8 @@ def holds_pictures(value: Any) -> bool:
 
 def picture_columns(fields: Fields) -> list[str]:
     """The row's column of pictures, whatever it is called; or all the numbered ones, such as ``image_1``."""
-    if not (named := _picture_names(tuple(fields.values))):
+    named = _picture_names(tuple(fields.values))
+    if not named:
         return []
     held = [name for name in named if _is_picture(fields.row, name, fields.peek(name))]
     return [name for name in held if name[-1].isdigit()] if held and held[0][-1].isdigit() else held[:1]
@@ -82,7 +85,8 @@ def holds_recording(value: Any) -> bool:
 
 def take_source(fields: Fields) -> Any:
     """What an object gives as its picture, if anything."""
-    if (data := fields.take(*_SOURCES[:3])) not in EMPTY:
+    data = fields.take(*_SOURCES[:3])
+    if data not in EMPTY:
         fields.take("path")  # beside the bytes, `datasets` keeps the name of their file
         return _decoded(fields.row, data) if isinstance(data, str) and not data.startswith("data:") else data
     return fields.take(*_SOURCES[3:]) or None
@@ -116,7 +120,8 @@ def with_pictures(fields: Fields, messages: list[Message], own: list[str]) -> li
             f"the chat has {places} image placeholders, but the column {names[0] if names else 'images'} holds "
             f"{len(pictures)} pictures. Give one for each, in order."
         )
-    if order := [part["index"] for part in empty if part["index"] is not None]:
+    order = [part["index"] for part in empty if part["index"] is not None]
+    if order:
         if sorted(index for index in order if isinstance(index, int)) != list(range(len(pictures))):
             row.fail("the index of the image parts must count the pictures from 0.")
         pictures = [pictures[index] for index in order]

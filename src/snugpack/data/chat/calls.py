@@ -16,7 +16,8 @@ def read_tools(row: Row, value: Any) -> list[dict[str, Any]]:
     tools = []
     for given in _objects(row, row.parsed(value or [], "tools") or [], "tools"):
         fields = Fields.of(row, given)
-        if (group := fields.take("function_declarations", "tool_spec")) is not None:  # Gemini's, and Bedrock's
+        group = fields.take("function_declarations", "tool_spec")
+        if group is not None:  # Gemini's, and Bedrock's
             fields.close("a tool")
         tools += [_tool(row, tool) for tool in ([given] if group is None else _objects(row, group, "tools"))]
     return tools
@@ -67,7 +68,8 @@ def _matched(results: list[Message], calls: list[dict[str, Any]]) -> list[Messag
             if matched[place] is not result or not (result.get(key) if key else len(results) == len(calls)):
                 continue
             fits = (call for call in waiting if all(not v or result.get(k, v) == v for k, v in call.items()))
-            if call := next(fits, None):
+            call = next(fits, None)
+            if call:
                 waiting.remove(call)
                 matched[place] = {**{name: value for name, value in call.items() if value}, **result}
     return matched

@@ -24,7 +24,8 @@ class Endings:
     def after_calls(self) -> str:
         render = self._template.calling
         last = render.attempt([ASKED, CALLED]).partition(ARGUMENT)[2]
-        if stop := any_of([self.after_text, *self._stops]).search(last):
+        stop = any_of([self.after_text, *self._stops]).search(last)
+        if stop:
             return stop[0]
         closing = [token for token in self._special.findall(last) if last.rstrip().endswith(token)]
         if closing and self._written:
@@ -37,7 +38,8 @@ class Endings:
 
     def cut(self, answer: str, *, calls: bool) -> str:
         """The answer up to and with its first stop, which is added if the template writes none."""
-        if stop := self._stop.search(answer):
+        stop = self._stop.search(answer)
+        if stop:
             return answer[: stop.end()]
         return answer.rstrip() + (self.after_calls if calls else self.after_text)
 

@@ -53,7 +53,8 @@ def read_messages(row: Row, value: Any, name: str) -> list[Message]:
     messages: list[Message] = []
     size = 0
     for message in (message for item in given for message in _messages(row, item, mask_hides)):
-        if (size := size + max(1, len(message.get("tool_calls", ())))) > MOST_MESSAGES:
+        size = size + max(1, len(message.get("tool_calls", ())))
+        if size > MOST_MESSAGES:
             row.fail(f"more than {MOST_MESSAGES:,} messages and calls, the limit for a chat. Split it.")
         if messages and _continues(messages[-1], message):
             message = _joined(row, messages.pop(), message)

@@ -86,7 +86,8 @@ class Episode:
     def _own_tokens(self, place: int, paths: list[TokenPath]) -> int:
         """Of a turn and what it answers, given the paths of a piece that holds it alone."""
         context = list(self._context(place))
-        if not (earlier := [n for n, message in enumerate(context) if n and message["role"] == "assistant"]):
+        earlier = [n for n, message in enumerate(context) if n and message["role"] == "assistant"]
+        if not earlier:
             return len(paths[-1].at)
         before = [*context[: earlier[-1]], {**context[earlier[-1]], "weight": 1}]
         start = self.tokenise(replace(self.chat, messages=before, context=earlier[-1]))[-1]

@@ -76,7 +76,8 @@ class ChatTokenizer:
             else:
                 paths += self._path(ids, spans, shown)
                 added, ids, spans = prompt, self._started(prompt), []
-            if (size := size + len(added)) > LONG:
+            size = size + len(added)
+            if size > LONG:
                 encoder.refuse_early(len(ids))
             tail = added[max((match.start() for match in self._control.finditer(added)), default=0) :]
             before = self._tail_ids(tail) if len(tail) < _SHORT else encoder.opening(tail)
@@ -95,7 +96,8 @@ class ChatTokenizer:
 
     def _turns(self, chat: Chat, usage: Usage) -> Iterator[tuple[Turn, list[str | bytes]]]:
         """Each turn that is learnt, with the pictures before it."""
-        if not (wanted := chat.answers):
+        wanted = chat.answers
+        if not wanted:
             raise SnugpackError("the chat has no assistant turn to learn from.")
         if any(isinstance(chat.messages[place]["content"], list) for place in wanted):
             raise SnugpackError("an answer holds a picture, and only text can be learnt.")
@@ -145,7 +147,8 @@ class ChatTokenizer:
     def _prepared(self, chat: Chat, usage: Usage) -> Chat:
         def escaped(value: Any, specials: re.Pattern[str]) -> Any:
             if isinstance(value, str):
-                if not (match := specials.search(value)):
+                match = specials.search(value)
+                if not match:
                     return value
                 usage.remarks.add(f"text that spells the special token {match[0]}, and is trained as text")
                 return self.encoder.escaped(value, specials)
@@ -154,7 +157,8 @@ class ChatTokenizer:
             return [escaped(item, specials) for item in value] if isinstance(value, list) else value
 
         def prepared(message: Message) -> Message:
-            if isinstance(parts := message["content"], list):
+            parts = message["content"]
+            if isinstance(parts, list):
                 if self._processor is None:
                     raise SnugpackError(_NO_PICTURES)
                 message = {**message, "content": [{"type": "image"} if "image" in part else part for part in parts]}

@@ -29,7 +29,8 @@ def take_weight(fields: Fields, *, mask_hides: bool | None = None) -> int | None
         value = fields.take(name)
         if name in _SPANS:
             row.fail(f"{name} chooses spans of a turn, but a turn is learnt whole. Remove it, or give input_ids.")
-        if (weight := as_number(value)) not in (0, 1):
+        weight = as_number(value)
+        if weight not in (0, 1):
             row.fail(f"{name} is {value!r:.40}, but a turn is either learnt or not. Make it 1 or 0.")
         if name == "mask" and mask_hides is None:
             row.fail('mask could mean either that a turn is learnt or that it is not. Write "weight": 1 or 0 instead.')

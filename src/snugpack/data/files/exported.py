@@ -37,7 +37,8 @@ def from_cell(column: str, text: str, doubt: Doubt) -> Any:
     items = [_decoded(item) for item in value] if isinstance(value, list) else [value]
     if all(isinstance(item, dict) for item in items) and any(map(_is_message, items)):
         for message in items:
-            if isinstance(content := message.get("content"), list):
+            content = message.get("content")
+            if isinstance(content, list):
                 message["content"] = list(map(_decoded, content))
         if printed and _NUMPY.search(text) and _unquote_content(items):
             doubt(column, _QUOTED)
@@ -112,10 +113,12 @@ def _unquote_content(messages: list[dict[str, Any]]) -> bool:
 
 def _schema(value: Any, depth: int = 0) -> Any:
     """A tool, or a part of one, with an object wherever a schema needs one and has its JSON text."""
-    if isinstance(value := _decoded(value), dict) and depth < MOST_NESTING:
+    value = _decoded(value)
+    if isinstance(value, dict) and depth < MOST_NESTING:
         for key in value.keys() & {"function", "parameters", "items"}:
             value[key] = _schema(value[key], depth + 1)
-        if isinstance(properties := _decoded(value.get("properties")), dict):
+        properties = _decoded(value.get("properties"))
+        if isinstance(properties, dict):
             value["properties"] = {name: _schema(own, depth + 1) for name, own in properties.items()}
     return value
 

@@ -37,7 +37,8 @@ def source_of(data: Data, split: str = "train", *, streaming: bool = False) -> S
             for part in _without_evaluation(found, name, data) if split == "train" else found:
                 if isinstance(part, File):
                     part = replace(part, encoding=data.encoding, split=split, sheet=data.config_name)
-                if (first := owners.setdefault(real := os.path.realpath(part.name), owner)) != owner:
+                first = owners.setdefault(real := os.path.realpath(part.name), owner)
+                if first != owner:
                     raise SnugpackError(f"{part.name} is in two sources, {first} and {owner}. Keep it in one.")
                 if parts.setdefault(real, part) is not part:
                     say_once(f"data.{split} names {part.name} more than once, and it is read once.")
@@ -49,14 +50,16 @@ def source_of(data: Data, split: str = "train", *, streaming: bool = False) -> S
 def _check_held_out(data: Data, parts: dict[str, File | Table]) -> None:
     """A file named under both keys is meant so. A folder or a glob in ``data.eval`` may only happen to hold it."""
     named = {os.path.realpath(os.path.expanduser(name)) for name in data.paths("eval")}
-    if not (unnamed := [real for real in parts if real not in named]):
+    unnamed = [real for real in parts if real not in named]
+    if not unnamed:
         return
     try:
         local = [name for name in map(os.path.expanduser, data.paths("train")) if _local(name)]
         trained = {os.path.realpath(file) for file in source_of(replace(data, train=local, weights=None)).files}
     except SnugpackError:  # a command that only evaluates does not need the training data
         return
-    if both := [parts[real].name for real in unnamed if real in trained and kind_of(real) != "workbook"]:
+    both = [parts[real].name for real in unnamed if real in trained and kind_of(real) != "workbook"]
+    if both:
         raise SnugpackError(
             f"data.eval={data.name('eval')} includes {some(both)}, which data.train trains on. "
             "Name the file to evaluate on, or hold some rows out with data.eval_share."
@@ -89,7 +92,8 @@ def _parts(name: str, data: Data, split: str, streaming: bool) -> list[File | Ta
         if not kind_of(name):
             raise SnugpackError(f"{name} does not end in one of {ENDINGS}. Save it as one of those.")
         return [File(name, name)]
-    if matches := "://" not in name and _local(name) and glob_matches(name, split):
+    matches = "://" not in name and _local(name) and glob_matches(name, split)
+    if matches:
         return [part for match in matches for part in _parts(_existing(match), data, split, streaming)]
     if kind_of(name) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or os.path.isdir(path.parent):
         raise _missing(name)

@@ -110,7 +110,8 @@ class Findings:
             for (column, loss), group in self._doubts.items()
             if column not in self._unused and column not in (*labels, self._used)
         ]
-        if unused := self.unused():
+        unused = self.unused()
+        if unused:
             notices.append(unused)
         if self.bad and self.skip:
             notices.append(f"{self.name}: skipped {self.bad:,} of {self.rows:,} rows as bad.{self._listing()}")
@@ -133,7 +134,8 @@ class Findings:
             f"{first} Likewise {self._rows_of(group, _MOST_NAMED)}." if group.count else str(first)
             for first, group in causes
         ]
-        if others := self.bad - sum(1 + group.count for _, group in causes):
+        others = self.bad - sum(1 + group.count for _, group in causes)
+        if others:
             lines.append(f"And {others:,} rows for other causes.")
         return "".join(f"\n  {line}" for line in lines)
 

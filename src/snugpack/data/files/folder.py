@@ -122,7 +122,8 @@ def _data_files(folder: str, names: Sequence[str]) -> list[str]:
 def _tell_unread(whole: str, read: Sequence[str], present: Sequence[str]) -> None:
     """Pictures are not among them, since rows may name them."""
     others = (name for name in set(present) - set(read) if not PICTURE_ENDING.search(name))
-    if unread := sorted(others, key=lambda name: (not kind_of(name), name)):
+    unread = sorted(others, key=lambda name: (not kind_of(name), name))
+    if unread:
         say_once(f"{whole}: reading {some(read)}, and not {some(unread)}.")
 
 
@@ -132,5 +133,6 @@ def _tell_doubtful(folder: str, files: Sequence[str]) -> None:
         say_once(f"{folder}: plain text is read too, from {some(notes)}. A glob, such as *.jsonl, leaves it out.")
     stems = [file.lower().rpartition(suffixes(file)[0])[0] for file in files]
     counts = Counter(stems)
-    if twins := [file for file, stem in zip(files, stems, strict=True) if counts[stem] > 1]:
+    twins = [file for file, stem in zip(files, stems, strict=True) if counts[stem] > 1]
+    if twins:
         say_once(f"{folder}: {some(twins)} are all read, though they may be the same data in several formats.")

@@ -29,7 +29,8 @@ def read_json(stream: IO[str], name: str, wanted: Collection[str], findings: Fin
         line = scanner.line
         try:
             value, end = scanner.decode()
-            if not (tail := _ROW_END.match(scanner.text, end)):
+            tail = _ROW_END.match(scanner.text, end)
+            if not tail:
                 raise scanner.invalid("Extra data", end)
         except SnugpackError as error:
             indent = scanner.column(scanner.place)

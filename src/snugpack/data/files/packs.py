@@ -43,7 +43,8 @@ def is_packs(path: str | Path) -> bool:
 
 def check_packs_version(path: str | Path) -> None:
     """Refuse packs in a later format. Any other file passes, and is the reader's to judge."""
-    if (stated := _stated_version(path)) is not None:
+    stated = _stated_version(path)
+    if stated is not None:
         check_version(stated.decode(errors="replace"), VERSION, path)
 
 

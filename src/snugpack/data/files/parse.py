@@ -135,11 +135,13 @@ def _read_text(stream: IO[str], name: str, sample_by: str) -> Iterator[Entry]:
         texts, size = [], 0
         for number, line in group:
             texts.append(line)
-            if (size := size + len(line)) > MOST_CHARACTERS:
+            size = size + len(line)
+            if size > MOST_CHARACTERS:
                 yield number + 1 - len(texts), SnugpackError(f"{TOO_LONG} Set data.sample_by=line.")
                 break
         else:
-            if (text := "".join(texts).strip("\n")).strip():
+            text = "".join(texts).strip("\n")
+            if text.strip():
                 yield number + 1 - len(texts), {"text": text}
 
 

@@ -93,7 +93,8 @@ class Row:
         if not isinstance(fields, dict):
             unnamed = 'a row must be an object with named fields, such as "text".'
             raise BadRow(file, number, str(fields) if isinstance(fields, SnugpackError) else unnamed)
-        if (columns := _columns(tuple(fields))) is None:
+        columns = _columns(tuple(fields))
+        if columns is None:
             raise BadRow(file, number, "two fields have the same name, apart from letter case. Rename one.")
         pairs = zip(columns, fields.values(), strict=True)
         # pandas writes an empty cell as NaN, which alone differs from itself.
@@ -142,7 +143,8 @@ class Row:
 
     def group(self, column: str) -> int:
         """A number for the row's value in ``data.split_by``, which is the same in every kind of file."""
-        if not (text := self.text(column).strip()):
+        text = self.text(column).strip()
+        if not text:
             self.fail(f"{column} is empty. Fill it in, or remove the row.")
         text = re.sub(r"^(-?\d+)\.0$", r"\1", text)  # pandas writes 7 as 7.0
         return xxhash.xxh3_64_intdigest(text.encode()) >> 1

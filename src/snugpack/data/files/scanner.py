@@ -39,7 +39,8 @@ class Scanner:
                 return self.text[self.place : self.place + 1]
 
     def take(self, marks: str) -> str:
-        if not (mark := self.peek()) or mark not in marks:
+        mark = self.peek()
+        if not mark or mark not in marks:
             raise self.invalid(f"Expecting {' or '.join(map(repr, marks))}", self.place)
         self.place += 1
         return mark
@@ -103,7 +104,8 @@ class Scanner:
     def _read(self) -> bool:
         """Up to the end of a line where one is near, so that what follows a row on its line is in sight."""
         size = min(max(_CHUNK, len(self.text) - self.place), MOST_CHARACTERS // 4)
-        if more := self.stream.read(size) + self.stream.readline(size):
+        more = self.stream.read(size) + self.stream.readline(size)
+        if more:
             self._dropped = self.column(self.place)
             self.text, self.place = self.text[self.place :] + more, 0
         return bool(more)

@@ -64,7 +64,8 @@ def _run_together(names: Sequence[str]) -> dict[str, str]:
     for own, name in lowered.items():
         before, found, after = own.rpartition("train")
         for word in _HELD if found and not _mark(name) else ():
-            if twin := lowered.get(before + word + after):
+            twin = lowered.get(before + word + after)
+            if twin:
                 marks |= {name: "train", twin: word}
     return marks
 

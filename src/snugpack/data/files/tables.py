@@ -73,7 +73,8 @@ class Header:
             return {}
         fields, doubt = {}, partial(self.findings.doubt, place=(self.file, number))
         for place, cell in enumerate(cells):
-            if column := self.columns[place] if place < len(self.columns) else "":
+            column = self.columns[place] if place < len(self.columns) else ""
+            if column:
                 fields[column] = from_cell(column, cell, doubt) if cell.startswith(("[", "{")) else cell
             elif cell.strip() and not (place == 0 and cell.isdecimal()):  # pandas writes its index with no heading
                 self.findings.leave_unused(f"column {place + 1}, which has no heading", (self.file, number))
@@ -90,7 +91,8 @@ def read_csv(stream: IO[str], name: str, wanted: Collection[str], findings: Find
     top = list(islice(lines, TOP))
     separator = _separator(top, wanted, "\t,;|" if ".tsv" in name.lower() else ",\t;|")
     records, ends = _records(top, separator)
-    if (index := find_header(records, wanted)) is None:
+    index = find_header(records, wanted)
+    if index is None:
         return
     end = ends[index]
     header = Header(records[index], records[:index], name, end, findings)
@@ -142,7 +144,8 @@ def _separator(top: list[str], wanted: Collection[str], choices: str) -> str:
     def merit(separator: str) -> tuple[int, int, int]:
         records = [record for record in _records(top, separator)[0] if any(record)]
         first = {column_name(cell) for cell in records[0]} if records else set()
-        if known := len(first.intersection(wanted)):
+        known = len(first.intersection(wanted))
+        if known:
             return known, len(first), 0
         widths = Counter(len(record) for record in records if len(record) > 1)
         return 0, 0, max(widths.values(), default=0)

@@ -83,14 +83,16 @@ def _entries(
 ) -> Iterator[Entry]:
     top = list(islice(values, TOP))
     records = [list(map(_text, row)) for row in top]
-    if (index := find_header(records, wanted)) is None:
+    index = find_header(records, wanted)
+    if index is None:
         return
     header = Header(records[index], records[:index], name, index + 1, findings)
     rows = enumerate(zip(chain(top, values), formulas, strict=True), 1)
     for number, (row, typed) in islice(rows, index + 1, None):
         fault = None
         for column, cell, source in zip(header.columns, row, typed, strict=False):
-            if (problem := _problem(cell, source)) and column in wanted:
+            problem = _problem(cell, source)
+            if problem and column in wanted:
                 fault = SnugpackError(f"{column} {problem}.")
             elif problem:
                 findings.doubt(column, problem, (name, number))

@@ -34,14 +34,16 @@ def read_captions(images: Sequence[Path], others: Sequence[Path], column: str | 
     unused = {path for path in others if path.suffix.lower() in SUFFIXES}
     for image in images:
         for name in (stem + suffix for suffix in SUFFIXES for stem in (image.stem, image.name)):
-            if path := beside.find(image.with_name(name)):
+            path = beside.find(image.with_name(name))
+            if path:
                 found[image].append(_text(path, encoding))
                 unused.discard(path)
     if unused:
         say_once(f"{len(unused):,} caption file(s) match no image, such as {min(unused)}.")
 
     texts = {image: [" ".join(text.split()) for text in each if text.strip()] for image, each in found.items()}
-    if several := [image for image, each in texts.items() if len(set(each)) > 1]:
+    several = [image for image, each in texts.items() if len(set(each)) > 1]
+    if several:
         say_once(
             f"{len(several):,} image(s) have several captions, such as {several[0]}. "
             f"A metadata file comes first, then .txt, then .caption."

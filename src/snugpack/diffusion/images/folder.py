@@ -79,13 +79,15 @@ def read_folder(
             f"{len(strays):,} image(s) look like masks, thumbnails or hidden files and are left out, such as "
             f"{strays[0]}. To train on one, give it a caption or another name."
         )
-    if not (images := sorted(set(images) - set(strays))):
+    images = sorted(set(images) - set(strays))
+    if not images:
         raise SnugpackError(
             f"{', '.join(map(str, folders))} holds no images. These are read: {' '.join(sorted(pixels.SUFFIXES))}."
         )
-    if skipped := [
+    skipped = [
         p for p in others if p.suffix.lower() not in captions.SUFFIXES and p.name.lower() not in captions.METADATA
-    ]:
+    ]
+    if skipped:
         kinds = Counter(path.suffix.lower() or path.name for path in skipped).most_common(_MOST_NAMED)
         say_once(
             f"{len(skipped):,} file(s) are neither images nor captions and are left out "
@@ -108,7 +110,9 @@ def number_copies(photos: Iterable[Photo]) -> list[Photo]:
 def refuse(faults: Sequence[str], remedy: str) -> None:
     """Name all the files at fault in one message, so that they can be mended in one go."""
     if faults:
-        lines = [*faults[:_MOST_NAMED], *([f"and {len(faults) - _MOST_NAMED:,} more"] * (len(faults) > _MOST_NAMED))]
+        lines = faults[:_MOST_NAMED]
+        if len(faults) > _MOST_NAMED:
+            lines.append(f"and {len(faults) - _MOST_NAMED:,} more")
         listed = "".join(f"\n  {line}" for line in lines)
         raise SnugpackError(f"{len(faults):,} image(s) cannot be used:{listed}\n{remedy}")
 
@@ -122,7 +126,8 @@ def _files(folder: Path) -> list[Path]:
 
     files, visited = [], set()
     for parent, children, names in os.walk(folder, onerror=fail, followlinks=True):
-        if (real := os.path.realpath(parent)) in visited:
+        real = os.path.realpath(parent)
+        if real in visited:
             children.clear()
             continue
         visited.add(real)
@@ -136,7 +141,8 @@ def _content(path: Path) -> Iterator[bytes]:
     try:
         if not path.is_file():
             raise SnugpackError("is missing, or a broken link")
-        if (size := path.stat().st_size) > pixels.MOST_BYTES:
+        size = path.stat().st_size
+        if size > pixels.MOST_BYTES:
             raise SnugpackError(f"is over the limit of {pixels.MOST_BYTES >> 30} GiB")
         with FILE_BYTES.taking(size):
             yield path.read_bytes()

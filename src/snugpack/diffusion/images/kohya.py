@@ -17,7 +17,8 @@ _REGULARISATION = re.compile(r"(reg|regulari[sz]ation|class(?=[-_ ]))([-_ ]?(ima
 
 def repeats(image: Path) -> int | None:
     """What the name of the image's folder says, if it is of that form."""
-    return int(match[1]) if (match := _NAME.fullmatch(_folder_name(image))) else None
+    match = _NAME.fullmatch(_folder_name(image))
+    return int(match[1]) if match else None
 
 
 def caption(image: Path) -> str | None:
@@ -49,7 +50,8 @@ def regularisation_folders(parent: Path) -> list[Path]:
 
 
 def suggest(images: Iterable[Path]) -> None:
-    if likely := min((path.parent for path in images if _LIKELY.fullmatch(_folder_name(path))), default=None):
+    likely = min((path.parent for path in images if _LIKELY.fullmatch(_folder_name(path))), default=None)
+    if likely:
         say_once(
             f"{likely} is named as for kohya's scripts, but its images are used once in an epoch. Set "
             "data.folders=kohya to take repeats and captions from such names, or data.folders=plain to ignore them."

@@ -48,7 +48,8 @@ def with_tagged_calls(row: Row, message: Message) -> Message:
     if message["role"] != "assistant" or not isinstance(text := message["content"], str):
         return message
     calls, rest = chat_calls.read_calls(row, [one.strip() for one in _TAGGED.findall(text)]), _TAGGED.sub("", text)
-    if mark := _CALL_MARK.search(rest):
+    mark = _CALL_MARK.search(rest)
+    if mark:
         row.fail(f"an assistant's turn has a call in its text, after {mark[0]}. Give it as tool_calls.")
     return {**message, "content": rest, "tool_calls": [*calls, *message.get("tool_calls", ())]} if calls else message
 
@@ -103,7 +104,8 @@ def read_question(
         if name not in tools:
             raise SnugpackError(f'"accepted" calls {name}, which is not among the row\'s tools.')
         known = {argument.name for argument in tools[name].signature.arguments.values()}
-        if unknown := [key for key, some in forms.items() if key not in known and LEFT_OUT not in some]:
+        unknown = [key for key, some in forms.items() if key not in known and LEFT_OUT not in some]
+        if unknown:
             logger.warning(f'{about["where"]}: {name} has no argument {unknown[0]!r}, so no call can be "accepted".')
         calls.append(Expected(name, forms))
     if tools and (keep_names or len(calls) == 1):

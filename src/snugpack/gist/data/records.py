@@ -16,7 +16,8 @@ _NEEDED = ("instruction", "input", "output")
 
 
 def read_record(row: dict[str, Any], where: str, number: int, *, keep_names: bool = False) -> Case:
-    if isinstance(version := row.get("format"), int):
+    version = row.get("format")
+    if isinstance(version, int):
         check_version(version, FORMAT, "the record")
     dialogue, output = _text(row, "input"), _text(row, "output")
     others = row.get("others") or []

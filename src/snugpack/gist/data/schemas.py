@@ -142,7 +142,8 @@ class _Expansion:
             return [self.of(item, inside, depth + 1) for item in node]
         if not isinstance(node, dict):
             return node
-        if not isinstance(reference := node.get("$ref"), str):
+        reference = node.get("$ref")
+        if not isinstance(reference, str):
             unused = ("$defs", "definitions") if node is self._root else ()
             return {key: self.of(value, inside, depth + 1) for key, value in node.items() if key not in unused}
         beside = {key: value for key, value in node.items() if key not in ("$ref", "$defs", "definitions")}

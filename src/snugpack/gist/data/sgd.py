@@ -49,7 +49,8 @@ def convert(source: Path, out: Path, how: Conversion, *, overwrite: bool = True)
 def _refuse_to_overwrite(folders: list[Path], splits: list[str]) -> None:
     for folder in folders:
         taken = [path for split in splits if (path := folder / f"{split}.json").exists()]
-        if (notice := folder / "NOTICE.txt").exists() and notice.read_text("utf-8", "replace") != NOTICE:
+        notice = folder / "NOTICE.txt"
+        if notice.exists() and notice.read_text("utf-8", "replace") != NOTICE:
             taken.append(notice)
         if taken:
             raise SnugpackError(f"{taken[0]} already exists. Choose another --out, or add --overwrite.")
@@ -79,7 +80,8 @@ def _write(folder: Path, targets: dict[Path, dict[str, Service]], how: Conversio
 
 def _dialogues(folder: Path) -> Iterator[tuple[str, Json]]:
     for source in sorted(folder.glob("dialogues_*.json")):
-        if not isinstance(dialogues := read_json(source), list):
+        dialogues = read_json(source)
+        if not isinstance(dialogues, list):
             raise SnugpackError(f"{source} must hold a JSON array of dialogues.")
         yield from ((f"{source}, dialogue {number}", dialogue) for number, dialogue in enumerate(dialogues, 1))
 

@@ -84,6 +84,7 @@ def on_offer(draw: Draw, own: Service, met: set[Service], lot: random.Random | N
     group = next(group for group in draw.groups if own in group)
     if lot and lot.random() < _WITHHELD:
         unlike = [some for some in draw.groups if not any(one.is_like(other) for one in some for other in met)]
-        if weighted := [some for some in unlike for one in some if one.intents]:
+        weighted = [some for some in unlike for one in some if one.intents]
+        if weighted:
             return lot.choice(weighted)
     return [one for one in group if one is own or not any(map(one.is_like, met))]

@@ -52,7 +52,8 @@ def records(
             continue
         frame = turn["frames"][-1]
         met |= {services[one["service"]] for one in turn["frames"] if one["service"] in services}
-        if (intent := frame["state"]["active_intent"]) == "NONE" and not how.no_calls:
+        intent = frame["state"]["active_intent"]
+        if intent == "NONE" and not how.no_calls:
             continue
         if frame["service"] not in services:
             raise SnugpackError(f"the service {frame['service']} is missing from {split}/schema.json.")
@@ -61,13 +62,15 @@ def records(
         # The key leaves out the wording, so a sample has the same ids in SGD and in all of SGD-X.
         own = uid if how.shuffle == "sample" else dialogue["dialogue_id"]
         key = f"{how.seed} {split} {own if draw is None else draw}"
-        if (known := (key, service, len(met))) not in offers:
+        known = (key, service, len(met))
+        if known not in offers:
             groups = draw_groups(list(services.values()), key, how.other_functions, vary=how.no_calls)
             lot = random.Random(f"{key} {own} {service.name}") if how.other_functions and how.no_calls else None
             offers[known] = _Offer(_offered(on_offer(groups, service, met, lot), service, key, how), groups.alone)
         if intent != "NONE" and intent not in service.intents:
             raise KeyError(intent)
-        if call := _call(offers[known], intent, frame["state"]["slot_values"], service):
+        call = _call(offers[known], intent, frame["state"]["slot_values"], service)
+        if call:
             text = " ".join(said)
             where = {"dialogue_id": dialogue["dialogue_id"], "turn": number, "seen": service.seen, "format": FORMAT}
             where |= {} if draw is None else {"draw": draw}

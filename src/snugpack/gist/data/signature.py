@@ -92,7 +92,8 @@ class Signature:
         written = parse(text)
         if not isinstance(written, dict):
             raise Malformed("it is not a JSON object")
-        if unknown := [slot for slot in written if slot not in self.arguments]:
+        unknown = [slot for slot in written if slot not in self.arguments]
+        if unknown:
             raise Malformed(f"{unknown[0]!r} is not the id of an argument")
         return self.given(written, named=named)
 
@@ -110,7 +111,8 @@ def read_calls(text: str, signatures: Sequence[Signature], *, named: bool) -> li
         return []
     calls, by_name = [], {signature.name: signature for signature in signatures}
     for line in text.strip().split("\n"):
-        if not (name := _NAME.match(line)) or parse(name[1]) not in by_name:
+        name = _NAME.match(line)
+        if not name or parse(name[1]) not in by_name:
             raise Malformed("it does not name a tool that is on offer")
         signature = by_name[parse(name[1])]
         calls.append((signature, signature.read(line[name.end() :], named=True)))
@@ -141,7 +143,8 @@ def _with_texts(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(content := dict(pairs)) < len(pairs):
+    content = dict(pairs)
+    if len(content) < len(pairs):
         raise Malformed("it gives a key twice")
     return content
 

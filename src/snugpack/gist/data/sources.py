@@ -38,7 +38,8 @@ def converted_file(name: str | list[str], split: str, config_name: str | None) -
     if config_name and (folder / config_name).is_dir():
         folder /= config_name
     elif match := re.match(r"[xv](\d+)(_|$)", config_name or ""):
-        if (variant := f"v{match[1]}") not in VARIANTS:
+        variant = f"v{match[1]}"
+        if variant not in VARIANTS:
             raise SnugpackError(f"data.config_name={config_name}: SGD-X has the variants x1 to x5.")
         folder = folder if folder.name == variant else folder / variant
         if not folder.is_dir():

@@ -41,14 +41,16 @@ def evaluation_cases(recipe: Recipe, seed: int) -> tuple[str, list[Case]]:
     if any(case.seen is None and case.service for case in cases):
         train = _given(recipe.data, "train")
         known = converted_file(train or _given(recipe.data, "eval"), "train", recipe.data.config_name)
-        if source := str(known) if known and known.is_file() else None if known else train:
+        source = str(known) if known and known.is_file() else None if known else train
+        if source:
             cases = with_seen(cases, read_cases(source, recipe.data, split="train", seed=seed, gist=recipe.gist))
     return name, cases
 
 
 def _training(recipe: Recipe, seed: int) -> list[Case]:
     data = recipe.data
-    if not (given := _given(data, "train")):
+    given = _given(data, "train")
+    if not given:
         if not recipe.gist.toy:
             raise SnugpackError("Set data.train to what `snugpack gist convert` wrote, or to messages with tool calls.")
         say_once("There is no data.train, so this run learns a small generated task.")
@@ -73,7 +75,8 @@ def _held(recipe: Recipe, seed: int) -> tuple[str, list[Case]]:
     path = Path(source if isinstance(source, str) else source[0]).expanduser()
     if path.is_file() and path.stem in SPLITS and not recipe.gist.eval_on_test and (data.eval or path.stem != "train"):
         split = path.stem
-    if found := converted_file(source, split, data.config_name):
+    found = converted_file(source, split, data.config_name)
+    if found:
         name = f"{found.parent.name}-{split}" if found.parent.name in VARIANTS else split
         return name, read_cases(str(found), data, split="eval", seed=seed, gist=recipe.gist)
     if path.exists() and (not data.eval or recipe.gist.eval_on_test):

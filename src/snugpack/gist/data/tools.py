@@ -119,7 +119,8 @@ def read_tool(function: Json, key: str, *, keep_names: bool = False) -> Tool:
         say_once(f"The tool {name} has a value of the wrong kind in {', '.join(sorted(unread))}, which is ignored.")
     for pattern in unreadable_patterns(signature.rules):
         say_once(f"The tool {name} has the pattern {pattern!r}, which cannot be read, so a call may break it.")
-    if unknown := [argument for argument in schema["required"] if argument not in properties]:
+    unknown = [argument for argument in schema["required"] if argument not in properties]
+    if unknown:
         say_once(f"The tool {name} requires {', '.join(unknown)} without describing it, so every call will lack it.")
     return Tool(documentation, signature)
 
@@ -174,7 +175,8 @@ def _schema(name: str, schema: Any) -> Json:
 
 def _types(name: str, schema: Json) -> list[str]:
     types = type_names(schema.get("type", []))
-    if unknown := [kind for kind in types if kind not in TYPES]:
+    unknown = [kind for kind in types if kind not in TYPES]
+    if unknown:
         raise SnugpackError(f"{name} has the type {unknown[0]!r}, which is not one of {', '.join(TYPES)}.")
     return types
 

@@ -92,7 +92,8 @@ def _closed_calls(
         return [], False
     calls, by_name = [], {signature.name: signature for signature in signatures}
     for line in text.split("\n"):
-        if opening := _OPENING.match(line):
+        opening = _OPENING.match(line)
+        if opening:
             signature = by_name[json.loads(opening[1])] if named else signatures[0]
             calls.append(_closed_call(line, opening.end(), signature, overruled, named=named))
         cut = cut or not opening or calls[-1].cut

@@ -82,7 +82,8 @@ class Grammars:
         grammar = "\n".join([f'start: " "? {start}', *lines])
         if self._last is None or self._last[0] != grammar:
             self._last = grammar, LLMatcher(self._tokenizer, grammar, log_level=0)
-        if (matcher := self._last[1]).is_error():
+        matcher = self._last[1]
+        if matcher.is_error():
             reason = matcher.get_error().partition("\n")[0]
             raise SnugpackError(f"These tools make too large a grammar ({reason}). Offer fewer at a time.")
         return [Constraint(matcher.deep_copy(), self._tokenizer, spaced=self._named) for _ in range(count)]
@@ -119,7 +120,8 @@ class Grammars:
         if argument.values:
             keys = dict.fromkeys([*argument.values, NO_PREFERENCE])
             return " | ".join(_literal(json.dumps(key, ensure_ascii=False)) for key in keys)
-        if (key := json.dumps([argument.types, rules])) not in self._values:
+        key = json.dumps([argument.types, rules])
+        if key not in self._values:
             value = self._json(argument.types, rules)
             # A model that learned on SGD quotes its numbers.
             numeric = argument.types and set(argument.types) <= {"integer", "number", "null"}

@@ -58,7 +58,8 @@ class GistModel:
             raise SnugpackError(f"{source}{error}") from None
         prefixes = dict(zip(read, formatter.prefixes([tool.documentation for tool in read.values()]), strict=True))
         for name in read:
-            if (length := len(prefixes[name].tokens)) >= self._limit.tokens:
+            length = len(prefixes[name].tokens)
+            if length >= self._limit.tokens:
                 faults.append(
                     f"the documentation of {name} has {length:,} tokens, "
                     f"which leaves no room within {self._limit.source}. Shorten it."
@@ -135,7 +136,8 @@ class GistModel:
         return calls
 
     def _room(self, request: Request, number: int, max_new_tokens: int) -> int:
-        if (length := request.compressed.position + len(request.dialogue)) >= self._limit.tokens:
+        length = request.compressed.position + len(request.dialogue)
+        if length >= self._limit.tokens:
             raise SnugpackError(
                 f"Dialogue {number} and its documentation take {length:,} positions, which leaves no room for a "
                 f"call within {self._limit.source}. Leave out early turns."

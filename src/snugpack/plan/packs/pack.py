@@ -117,7 +117,8 @@ def _checked(lengths: Any, capacity: int) -> Ints:
                 raise SnugpackError(f"The length at index {index} is {length!r:.40}, which is not a whole number.")
     if len(array) and (int(array.min()) < 1 or int(array.max()) > capacity):
         index = int(np.argmax((array < 1) | (array > capacity)))
-        if (length := int(array[index])) < 1:
+        length = int(array[index])
+        if length < 1:
             raise SnugpackError(f"The length at index {index} is {length}. A sample needs at least one token.")
         raise SnugpackError(
             f"The length at index {index} is {length}, over the capacity of {capacity}. "

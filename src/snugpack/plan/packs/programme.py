@@ -68,7 +68,8 @@ def near_minimum(histogram: Histogram, capacity: int, depth: int) -> tuple[Patte
                 pattern = best_around(first, table, widths, values)
                 if prices[pattern].sum() > _ONE * (1 + 1e-9):
                     columns[tuple(sorted(pattern, reverse=True))] = None
-            if (proved := _total(values, classes.counts) / table[-1, -1]) > anchor_bound:
+            proved = _total(values, classes.counts) / table[-1, -1]
+            if proved > anchor_bound:
                 anchor, anchor_bound = (values * (_ONE / table[-1, -1])).astype(np.int64), proved
         if len(columns) == known or best.packs <= max(bound, np.ceil(anchor_bound)):
             break
