@@ -110,7 +110,7 @@ def number_copies(photos: Iterable[Photo]) -> list[Photo]:
 def refuse(faults: Sequence[str], remedy: str) -> None:
     """Name all the files at fault in one message, so that they can be mended in one go."""
     if faults:
-        lines = faults[:_MOST_NAMED]
+        lines = list(faults[:_MOST_NAMED])
         if len(faults) > _MOST_NAMED:
             lines.append(f"and {len(faults) - _MOST_NAMED:,} more")
         listed = "".join(f"\n  {line}" for line in lines)
