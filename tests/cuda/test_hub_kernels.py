@@ -14,8 +14,10 @@ pytestmark = pytest.mark.cuda(brief=2)
 kernels = pytest.importorskip("kernels")
 
 
-@pytest.mark.parametrize("fetched", [[], ["Silu"]])
-def test_training_goes_without_them_if_any_cannot_be_loaded(fetched, tmp_path, monkeypatch, caplog):
+@pytest.mark.parametrize("fault", [ConnectionError, FileNotFoundError], ids=["no hub", "no build of the others"])
+def test_training_goes_without_them_if_the_hub_fails_and_is_probed_with_them_otherwise(
+    fault, tmp_path, monkeypatch, caplog
+):
     asked, calls = [], []
 
     class Silu(nn.Module):
@@ -25,8 +27,8 @@ def test_training_goes_without_them_if_any_cannot_be_loaded(fetched, tmp_path, m
 
     def load(repository):
         asked.append(repository.layer_name)
-        if repository.layer_name not in fetched:
-            raise ConnectionError
+        if repository.layer_name != "Silu":
+            raise fault
         return Silu
 
     monkeypatch.setattr(kernels.LayerRepository, "load", load)
@@ -35,8 +37,10 @@ def test_training_goes_without_them_if_any_cannot_be_loaded(fetched, tmp_path, m
     model = type(tiny_model()).from_pretrained(tmp_path / "model")
     args = arguments(tmp_path, use_cpu=False, max_steps=1, gradient_accumulation_steps=1)
     packed_trainer(args, model=model, train_dataset=random_rows(3), packing=Packing(budget=256)).train()
-    assert caplog.text.count("cannot load some kernels from the hub (ConnectionError)") == 1
-    assert len(asked) == len(set(asked)) > 1 and kernels.LayerRepository.load is load
-    assert {"probe", "training"} <= set(calls) if fetched else not calls
-    if not fetched:
-        assert not model.eval().use_kernels
+    is_unreachable = fault is ConnectionError
+    assert caplog.text.count("cannot load some kernels from the hub (ConnectionError)") == is_unreachable
+    assert kernels.LayerRepository.load is load and model.eval().use_kernels != is_unreachable
+    if is_unreachable:
+        assert len(asked) == len(set(asked)) and not calls  # no layer waits for the network again
+    else:
+        assert {"probe", "training"} <= set(calls)
