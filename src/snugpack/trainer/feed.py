@@ -16,7 +16,8 @@ from snugpack.errors import SnugpackError
 from snugpack.plan.sample import IGNORE, longest_path
 from snugpack.private.trainer import collator_without_unused_columns, prepare_inputs
 from snugpack.runner import BudgetBounds, Planner
-from snugpack.trainer.compatibility import changes_batches, refuse_over_max_length
+from snugpack.trainer.refusals import refuse_over_max_length
+from snugpack.trainer.routing import changes_batches
 
 if TYPE_CHECKING:
     from snugpack.trainer.loop import Trainer

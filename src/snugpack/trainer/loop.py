@@ -29,7 +29,7 @@ from snugpack.runner import BudgetBounds, Planner, Runner, StepResult
 from snugpack.runner.recomputation import choose_budget
 from snugpack.runner.runner import release_memory
 from snugpack.settings.packing import Packing
-from snugpack.trainer import compatibility, resuming
+from snugpack.trainer import refusals, resuming, routing
 from snugpack.trainer.compiling import compiled_layers
 from snugpack.trainer.evaluation import Evaluation, evaluate_sets
 from snugpack.trainer.feed import Feed, carry_rows
@@ -55,14 +55,14 @@ class Trainer(HookedTrainer):
     ) -> None:
         """A task brings its own planner. Without one, this stands in for the stock trainer, with the model's loss."""
         super().__init__(*args, **kwargs)
-        compatibility.refuse_inexact(self)
+        refusals.refuse_inexact(self)
         self.packing = packing or Packing()
         self.budget = self.packing.budget
         self.checkpointing: bool | None = None  # chosen with the budget; None keeps the user's setting
         self.identity: Identity | None = None  # what ``snugpack train`` knows its run by
         self.is_drop_in = _planner is None
         loss = self._choose_loss() if _planner is None else _planner.loss
-        self.planner = _planner or compatibility.drop_in_planner(self.model, loss, self.packing)
+        self.planner = _planner or routing.drop_in_planner(self.model, loss, self.packing)
         self.feed = Feed(self, self.planner, checks_length=not self.prepares_data)
         self.step_log = StepLog(self.planner.unit)
         self._knows_loss = loss is not None
@@ -76,12 +76,12 @@ class Trainer(HookedTrainer):
         self._savings: Savings | None = None
 
         if not self.prepares_data and (args[2] if len(args) > 2 else kwargs.get("data_collator")) is None:
-            add_labels = not compatibility.overrides(self, "compute_loss")
+            add_labels = not routing.overrides(self, "compute_loss")
             self.feed.set_collator(
                 self.feed.padder(known_loss=self._knows_loss, add_labels=add_labels) if self.is_drop_in else carry_rows
             )
         self.accelerator.dataloader_config.dispatch_batches = False  # each process reads a stream for itself
-        compatibility.check_options(self, self._padding_reasons())
+        refusals.check_options(self, self._padding_reasons())
         if self.args.n_gpu > 1:
             say_once(f"Training on one of {self.args.n_gpu} GPUs, with steps of the same size. Use torchrun for all.")
 
@@ -118,7 +118,7 @@ class Trainer(HookedTrainer):
         self.step_log.last_loss = 0.0
         if self._runner_for(self.model_wrapped) is None:
             return super().get_batch_samples(map(self.feed.padded, epoch_iterator), num_batches, device)
-        if compatibility.changes_batches(self):
+        if routing.changes_batches(self):
             self.model_wrapped.train()  # as it is when the stock step prepares its inputs
         batches = list(islice(epoch_iterator, num_batches))
         items: list[dict[str, Any]] = [_counted(0) for _ in batches]
@@ -199,7 +199,7 @@ class Trainer(HookedTrainer):
     ) -> tuple:
         with self.running():
             evaluation = self._evaluation
-            may_cut = evaluation is not None and compatibility.may_cut_batches(self)
+            may_cut = evaluation is not None and routing.may_cut_batches(self)
             runner = self._runner_for(model) if prediction_loss_only or may_cut else None
             if runner is not None and prediction_loss_only:
                 return (evaluation or Evaluation(self, [])).loss(runner, inputs), None, None
@@ -221,7 +221,7 @@ class Trainer(HookedTrainer):
                 self._stack.enter_context(fitted_liger(self.model, self.args))
                 self._stack.enter_context(compiled_layers(self.model, self.accelerator))
                 reasons = self._padding_reasons()
-                compatibility.check_options(self, reasons)
+                refusals.check_options(self, reasons)
                 if reasons:
                     self._keep_micro_batches(reasons[0])
                 yield
@@ -229,12 +229,12 @@ class Trainer(HookedTrainer):
                 self._stack = self._runner = self._savings = None
 
     def _choose_loss(self) -> Loss | None:
-        return compatibility.stock_loss(self)
+        return routing.stock_loss(self)
 
     def _padding_reasons(self) -> list[str]:
         """Return what needs padded micro-batches, as far as that shows before the model can be called."""
         unknown = [] if self._knows_loss else [f"{type(self.model).__name__} has a loss of its own"]
-        return compatibility.needs_padded_batches(self) + unknown
+        return routing.needs_padded_batches(self) + unknown
 
     def _runner_for(self, model: nn.Module) -> Runner | None:
         """Return ``None`` if the run keeps its micro-batches."""
@@ -243,7 +243,7 @@ class Trainer(HookedTrainer):
                 load_training_kernels(self.model)
             runner = Runner(model, self.planner, self.accelerator)
             runner.fit_planner()
-            reason = compatibility.settle_differences(self, runner.model)
+            reason = routing.settle_differences(self, runner.model)
             if reason:
                 self._keep_micro_batches(reason)
                 return None
