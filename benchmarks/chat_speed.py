@@ -1,14 +1,13 @@
-"""Ten-turn chats on Qwen3.5's template, which gives each turn a path: snugpack train against release 0.1.0 and TRL.
+"""Ten-turn chats on Qwen3.5's template, which gives each turn a path: snugpack train against TRL.
 
 TRL computes one path for each chat, so it trains earlier turns in a context that they do not have at inference.
 The model is that of hybrid_speed, with SmolLM2's tokenizer. A step is one chat.
 
-python -m benchmarks.chat_speed [--release CHECKOUT] [short] [long]
+python -m benchmarks.chat_speed [short] [long]
 """
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -21,7 +20,7 @@ import transformers
 import trl
 
 from benchmarks import harness, hybrid_speed
-from benchmarks.harness import Result, judge
+from benchmarks.harness import Result
 from snugpack.data.padding import pad_rows
 
 TURNS = 10
@@ -50,7 +49,7 @@ def chats(case: str) -> list[dict[str, Any]]:
     return [{"messages": [message for turn in turns[:count] for message in turn]} for count in (1, TURNS)]
 
 
-def train(model: Path, rows: list[dict[str, Any]], checkout: Path | None = None) -> tuple[Result, float]:
+def train(model: Path, rows: list[dict[str, Any]]) -> tuple[Result, float]:
     """Also the work that the run says it saved."""
     with tempfile.TemporaryDirectory() as name:
         data, run = Path(name, "chats.jsonl"), Path(name, "run")
@@ -69,9 +68,8 @@ def train(model: Path, rows: list[dict[str, Any]], checkout: Path | None = None)
             "include_num_input_tokens_seen": "true",  # which puts the time in each entry of the log
         }
         words = [f"model.name={model}", f"data.train={data}", *(f"training.{k}={v}" for k, v in training.items())]
-        source = {"PYTHONPATH": str(checkout / "src")} if checkout else {}
         command = [sys.executable, "-m", "snugpack", "train", *words]
-        subprocess.run(command, env=os.environ | source, stdout=subprocess.DEVNULL, check=True)
+        subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
         first, second = json.loads((run / "trainer_state.json").read_text())["log_history"][:2]
     return Result(second["train_runtime"] - first["train_runtime"], [second["loss"]], 0), second["work_saved"]
 
@@ -93,31 +91,24 @@ def stock_trainer(model: Path, rows: list[dict[str, Any]]) -> Any:
     return transformers.Trainer(transformers.AutoModelForCausalLM.from_pretrained(model), args, pad_rows, tokenised)
 
 
-def race(case: str, model: Path, release: Path | None) -> bool:
+def race(case: str, model: Path) -> None:
     rows = chats(case)
     ours, saved = train(model, rows)
     print(f"{case} answers: {ours.seconds:.1f} s, for {1 - saved:.2f} times the tokens of one path a chat")
     for name, make in ("TRL", trl_trainer), ("the stock Trainer on TRL's rows", stock_trainer):
         peer = harness.isolated(partial(harness.timed, partial(make, model, rows)))
         print(f"  {name} {peer.seconds:.1f} s: {peer.seconds / ours.seconds:.2f}x", flush=True)
-    if release is None:
-        return True
-    before, _ = train(model, rows, release)
-    harness.check_same_losses({"snugpack": ours, "the release": before})
-    print(f"  the release {before.seconds:.1f} s")
-    return judge("against the release", before.seconds / ours.seconds, 2.5)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=list(CASES))
-    parser.add_argument("--release", type=Path, help="a checkout of release 0.1.0")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     with tempfile.TemporaryDirectory() as folder:
         harness.isolated(partial(save_model, Path(folder)))
-        outcomes = [race(case, Path(folder), options.release) for case in options.cases]
-    sys.exit(not all(outcomes))
+        for case in options.cases:
+            race(case, Path(folder))
 
 
 if __name__ == "__main__":

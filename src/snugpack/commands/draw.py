@@ -68,7 +68,7 @@ def draw(recipe: Recipe, *, named: bool, run_named: bool) -> dict[str, Any]:
 
 
 def _weights(recipe: Recipe, named: bool, run_named: bool) -> Path | None:
-    """The folder of the finished run or the checkpoint to draw from, if any."""
+    """Return the folder of the finished run or the checkpoint to draw from, if any."""
     path = Path(recipe.model.name or "").expanduser()
     run = image_run(path) if recipe.model.name else None
     if run:
@@ -85,7 +85,10 @@ def _weights(recipe: Recipe, named: bool, run_named: bool) -> Path | None:
 
 
 def _as_trained(given: Recipe, weights: Path, run: Path) -> Recipe:
-    """The run's own recipe, going on from what it has made. The command may name its base again, or change a key."""
+    """Return the run's own recipe, going on from what it has made.
+
+    The command may name its base again, or change a key.
+    """
     stored = read_recipe([str(run / RECIPE)])
     model, settings = stored.model, replace(stored.diffusion, **given.diffusion.given())
     if given.model.name and Path(given.model.name).expanduser() not in (weights, run):

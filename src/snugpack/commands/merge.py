@@ -39,6 +39,6 @@ def merge(recipe: Recipe, out: str | None) -> dict[str, Any]:
 
 
 def _turn_ends(recipe: Recipe) -> list[int]:
-    """For an adapter that was trained on chats but has no generation config."""
+    """Return the tokens that end a turn, for an adapter that was trained on chats but has no generation config."""
     tokenizer = models.load_tokenizer(recipe.model) if models.has_tokenizer(recipe.model) else None
     return open_model(recipe).tokenizing.end_tokens(chat=True) if as_trained(recipe.data, tokenizer).chat else []

@@ -35,7 +35,7 @@ def captioned(photos: list[Photo], recipe: Recipe, prompts: Prompts, *, prior: b
 
 
 def varied(example: Example, key: str, settings: Diffusion, prompts: Prompts) -> Ids:
-    """The caption for one use of an image, which ``key`` identifies. Each option draws apart from the others."""
+    """Return the caption for one use of an image, which ``key`` identifies. Each option draws apart from the others."""
     if settings.caption_dropout_rate and Random(f"{key} dropout").random() < settings.caption_dropout_rate:
         return prompts.ids("")
     if not settings.shuffle_caption:

@@ -53,7 +53,7 @@ class Denoiser(nn.Module):
 
 
 def _joined(states: Tensor, images: int) -> Tensor:
-    """Each image's chunks as one text, as kohya's scripts join them: ``<a b> <c d>`` gives ``<a b c d>``."""
+    """Return each image's chunks as one text, as kohya's scripts join them: ``<a b> <c d>`` gives ``<a b c d>``."""
     if len(states) == images:
         return states
     chunks = states.unflatten(0, (images, -1))  # [images, chunks, context, width]

@@ -61,7 +61,7 @@ def add_word(encoders: Sequence[Any], settings: Diffusion, prompts: Prompts) -> 
 
 
 def _read(name: str) -> list[Tensor]:
-    """For each text encoder, [vectors, width]. A lone tensor has the word's name, or kohya's ``emb_params``."""
+    """Return for each text encoder [vectors, width]. A lone tensor has the word's name, or kohya's ``emb_params``."""
     file = TensorFile.open("diffusion.embedding", name, EMBEDDING)
     if file.kind != AN_EMBEDDING:
         raise SnugpackError(f"{file.named} is {file.kind}. Name an embedding.")

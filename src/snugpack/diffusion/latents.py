@@ -53,7 +53,7 @@ class Latents:
             self._vae.cpu()
 
     def draw(self, photo: Photo, generator: torch.Generator) -> Tensor:
-        """[channels, height, width], as the UNet sees a clean image."""
+        """Return [channels, height, width], as the UNet sees a clean image."""
         stored = self._load(photo)
         if stored is None:
             raise SnugpackError(f"The cache in {self._folder} has lost {photo.path}. Start again to resume.")

@@ -22,7 +22,7 @@ _ORIGINAL = {
 
 
 def lora_layers(parts: Sequence[nn.Module]) -> Iterator[tuple[str, Any]]:
-    """Each adapted layer of the UNet and the encoders, by the name that it has in a file."""
+    """Return each adapted layer of the UNet and the encoders, by the name that it has in a file."""
     for at, part in enumerate(parts):
         for name, layer in part.named_modules():
             if isinstance(layer, LoraLayer):
@@ -30,7 +30,10 @@ def lora_layers(parts: Sequence[nn.Module]) -> Iterator[tuple[str, Any]]:
 
 
 def layers_by_name(parts: Sequence[nn.Module]) -> dict[str, tuple[int, str]]:
-    """The part and the layer for each name that a file may use. kohya's for SDXL use the UNet's original names."""
+    """Return the part and the layer for each name that a file may use.
+
+    kohya's for SDXL use the UNet's original names.
+    """
     places = {}
     for at, part in enumerate(parts):
         for name in plain_layers(part):

@@ -29,7 +29,7 @@ class Painter:
     settings: Pictures
 
     def sheet(self, model: Denoiser, train: Examples, seed: int) -> Image.Image:
-        """The pictures side by side, in the sizes of the fullest buckets."""
+        """Return the pictures side by side, in the sizes of the fullest buckets."""
         sizes = [size for size, _ in Counter(example.size for example in train).most_common()]
         texts = self.settings.prompts or list(dict.fromkeys(each.caption for each in train if not each.prior))
         count = max(self.settings.count, len(self.settings.prompts or ()))

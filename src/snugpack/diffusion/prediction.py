@@ -35,7 +35,7 @@ def check_scheduler(model: str, kind: str, config: dict[str, Any]) -> None:
 
 
 def smooth_picture(side: int) -> Tensor:
-    """[1, 3, side, side], from -1 to 1."""
+    """Return [1, 3, side, side], from -1 to 1."""
     ramp = Image.linear_gradient("L")
     picture = Image.merge("RGB", [ramp, ramp.rotate(90), Image.radial_gradient("L")]).resize((side, side))
     return torch.from_numpy(np.array(picture)).permute(2, 0, 1)[None] / 127.5 - 1

@@ -92,7 +92,7 @@ class Pretrained:
         return source.scheduled(**single.scheduler_changes()) if single else source
 
     def scheduled(self, **changes: Any) -> Self:
-        """With other values in the scheduler's configuration. ``None`` changes nothing."""
+        """Return this model with other values in the scheduler's configuration. ``None`` changes nothing."""
         changes = {key: value for key, value in changes.items() if value is not None}
         if changes.get("rescale_betas_zero_snr"):  # not every scheduler can, and drawing must start from pure noise
             changes |= {CLASS_NAME: "DDIMScheduler", "timestep_spacing": "trailing"}
@@ -151,7 +151,7 @@ class Pretrained:
         return list(_ENCODERS[self.pipeline])
 
     def unread_layers(self, clip_skip: int | None) -> list[int]:
-        """For each text encoder, how many of its last layers the UNet gets nothing from."""
+        """Return for each text encoder how many of its last layers the UNet gets nothing from."""
         if len(self.encoder_names) == 2:
             if clip_skip not in (None, 2):
                 raise SnugpackError("SDXL always reads the layer before the last. Remove diffusion.clip_skip.")

@@ -38,7 +38,7 @@ class Prompts:
         return max(map(len, self.words(text)))
 
     def words(self, text: str) -> list[list[int]]:
-        """For each encoder, the ids of the text alone."""
+        """Return for each encoder the ids of the text alone."""
         rows = []
         for tokenizer in self._tokenizers:
             new = tokenizer.convert_tokens_to_ids(self._token) if self._token else None

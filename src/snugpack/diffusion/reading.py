@@ -88,7 +88,7 @@ def image_folders(names: list[str]) -> list[Path]:
 
 
 def regularisation_folders(data: Data) -> list[Path]:
-    """Those that are named, and in kohya's layout any ``reg`` in ``data.train``."""
+    """Return those that are named, and in kohya's layout any ``reg`` in ``data.train``."""
     given, train = data.regularisation or [], image_folders(data.paths("train"))
     folders = image_folders([given] if isinstance(given, str) else given)
     if data.folders != "kohya":
@@ -145,7 +145,7 @@ def _apart(train: list[Example], held: list[Example], data: Data, seed: int) -> 
 
 
 def _repeated(examples: list[Example]) -> list[Example]:
-    """Every image's first use, then the second of those that have one, and so on."""
+    """Return every image's first use, then the second of those that have one, and so on."""
     counts = [1 if (count := kohya.repeats(example.photo.path)) is None else count for example in examples]
     if sum(counts) - len(counts) > _MOST_REPEATED:
         folder = examples[counts.index(max(counts))].photo.path.parent
@@ -157,7 +157,7 @@ def _repeated(examples: list[Example]) -> list[Example]:
 
 
 def _matched(prior: list[Example], count: int, held: set[str]) -> list[Example]:
-    """As many regularisation samples as training samples, by going round them."""
+    """Return as many regularisation samples as training samples, by going round them."""
     chosen = list(islice(cycle(_repeated([each for each in prior if each.photo.digest not in held])), count))
     unused = len(prior) - len({example.photo for example in chosen})
     if unused:

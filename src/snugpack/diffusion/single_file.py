@@ -63,7 +63,7 @@ class SingleFile:
         return changes
 
     def load(self, kind: Any, part: str, dtype: torch.dtype, **changes: Any) -> Any:
-        """One part, by diffusers' loader. It sees that part's tensors alone, so the others are never read."""
+        """Return one part, by diffusers' loader. It sees that part's tensors alone, so the others are never read."""
         prefix = {"unet": UNET, "vae": _VAE}.get(part) or _FAMILIES[self.family][1][part.endswith("_2")]
         stored = self.file.read(key for key in self.file.shapes if key.startswith(prefix))
         tensors = {_SHORT_NAME.sub(r"\1text_model.", key): tensor for key, tensor in stored.items()}
@@ -124,7 +124,7 @@ def _family(file: TensorFile) -> str:
 
 
 def _configs(file: TensorFile, family: str, settings: Model) -> Path:
-    """The pipeline that is named, or one beside the file, or the one that diffusers takes for the family."""
+    """Return the pipeline that is named, or one beside the file, or the one that diffusers takes for the family."""
     title = _FAMILIES[family][0]
     pipelines = single_file_tools().DIFFUSERS_DEFAULT_PIPELINE_PATHS
     usual = [pipelines[name]["pretrained_model_name_or_path"] for name in (family, file.detected())]
@@ -163,7 +163,7 @@ def _fetch(name: str, settings: Model) -> Path | None:
 
 
 def _fits(file: TensorFile, family: str, folder: Path) -> bool:
-    """A quick look. Loading compares every tensor."""
+    """This takes only a quick look. Loading compares every tensor."""
     unet = read_json(folder / "unet" / "config.json")
     keys = file.shapes.get(f"{UNET}middle_block.1.transformer_blocks.0.attn2.to_k.weight", ())
     projection = file.shapes.get(f"{UNET}middle_block.1.proj_in.weight", ())

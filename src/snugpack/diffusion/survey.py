@@ -87,7 +87,9 @@ class Survey:
         for key, method in self.methods.items():
             counts = (f"{count:,}" for count in (method.steps, method.passes, method.missed, method.repeated))
             mine = key == self.chosen
-            methods.add_row(method.name + " (this run)" * mine, *counts, style="bold" if mine else None)
+            methods.add_row(
+                f"{method.name} (this run)" if mine else method.name, *counts, style="bold" if mine else None
+            )
         return Group(Text(self._sentence()), "", buckets, "", methods)
 
     def page(self) -> str:

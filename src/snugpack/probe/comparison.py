@@ -67,7 +67,7 @@ class Trial:
         self.leak = 8e-4 if self.step else 1e-5  # the tolerance between two calls of one shape, which round alike
 
     def tolerance_for(self, compute: Callable[[], Tensor], expected: Tensor) -> float:
-        """How far rounding may move what ``compute`` has given."""
+        """Return how far rounding may move what ``compute`` has given."""
         if self.step is None:
             return 1e-3
         with rounded_otherwise(self.model, self.step):
@@ -75,7 +75,7 @@ class Trial:
         return max(measured, _QUANTISED_TOLERANCE) if self._quantised else measured
 
     def outputs(self, layout: Layout, batch: Batch) -> Tensor:
-        """``[tokens, width]``, path after path."""
+        """Return ``[tokens, width]``, path after path."""
         attachment = layout.attachment(batch)
         with attached(self.model, attachment):
             result = self.call(**layout.token_inputs(batch, self.device))

@@ -21,7 +21,10 @@ _WINDOW = 48
 
 
 def try_kernels(trial: Trial, layout: ForestLayout) -> ForestLayout:
-    """The layout with the kernels that this model's layers will use. One that fails leaves its layers to the next."""
+    """Return the layout with the kernels that this model's layers will use.
+
+    One that fails leaves its layers to the next.
+    """
     if trial.device.type != "cuda":
         return layout
     unserved, plain = trial.heads, Scoring(Rule(layout.causal), 1.0)
@@ -39,7 +42,10 @@ def try_kernels(trial: Trial, layout: ForestLayout) -> ForestLayout:
 
 
 def _problem(trial: Trial, layout: ForestLayout, served: Iterable[Heads]) -> str | None:
-    """What is wrong with the layout's last kernel. A model's own backward cannot be tried while it is sharded."""
+    """Return what is wrong with the layout's last kernel.
+
+    A model's own backward cannot be tried while it is sharded.
+    """
     try:
         for heads in served:
             error = _attention_error(layout.varlen[-1], heads, layout.causal, trial.device)
@@ -72,7 +78,7 @@ def _attention_error(kernel: Kernel, heads: Heads, causal: bool, device: torch.d
 def _results(
     runs: Runs, arrays: list[np.ndarray], scoring: Scoring, device: torch.device, dtype: torch.dtype
 ) -> list[Tensor]:
-    """The output, and the gradients of queries, keys and values. The last array is the output's gradient."""
+    """Return the output, and the gradients of queries, keys and values. The last array is the output's gradient."""
     outside = torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
     with outside, torch.enable_grad(), torch.autocast(device.type, enabled=False):
         q, k, v, grad = (torch.from_numpy(array).to(device, dtype) for array in arrays)

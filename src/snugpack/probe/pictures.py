@@ -60,7 +60,7 @@ def find_picture_layout(
 
 
 def foresee_pictures(model: nn.Module, layout: Layout, specimen: TokenPath, token: int | None) -> Layout:
-    """What ``find_picture_layout`` would try first. That needs no tower, so ``model`` may be a miniature."""
+    """Return what ``find_picture_layout`` would try first. That needs no tower, so ``model`` may be a miniature."""
     with inspecting(model, device_of(model)):
         return next(_candidates(Trial(model, True, model), layout, specimen, token))
 
@@ -95,7 +95,7 @@ def _sees_ahead(trial: Trial, specimen: TokenPath, end: int) -> bool:
 
 
 def _paths(trial: Trial, piece: TokenPath) -> list[TokenPath]:
-    """The picture after two different starts. The last path shares the later of those."""
+    """Return the picture after two different starts. The last path shares the later of those."""
     one, two = (path.tokens.astype(np.int64) for path in trial.paths[3:])
     first, second = sorted([one[:2], two[2:5]], key=np.ndarray.tobytes)
     paths, (picture,) = [], piece.pictures
@@ -122,7 +122,7 @@ def _stock_outputs(trial: Trial, path: TokenPath, specimen: TokenPath, load: Loa
 
 
 def _outputs(trial: Trial, layout: Layout, paths: list[TokenPath]) -> Tensor:
-    """The last path's hidden states. Logits for all of a picture's tokens could take gigabytes."""
+    """Return the last path's hidden states. Logits for all of a picture's tokens could take gigabytes."""
     batch, head = layout.build(paths, layout.shares), stock_model(trial.model).get_output_embeddings()
     headless = nullcontext() if head is None else replaced(head, "forward", nn.Identity().forward)
     with headless, layout.attached(trial.model, batch, paths):

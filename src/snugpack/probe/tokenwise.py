@@ -21,7 +21,7 @@ from snugpack.private.torch import tree_leaves, tree_map_only
 def find_tokenwise(
     backbone: nn.Module, call: Callable[[], object], shape: tuple[int, ...], tolerance: float
 ) -> frozenset[nn.Module]:
-    """The outermost such modules that hold a matrix. ``call`` runs the model on a batch of this ``shape``.
+    """Return the outermost such modules that hold a matrix. ``call`` runs the model on a batch of this ``shape``.
 
     Each is tried in the middle of that call, where a sharding engine has gathered its weights.
     """

@@ -98,7 +98,7 @@ class TokenReport:
         return table
 
     def _cards(self) -> list[list[str]]:
-        """The rows of a table, headings first."""
+        """Return the rows of a table, headings first."""
         ways = self.summary.get("memory", {}).get("on_a_card")
         if not ways:
             return []

@@ -36,7 +36,7 @@ class _Parcel:
 
 
 def carry_rows(rows: list[Any]) -> dict[str, Any]:
-    """The collator of our own tasks, whose rows a padded batch could not hold."""
+    """Collate the rows of our own tasks, which a padded batch could not hold."""
     return {_ROWS: _Parcel(rows), "count": torch.empty(len(rows), 0)}  # the stock loops count by the first tensor
 
 

@@ -65,7 +65,7 @@ class CallPictures:
         return {**self._arguments, **self._features.arguments([picture.digest for _, picture in placed])}
 
     def of_forest(self, batch: Batch, paths: Sequence[TokenPath], device: torch.device) -> dict[str, Any]:
-        """What a pass of some of the call's paths needs beside its tokens. ``encode`` comes first."""
+        """Return what a pass of some of the call's paths needs beside its tokens. ``encode`` comes first."""
         inputs = self._features.arguments([picture.digest for _, picture in pictures_in_order(batch, paths)])
         positions = self._vision.positions(batch, paths, self._distinct)
         if positions is not None and self._arguments.get("position_ids") is None:

@@ -20,7 +20,7 @@ def content_digest(source: str | bytes) -> str:
 
 
 def measure_picture(source: str | bytes) -> tuple[str, pixels.Size]:
-    """The digest and the upright size. A picture that passes here can be opened."""
+    """Return the digest and the upright size. A picture that passes here can be opened."""
     with _named(source):
         content = _content(source)
         return _digest(content), pixels.measure(content)

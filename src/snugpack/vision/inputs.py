@@ -31,7 +31,7 @@ Inputs = Mapping[str, Tensor]
 
 
 def picture_inputs(holder: Mapping[str, Any]) -> dict[str, Tensor]:
-    """Those of a batch or a row. Empty if it has no pictures."""
+    """Return the picture inputs of a batch or a row. Empty if it has no pictures."""
     if holder.get("pixel_values") is None or not len(holder["pixel_values"]):
         return {}
     try:
@@ -47,7 +47,7 @@ def picture_inputs(holder: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def join_inputs(parts: Sequence[Inputs]) -> dict[str, Tensor]:
-    """One after the other, padded with zeros as the stock processors do."""
+    """Join them one after the other, padded with zeros as the stock processors do."""
     if len(parts) < 2:
         return dict(*parts)
     joined = {}
@@ -61,7 +61,10 @@ def join_inputs(parts: Sequence[Inputs]) -> dict[str, Tensor]:
 
 
 def find_pictures(inputs: Inputs, placeholders: np.ndarray, name: Callable[[Inputs], str]) -> list[tuple[Picture, ...]]:
-    """Each row's pictures. ``placeholders`` is a mask of ``[rows, width]``, and ``name`` gives a picture's digest."""
+    """Return each row's pictures.
+
+    ``placeholders`` is a mask of ``[rows, width]``, and ``name`` gives a picture's digest.
+    """
     rows, places = np.nonzero(placeholders)
     counts, parts = _placeholder_counts(inputs, placeholders), _items(inputs)
     if counts is None and len(placeholders) == 1 and len(places):
@@ -84,7 +87,7 @@ def inputs_digest(inputs: Inputs) -> str:
 
 
 def _placeholder_counts(inputs: Inputs, placeholders: np.ndarray) -> np.ndarray | None:
-    """How many placeholders each item has, if that can be told without the tower."""
+    """Return how many placeholders each item has, if that can be told without the tower."""
     items, by_row = len(next(iter(inputs.values()))), placeholders.sum(-1)
     if inputs["pixel_values"].ndim == 5 and "image_sizes" not in inputs and items == len(by_row):
         return by_row

@@ -65,7 +65,7 @@ def frame(source: Size, snap: int, max_pixels: int | None) -> Frame:
 
 
 def measure(content: bytes) -> Size:
-    """The upright size. The whole file is decoded, so one that passes here can be trained on."""
+    """Return the upright size. The whole file is decoded, so one that passes here can be trained on."""
     with _decoded(content, rough=True) as (image, size):
         # Only pixels of over 8 bits can be at fault. For the other modes, one shows whether they can be converted.
         for strip in _strips(image) if _is_deep(image) else [(0, 0, 1, 1)]:
@@ -79,7 +79,7 @@ def upright(content: bytes, background: Colour) -> Image.Image:
 
 
 def render(content: bytes, framed: Frame, background: Colour, within: Size | None = None) -> Image.Image:
-    """With ``within``, a thumbnail of it."""
+    """With ``within``, return a thumbnail of it."""
     with _decoded(content, rough=False) as (decoded, _):
         image = _upright(decoded, background)
         if framed.scaled != framed.source:
@@ -93,7 +93,7 @@ def render(content: bytes, framed: Frame, background: Colour, within: Size | Non
 
 @contextmanager
 def _decoded(content: bytes, *, rough: bool) -> Iterator[tuple[Image.Image, Size]]:
-    """The image as stored, and its full size. A ``rough`` JPEG is read to the end, at an eighth of that size."""
+    """Return the image as stored, and its full size. A ``rough`` JPEG is read to the end, at an eighth of that size."""
     Image.init()
     with _explained(content):
         image = Image.open(BytesIO(content), formats=[name for name in Image.ID if name in _FORMATS])

@@ -60,7 +60,7 @@ class PictureProcessor:
         return f"{self.token_id} {self._settings}"
 
     def expand(self, prompt: str, pictures: Sequence[str | bytes]) -> str:
-        """The prompt with each picture's placeholder replaced by what the stock processor puts there."""
+        """Return the prompt with each picture's placeholder replaced by what the stock processor puts there."""
         if not pictures:
             return prompt
         placeholder = self.stock.image_token
@@ -78,7 +78,7 @@ class PictureProcessor:
         return text
 
     def mark(self, path: TokenPath, pictures: Sequence[str | bytes]) -> TokenPath:
-        """The path of an expanded text, with its pictures and the token types that the stock processor gives."""
+        """Return the path of an expanded text, with its pictures and the token types that the stock processor gives."""
         if not pictures:
             return path
         places = np.flatnonzero(path.tokens == self.token_id).tolist()
@@ -100,7 +100,7 @@ class PictureProcessor:
         return _of_pictures(self._call(self.stock.image_token, [open_picture(picture.source, picture.digest)]))
 
     def stock_inputs(self, path: TokenPath) -> dict[str, Tensor]:
-        """What the stock model takes beside ``input_ids``, for a batch of this one marked path."""
+        """Return what the stock model takes beside ``input_ids``, for a batch of this one marked path."""
         types = {name: torch.tensor(path.columns[name])[None].long() for name in TYPES if name in path.columns}
         return types | join_inputs([self.inputs(picture) for picture in path.pictures])
 

@@ -29,7 +29,7 @@ class PictureWriter:
         self._places.extend((path, picture.start, picture.end, number))
 
     def close(self) -> int:
-        """The number of distinct pictures."""
+        """Return the number of distinct pictures."""
         if self._numbers:
             (self.folder / _TABLE).write_text(json.dumps(list(self._numbers)))
             (self.folder / _PLACES).write_bytes(self._places.tobytes())
@@ -52,7 +52,7 @@ class PictureTable:
         )
 
     def extremes(self) -> list[int]:
-        """A path with the smallest picture, and one with the largest."""
+        """Return a path with the smallest picture, and one with the largest."""
         sizes = self._places[:, 2] - self._places[:, 1]
         return self._paths[[sizes.argmin(), sizes.argmax()]].tolist()
 
@@ -60,7 +60,7 @@ class PictureTable:
         return self._places.tobytes() + "".join(digest for _, digest in self._files).encode()
 
     def changes(self) -> list[tuple[str, str]]:
-        """The files that are not as they were, with what they are instead."""
+        """Return the files that are not as they were, with what they are instead."""
         states = ((file, _state(str(self.folder / file)), digest) for file, digest in self._files)
         return [(file, state) for file, state, digest in states if state != digest]
 

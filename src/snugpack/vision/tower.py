@@ -49,7 +49,7 @@ class Vision:
         self.owner: Any = owners[-1]
 
     def encode(self, arguments: Mapping[str, Any], placeholders: Mapping[Any, int]) -> "Features":
-        """One call of the tower on the pictures in ``arguments``, which have this many ``placeholders`` each."""
+        """Call the tower once on the pictures in ``arguments``, which have this many ``placeholders`` each."""
         encode = self.owner.get_image_features
         given = {name: arguments[name] for name in arguments.keys() & _names(encode) if arguments[name] is not None}
         return Features(encode(**given, return_dict=True), placeholders)
@@ -69,7 +69,7 @@ class Vision:
         return int(np.count_nonzero(path.tokens[picture.start : picture.end] == self.token))
 
     def positions(self, batch: Batch, paths: Sequence[TokenPath], inputs: Mapping[str, Inputs]) -> np.ndarray | None:
-        """``[axes, *batch.tokens.shape]``, if pictures have positions on several axes, as in Qwen's models."""
+        """Return ``[axes, *batch.tokens.shape]``, if pictures have positions on several axes, as in Qwen's models."""
         if not hasattr(self.owner, "get_rope_index"):
             return None
         names, rows = _names(self.owner.get_rope_index), []
@@ -97,7 +97,7 @@ class Features:
         self._items = dict(zip(placeholders, map(range, edges, edges[1:]), strict=True))
 
     def arguments(self, pictures: Sequence[Hashable]) -> dict[str, Any]:
-        """What the model takes in place of these pictures' pixels. A picture may come several times."""
+        """Return what the model takes in place of these pictures' pixels. A picture may come several times."""
         items, count = [item for picture in pictures for item in self._items[picture]], len(self.output.pooler_output)
 
         def pick(values: Any) -> Any:
@@ -112,7 +112,7 @@ class Features:
 
 
 def pictures_in_order(batch: Batch, paths: Sequence[TokenPath]) -> list[tuple[TokenPath, Picture]]:
-    """A batch's pictures as its placeholders come, each with one of its paths."""
+    """Return a batch's pictures as its placeholders come, each with one of its paths."""
     pairs = zip(paths, batch.places, strict=True)
     starts = {int(places[picture.start]): (path, picture) for path, places in pairs for picture in path.pictures}
     return [starts[start] for start in sorted(starts)]

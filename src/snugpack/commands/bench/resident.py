@@ -15,7 +15,10 @@ _SEEN: dict[int, int] = {}  # by process, since a fork leaves the watching threa
 
 
 def resident() -> int:
-    """In bytes, now. Linux and Windows keep the peak themselves; elsewhere it is watched from the first call on."""
+    """Return the bytes that are resident now.
+
+    Linux and Windows keep the peak themselves; elsewhere it is watched from the first call on.
+    """
     now = psutil.Process().memory_info().rss
     if _kept_peak() is None and os.getpid() not in _SEEN:
         _SEEN[os.getpid()] = now

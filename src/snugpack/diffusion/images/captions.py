@@ -19,7 +19,7 @@ _MOST_BYTES = 2**20
 
 
 def read_captions(images: Sequence[Path], others: Sequence[Path], column: str | None, encoding: str) -> dict[Path, str]:
-    """Each image's caption, where it has one: from ``metadata.jsonl``, else ``.txt``, else ``.caption``."""
+    """Return each image's caption, where it has one: from ``metadata.jsonl``, else ``.txt``, else ``.caption``."""
     beside, listed = _Names(others), _Names(images)
     found: dict[Path, list[str]] = {image: [] for image in images}
     for metadata in (path for path in others if path.name.lower() in METADATA):
@@ -82,7 +82,7 @@ def _text(path: Path, encoding: str) -> str:
 
 
 def _rows(path: Path, column: str | None, encoding: str) -> Iterator[tuple[int, str, str]]:
-    """The row number, file name and caption of each row."""
+    """Return the row number, file name and caption of each row."""
     wanted = (column_name(column),) if column else _COLUMNS
     for row in source_of(Data(train=str(path), encoding=encoding)).rows(("file_name", *wanted)):
         key = next((name for name in wanted if name in row.fields), None)

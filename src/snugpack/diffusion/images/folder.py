@@ -47,7 +47,7 @@ class Photo:
     copy: int = 0  # tells files of equal content apart
 
     def render(self, within: Size | None = None) -> Image.Image:
-        """With ``within``, a thumbnail."""
+        """With ``within``, return a thumbnail."""
         try:
             with _content(self.path) as content:
                 if sha256(content).hexdigest() != self.digest:
@@ -64,7 +64,7 @@ def read_folder(
     encoding: str = "utf-8",
     select: Callable[[list[Path]], list[Path]] = list,
 ) -> list[Photo]:
-    """The images in and below one folder or several, in an order that renaming them does not change.
+    """Return the images in and below one folder or several, in an order that renaming them does not change.
 
     ``select`` is given all the files, and returns those to read.
     """
@@ -151,7 +151,7 @@ def _content(path: Path) -> Iterator[bytes]:
 
 
 def _check(path: Path, rules: Rules) -> Photo | str:
-    """The image, or what is wrong with it."""
+    """Return the image, or what is wrong with it."""
     if path.suffix.lower() in _UNREADABLE:
         return f"{path} is in a format that is not read; convert it to PNG or JPEG"
     try:

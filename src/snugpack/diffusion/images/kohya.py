@@ -16,7 +16,7 @@ _REGULARISATION = re.compile(r"(reg|regulari[sz]ation|class(?=[-_ ]))([-_ ]?(ima
 
 
 def repeats(image: Path) -> int | None:
-    """What the name of the image's folder says, if it is of that form."""
+    """Return what the name of the image's folder says, if it is of that form."""
     match = _NAME.fullmatch(_folder_name(image))
     return int(match[1]) if match else None
 
@@ -44,7 +44,7 @@ def in_counted_folders(files: Sequence[Path]) -> list[Path]:
 
 
 def regularisation_folders(parent: Path) -> list[Path]:
-    """The folders in ``parent`` that are named like ``reg`` and hold any image."""
+    """Return the folders in ``parent`` that are named like ``reg`` and hold any image."""
     named = (path for path in sorted(parent.glob("*")) if _REGULARISATION.fullmatch(path.name))
     return [path for path in named if any(file.suffix.lower() in pixels.SUFFIXES for file in path.rglob("*"))]
 
