@@ -5,14 +5,19 @@ import ctypes
 import os
 import sys
 
+import datasets
 import pytest
 import torch
+import trl
 from torch import nn
+from transformers import TrainerCallback
 
 import snugpack
+import snugpack.trl
 from snugpack import Packing
-from tests.oracle import distance, random_rows, stock_step, take_gradient, tiny_model
+from tests.oracle import distance, random_rows, stock_logprobs, stock_step, take_gradient, tiny_model
 from tests.trainer.runs import arguments, assert_same_history, packed_trainer, padding_collator, stock_trainer, trained
+from tests.words import small_tokenizer
 
 WHOLE_STEPS = Packing(budget=64)
 
@@ -206,3 +211,72 @@ def test_the_library_leaves_the_environment_the_allocator_and_other_libraries_cl
     after = classes()
     assert dict(os.environ) == environment and None not in loaded  # None is the C library
     assert [kind for kind in before if after.get(kind, before[kind]) != before[kind]] == []
+
+
+def test_trl_shifts_the_labels_of_any_model_and_so_do_we(tmp_path):
+    def run(kind):
+        args = trl.SFTConfig(**arguments(tmp_path).to_dict() | {"gradient_checkpointing": False, "bf16": False})
+        rows, model = datasets.Dataset.from_list(random_rows(9)), tiny_model("bart", vocab_size=320)
+        return trained(kind(model, args, train_dataset=rows, processing_class=small_tokenizer()))
+
+    assert_same_history(run(snugpack.trl.SFTTrainer), run(trl.SFTTrainer))
+
+
+def test_a_noisy_input_does_not_make_shifted_labels_look_unshifted():
+    batch = padding_collator(shifted_rows())
+    batch["input_ids"][0, 12] = batch["labels"][0, 11] % 90 + 3
+    assert_same_step_as_batch(tiny_model("bart"), batch)
+
+
+def test_a_hook_on_the_whole_model_changes_its_logits_once():
+    def halve(module, args, output):
+        output.logits = output.logits / 2
+
+    model, rows = tiny_model(), random_rows(4)
+    model.register_forward_hook(halve)
+    torch.testing.assert_close(snugpack.logprobs(model, rows), [stock_logprobs(model, row) for row in rows])
+
+
+def mixing(share):
+    return lambda module, args, output: output + share * output.cumsum(1) if share else output
+
+
+@pytest.mark.parametrize("change", ["a factory's hook", "forward", "scale"])
+def test_other_changes_to_a_model_that_has_been_probed_are_followed(change):
+    model, rows = tiny_model("cohere"), random_rows(6)
+    mlp = model.model.layers[0].mlp
+    with mlp.register_forward_hook(mixing(0)):
+        snugpack.backward(model, rows)
+    snugpack.backward(model, rows)
+    model.zero_grad()
+    if change == "scale":
+        model.logit_scale = 1.5
+    elif change == "forward":
+        mlp.forward = lambda x: type(mlp).forward(mlp, x).cumsum(1)
+    else:
+        mlp.register_forward_hook(mixing(1))
+    _, expected = stock_step(model, rows)
+    snugpack.backward(model, rows)
+    assert distance(take_gradient(model), expected) < 1e-4
+
+
+def doubling_the_loss(event):
+    def change(self, args, state, control, model, **_):
+        if state.global_step == 2 and "_loss_function" not in vars(model):
+            stock = model.loss_function
+            model.loss_function = lambda *args, **options: 2 * stock(*args, **options)
+
+    return type("Doubling", (TrainerCallback,), {event: change})()
+
+
+def test_a_loss_that_changes_between_two_steps_gives_the_stock_run(tmp_path):
+    runs = (
+        make(arguments(tmp_path), callbacks=[doubling_the_loss("on_step_end")])
+        for make in (packed_trainer, stock_trainer)
+    )
+    assert_same_history(*map(trained, runs))
+
+
+def test_one_that_changes_within_a_step_stops_the_run(tmp_path):
+    with pytest.raises(snugpack.SnugpackError, match=r"own loss is not .* Make that change in on_step_end"):
+        packed_trainer(arguments(tmp_path), callbacks=[doubling_the_loss("on_step_begin")]).train()

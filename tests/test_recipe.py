@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from importlib.metadata import version
@@ -9,7 +10,7 @@ import pytest
 from snugpack import SnugpackError
 from snugpack.recipe import read_recipe
 from snugpack.run.folder import write_recipe
-from tests.words import command
+from tests.words import command, model_folder, questions, refusal, write_rows
 
 
 def test_overrides_win_over_the_file_and_values_take_their_keys_types(tmp_path):
@@ -145,3 +146,29 @@ def test_a_files_name_or_a_glob_is_no_list(name, tmp_path, monkeypatch):
 
 def test_the_version_is_the_installed_packages():
     assert command("--version").stdout == f"snugpack {version('snugpack')}\n"
+
+
+def test_an_empty_value_leaves_a_key_unset_unless_it_takes_free_text(tmp_path):
+    (tmp_path / "r.yaml").write_text("model: {quantize: '', lora: {rank: 'null'}}\ndata: {chat_template: ''}")
+    assert read_recipe([str(tmp_path / "r.yaml")]) == read_recipe([])
+
+
+def test_a_null_in_the_models_configuration_is_saved(tmp_path):
+    write_recipe(tmp_path, read_recipe(["model.config.sliding_window=null"]))
+    assert read_recipe([str(tmp_path / "recipe.yaml")]).model.config == {"sliding_window": None}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("model: {config: {rms_norm_eps: '1e-5'}}", "model.config: .*rms_norm_eps.*without quotes"),
+        ("training: {lr_scheduler_type: cosine_with_min_lr}", "lr_scheduler_kwargs: .*min_lr"),
+        ("training: {lr_scheduler_type: cosine_with_min_lr, lr_scheduler_kwargs: {min_lr: '1e-6'}}", "without quotes"),
+        ("training: {lr_scheduler_type: cosine, lr_scheduler_kwargs: '{cycles: 2}'}", "lr_scheduler_kwargs: .*cycles"),
+        ("training: {seed: -1}", "training.seed=-1 must be 0 or more"),
+    ],
+)
+def test_a_value_that_transformers_would_stumble_on_is_named(text, message, tmp_path):
+    (tmp_path / "r.yaml").write_text(text)
+    words = f"model.name={model_folder(tmp_path / 'm')}", f"data.train={write_rows(tmp_path / 'a.jsonl', questions(3))}"
+    assert re.search(message, refusal("plan", tmp_path / "r.yaml", *words))

@@ -72,12 +72,11 @@ def _started(
 
 
 def _are_shifted(samples: Sequence[Sample]) -> bool:
-    """Whether each label is the token after its place, as a model whose own loss does not shift them needs."""
-    paths = [path for sample in samples for path in sample.paths]
-    follows, stays = True, True
-    for path in paths:
+    """Whether labels are mostly the token after their place, as a model whose own loss does not shift them needs."""
+    follow, stay = 0, 0
+    for path in (path for sample in samples for path in sample.paths):
         at = np.flatnonzero(path.labels[:-1] != IGNORE)
         at = at[path.column(PADDING)[at + 1] == 0]
-        follows &= np.array_equal(path.labels[at], path.tokens[at + 1])
-        stays &= np.array_equal(path.labels[at], path.tokens[at])
-    return follows and not stays
+        follow += int((path.labels[at] == path.tokens[at + 1]).sum())
+        stay += int((path.labels[at] == path.tokens[at]).sum())
+    return follow > stay

@@ -118,14 +118,19 @@ def _fields(section: Any, given: Any, prefix: str) -> dict[str, Any]:
     if section is Recipe:
         kinds["task"] = Literal[tuple(TASKS)]
     _check_names(given, kinds, prefix)
-    kept = {name: value for name, value in given.items() if not _asks_for_default(value, kinds[name])}
+    kept = {name: value for name, value in given.items() if not _asks_for_default(value, kinds[name], prefix + name)}
     return {name: _convert(value, with_literals(kinds[name]), prefix + name) for name, value in kept.items()}
 
 
-def _asks_for_default(value: Any, kind: Any) -> bool:
-    """Whether this is null, for a key that cannot be ``None`` and is neither a section nor free text."""
-    is_null = type(value) is str and value.strip().lower() in NULLS
-    return is_null and kind is not str and type(None) not in get_args(kind) and not dataclasses.is_dataclass(kind)
+def _asks_for_default(value: Any, kind: Any, key: str) -> bool:
+    """Whether this is null or empty, for a key that has no use for those."""
+    if not isinstance(value, str) or dataclasses.is_dataclass(kind):
+        return False
+    takes = alternatives(kind)
+    if isinstance(value, Quoted) and not value:
+        return str not in takes or _is_path(key)
+    is_free_text = kind is str or (str in takes and isinstance(value, Quoted))
+    return value.strip().lower() in NULLS and not is_free_text and type(None) not in takes
 
 
 def _convert(value: Any, kind: Any, key: str) -> Any:
@@ -149,19 +154,24 @@ def _convert(value: Any, kind: Any, key: str) -> Any:
 
 def _with_structure(text: str, takes: Container[Any], key: str) -> Any:
     """Return the list or the mapping that the text stands for under this key, or else the text."""
-    is_path = key in _PATHS or key.startswith(("data.train.", "data.eval."))
+    is_path = _is_path(key)
     if is_path and text != "~":  # by itself, ~ is YAML's null
         text = type(text)(os.path.expanduser(text))
     names_a_file = is_path and os.path.exists(text)  # a file's name may hold commas and brackets
-    if str in takes and (names_a_file or isinstance(text, Quoted)):
+    is_mapping = key.startswith("training.") and dict in takes and text.startswith("{")  # as transformers takes it
+    if str in takes and (names_a_file or (isinstance(text, Quoted) and not is_mapping)):
         return Quoted(text) if list in takes else text
     is_closed = str not in takes or text.rstrip().endswith(("]", "}"))  # unlike [ab]*.csv
     if text.startswith(("[", "{")) and is_closed and (list in takes or dict in takes):
         return parse_yaml(text, key)
-    is_null = text.strip().lower() in (*NULLS, "none")
+    is_null = type(None) in takes and text.strip().lower() in (*NULLS, "none")
     if list in takes and not is_null and ("," in text or str not in takes):
         return [item.strip() for item in text.split(",")]
     return text
+
+
+def _is_path(key: str) -> bool:
+    return key in _PATHS or key.startswith(("data.train.", "data.eval."))
 
 
 def _check_names(given: dict[str, Any], known: Container[str], prefix: str) -> None:

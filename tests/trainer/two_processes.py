@@ -10,12 +10,14 @@ from unittest import mock
 import torch
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
+from transformers import AutoModelForSequenceClassification, Trainer
 
 import snugpack
 from snugpack import Packing
 from snugpack.commands.train import run
 from snugpack.recipe import read_recipe
 from snugpack.runner import budget
+from tests.encoders import tiny_encoder
 from tests.oracle import episodes, random_rows, take_gradient, tiny_model
 from tests.packed.trl_runs import trl_trainer
 from tests.trainer.runs import arguments, history, packed_trainer, padding_collator, stock_trainer, trained
@@ -104,6 +106,16 @@ def uneven_logprobs():
     return results
 
 
+def classifier(folder, kind):
+    """The stock loss of an encoder depends on the number of processes, in an evaluation after training too."""
+    rows = [{"input_ids": row["input_ids"][:5], "labels": len(row["input_ids"]) % 2} for row in random_rows(12)]
+    model = tiny_encoder("bert", AutoModelForSequenceClassification, vocab_size=97)
+    trainer = kind(model, arguments(folder / "out", max_steps=1), train_dataset=rows, eval_dataset=rows)
+    trainer.train()
+    trainer.evaluate()
+    return history(trainer)
+
+
 def main(folder, engine):
     torch.set_num_threads(1)
     allow_sharding_on_a_cpu()
@@ -121,6 +133,7 @@ def main(folder, engine):
     ]
     results["a chosen budget"] = [results["uneven"][0], with_trials(folder, engine)]
     if engine == "ddp":
+        results["a classifier"] = [classifier(folder, kind) for kind in (Trainer, snugpack.Trainer)]
         results["logprobs"] = uneven_logprobs()
         results["TRL under packed"] = [dpo(folder, nullcontext), dpo(folder, snugpack.packed)]
         model = fail_above(tiny_model(), 62, "backward") if os.environ["RANK"] == "1" else tiny_model()

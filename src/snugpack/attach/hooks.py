@@ -1,8 +1,9 @@
 """The hooks that a user has put on a model, as opposed to those that shard, place or record it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from inspect import isroutine
 from typing import Any, get_args
 
 from torch import nn
@@ -32,12 +33,29 @@ def has_output_hooks(module: nn.Module) -> bool:
 
 
 def hook_state(modules: Iterable[nn.Module]) -> tuple[object, ...]:
-    """Return a value that changes with the user's hooks. A hook that is removed and registered again is the same."""
-    state: list[object] = [_code_of(hook) for hook in user_hooks([], *ALL_KINDS)]
-    for module in filter(has_hooks, modules):
-        own = (hook for kind in ALL_KINDS for hook in module_hooks(module, kind))
-        state += [(id(module), _code_of(hook)) for hook in own if _is_users(hook)]
+    """Return a value that changes with the user's hooks, and with any ``forward`` that they have put on a module."""
+    state: list[object] = [behaviour_of(hook) for hook in user_hooks([], *ALL_KINDS)]
+    for module in modules:
+        own = [vars(module)["forward"]] if "forward" in vars(module) else []
+        if has_hooks(module):
+            own += [hook for kind in ALL_KINDS for hook in module_hooks(module, kind)]
+        state += [(id(module), behaviour_of(hook)) for hook in own if _is_users(hook)]
     return tuple(state)
+
+
+def behaviour_of(function: Hook) -> object:
+    """Return a function's code, with the plain values and the code that it has been bound to.
+
+    So a hook that is made anew for each step stays the same, and one that a factory makes with another value does not.
+    """
+    inner = _function_of(function)
+    bound = [*function.args, *function.keywords.values()] if isinstance(function, partial) else []
+    bound += getattr(inner, "__defaults__", None) or ()
+    for cell in getattr(inner, "__closure__", None) or ():
+        with suppress(ValueError):  # the cell is empty
+            bound.append(cell.cell_contents)
+    values = tuple(value if isinstance(value, bool | int | float | str) else _code_of(value) for value in bound)
+    return _code_of(inner), values
 
 
 @contextmanager
@@ -69,6 +87,5 @@ def _function_of(hook: Hook) -> Hook:
     return hook.func if isinstance(hook, partial) else hook
 
 
-def _code_of(hook: Hook) -> object:
-    function = _function_of(hook)
-    return getattr(function, "__code__", type(function))
+def _code_of(value: object) -> object:
+    return getattr(value, "__code__", type(value)) if isroutine(value) else type(value)

@@ -3,12 +3,14 @@
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoTokenizer
 
 from snugpack.errors import SnugpackError, nearest
 from snugpack.models.adapter_files import embedding_tensors, head_fields, trained_tokens
 from snugpack.models.source import base_name, explained, given_name, hub_options
 from snugpack.settings.model import Model
+from snugpack.settings.yaml_values import QUOTES_ADVICE
 
 
 def load_config(settings: Model, **changes: Any) -> Any:
@@ -28,7 +30,10 @@ def load_config(settings: Model, **changes: Any) -> Any:
     if settings.config.keys() & {"hidden_size", "num_attention_heads"}:
         fields.pop("head_dim", None)  # it is derived anew, unless given
     with explained(settings):
-        return type(config).from_dict({**fields, **settings.config})
+        try:
+            return type(config).from_dict({**fields, **settings.config})
+        except StrictDataclassError as error:
+            raise SnugpackError(f"model.config: {error.__cause__ or error}. {QUOTES_ADVICE}") from None
 
 
 def load_vocabulary(settings: Model, config: Any) -> int:

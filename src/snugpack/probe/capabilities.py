@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from snugpack.attach.head import Head
-from snugpack.attach.hooks import hook_state
+from snugpack.attach.hooks import behaviour_of, hook_state
 from snugpack.attach.hub_kernels import kernels_mode
 from snugpack.attach.model import (
     called_model,
@@ -105,6 +105,9 @@ def _state(model: nn.Module) -> Hashable:
     # Sharded processes must probe together, and one of them alone may have a hook that only watches the layers.
     watched = [stock, stock.get_output_embeddings() or stock] if is_sharded(model) else modules
     hooks = hook_state(watched)
-    settings = tuple(repr(vars(config)) for config in configurations(stock))
+    settings: tuple[object, ...] = tuple(repr(vars(config)) for config in configurations(stock))
+    # A model may keep a scale of its logits, or another loss_function, outside its configuration.
+    own = {name: value for name, value in vars(stock).items() if type(value) is float or "loss_function" in name}
+    settings += tuple((name, behaviour_of(value) if callable(value) else value) for name, value in own.items())
     precision = stock.dtype, torch.is_autocast_enabled(device.type), precision_of(stock.dtype, device)
     return settings, tuple(map(id, modules)), hooks, embedding_rows(model), device, precision, kernels_mode(model)

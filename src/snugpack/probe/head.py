@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from snugpack.attach.head import Head
 from snugpack.attach.hooks import has_output_hooks
 from snugpack.attach.logits import LogitTransform, pick
-from snugpack.attach.model import device_of, replaced, stock_model
+from snugpack.attach.model import called_model, device_of, replaced, stock_model
 from snugpack.attach.trial import inspecting
 from snugpack.attention.rule import Unpackable
 from snugpack.errors import SnugpackError
@@ -33,7 +33,8 @@ def find_head(model: nn.Module, causal: bool) -> Head:
             logits = model(**inputs)["logits"][0].float()
         vocabulary = logits.shape[-1]
         # The user's hooks must see logits and their gradient, which a chunked head never holds.
-        chunked = widths == [vocabulary] and not has_output_hooks(module)
+        is_watched = any(map(has_output_hooks, (module, stock, called_model(model))))
+        chunked = widths == [vocabulary] and not is_watched
         head = Head(transform=_fit_transform(model, module, inputs) if chunked else None, vocabulary=vocabulary)
         if not causal:
             return head

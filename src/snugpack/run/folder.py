@@ -129,7 +129,12 @@ def as_fields(recipe: Recipe) -> dict[str, Any]:
     def shown(section: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in section.items() if value not in (None, {}) and name != "hub_token"}
 
-    return json.loads(json.dumps(dataclasses.asdict(recipe), default=str), object_hook=shown)
+    fields = json.loads(json.dumps(dataclasses.asdict(recipe), default=str), object_hook=shown)
+    for section, name in ("model", "config"), ("data", "template_args"):  # in these, null is a value
+        given = getattr(getattr(recipe, section), name)
+        if given:
+            fields[section][name] = given
+    return fields
 
 
 def write_recipe(folder: Path, recipe: Recipe) -> None:

@@ -10,6 +10,7 @@ import yaml
 from snugpack.errors import SnugpackError
 
 MOST_BYTES, MOST_KEYS, MOST_DEPTH = 1 << 20, 10_000, 16
+QUOTES_ADVICE = "In a recipe, a number needs to be without quotes."
 _PLAIN_WORD = re.compile(r"(?!(true|false|yes|no|on|off|null|none)$)[a-z_/][\w./-]*", re.IGNORECASE)
 
 

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from accelerate.utils import parse_flag_from_env
-from transformers import TrainingArguments
+from transformers import TrainingArguments, get_scheduler
 
 from snugpack.errors import SnugpackError
 from snugpack.models import best_precision
 from snugpack.models.liger import LIGER_LAYERS, has_liger
 from snugpack.notices import logger, say_once
 from snugpack.settings.recipe import Recipe
+from snugpack.settings.yaml_values import QUOTES_ADVICE
 
 _HALVES = ("bf16", "fp16")
 
@@ -61,7 +62,23 @@ def training_arguments(recipe: Recipe, defaults: dict[str, Any], *, liger: bool 
             raise SnugpackError(f"training.{name}={getattr(args, name)} must be 1 or more.")
     if args.max_steps == 0 or (args.max_steps < 0 and args.num_train_epochs <= 0) or args.learning_rate < 0:
         raise SnugpackError("training.max_steps or num_train_epochs must be above 0, and learning_rate not below it.")
+    for name in "seed", "data_seed":
+        if not 0 <= (getattr(args, name) or 0) < 2**32:
+            raise SnugpackError(f"training.{name}={getattr(args, name)} must be 0 or more and below 2**32.")
+    if given.keys() & {"lr_scheduler_type", "lr_scheduler_kwargs"}:
+        _try_schedule(args)
     return args
+
+
+def _try_schedule(args: TrainingArguments) -> None:
+    """The stock trainer would find a fault in these only after the model has been loaded."""
+    optimiser = torch.optim.SGD([torch.zeros(1)], lr=args.learning_rate)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            get_scheduler(args.lr_scheduler_type, optimiser, 0, 10**9, dict(args.lr_scheduler_kwargs or {}))
+    except (ValueError, TypeError, ZeroDivisionError) as error:
+        advice = f" {QUOTES_ADVICE}" if "'str'" in str(error) else ""
+        raise SnugpackError(f"training.lr_scheduler_type and lr_scheduler_kwargs: {error}.{advice}") from None
 
 
 def _mixed_precision(given: Mapping[str, Any], on_cuda: bool) -> str:

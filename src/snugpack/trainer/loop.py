@@ -19,6 +19,7 @@ from snugpack.attach.hub_kernels import load_training_kernels, try_hub_kernels
 from snugpack.attach.model import replaced
 from snugpack.attach.trial import without_repacking
 from snugpack.calls import Savings, packed
+from snugpack.errors import SnugpackError
 from snugpack.losses.base import Loss
 from snugpack.models.liger import fitted_liger
 from snugpack.models.resuming import load_converted
@@ -116,7 +117,7 @@ class Trainer(HookedTrainer):
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
         """The stock loop counts micro-batches to track epochs, so the list keeps its length. The last has the step."""
         self.step_log.last_loss = 0.0
-        if self._runner_for(self.model_wrapped) is None:
+        if self._runner_for(self.model_wrapped, look_again=True) is None:
             return super().get_batch_samples(map(self.feed.padded, epoch_iterator), num_batches, device)
         if routing.changes_batches(self):
             self.model_wrapped.train()  # as it is when the stock step prepares its inputs
@@ -147,6 +148,13 @@ class Trainer(HookedTrainer):
 
     def _whole_step(self, runner: Runner, samples: list[Any]) -> StepResult:
         args = self.args
+        runner.fit_planner()
+        reason = routing.micro_batch_reason(self, runner.model)
+        if reason:
+            raise SnugpackError(
+                f"{reason}, since a change after this step's samples were drawn. Make that change in on_step_end, "
+                "or use the stock trainer under snugpack.packed."
+            )
         if callable(getattr(self.optimizer, "train", None)):
             self.optimizer.train()
         if args.torch_empty_cache_steps and self.state.global_step % args.torch_empty_cache_steps == 0:
@@ -236,21 +244,24 @@ class Trainer(HookedTrainer):
         unknown = [] if self._knows_loss else [f"{type(self.model).__name__} has a loss of its own"]
         return routing.needs_padded_batches(self) + unknown
 
-    def _runner_for(self, model: nn.Module) -> Runner | None:
-        """Return ``None`` if the run keeps its micro-batches."""
-        if self._runner is None and self._savings is None:
-            if self.is_in_train:
-                load_training_kernels(self.model)
-            runner = Runner(model, self.planner, self.accelerator)
-            runner.fit_planner()
-            reason = routing.settle_differences(self, runner.model)
-            if reason:
-                self._keep_micro_batches(reason)
-                return None
-            if self.is_in_train:
-                for advice in advice_on(self.train_dataset, self.planner, self.args):
-                    say_once(advice)
-            self._runner = runner
+    def _runner_for(self, model: nn.Module, *, look_again: bool = False) -> Runner | None:
+        """Return ``None`` if the run keeps its micro-batches. A callback may give it cause to between two steps."""
+        if self._savings is not None or (self._runner is not None and not look_again):
+            return self._runner
+        is_first = self._runner is None
+        if is_first and self.is_in_train:
+            load_training_kernels(self.model)
+        runner = self._runner or Runner(model, self.planner, self.accelerator)
+        runner.fit_planner()
+        if is_first:
+            routing.settle_shift(self)
+        reason = routing.micro_batch_reason(self, runner.model)
+        self._runner = None if reason else runner
+        if reason:
+            self._keep_micro_batches(reason)
+        elif is_first and self.is_in_train:
+            for advice in advice_on(self.train_dataset, self.planner, self.args):
+                say_once(advice)
         return self._runner
 
     def _keep_micro_batches(self, reason: str) -> None:

@@ -33,23 +33,24 @@ def drop_in_planner(model: nn.Module, loss: Loss | None, packing: Packing) -> To
     return planner
 
 
-def settle_differences(trainer: "Trainer", model: nn.Module) -> str | None:
-    """Return why the run has to keep its micro-batches, now that the model has been probed.
+def settle_shift(trainer: "Trainer") -> None:
+    """Leave the user's labels unshifted for a model whose own loss does. TRL shifts them for any model."""
+    if _leaves_shift_to_user(trainer):
+        trainer.planner.parser = replace(trainer.planner.parser, shifts=not trainer.feed.brings_labels())
 
-    An order, a weighting or a budget asks for whole steps, as does the budget in a checkpoint. Then this says how the
-    run differs from the stock one instead.
+
+def micro_batch_reason(trainer: "Trainer", model: nn.Module) -> str | None:
+    """Return why the run has to keep its micro-batches, for the model as it has last been probed.
+
+    An order, a weighting or a budget asks for whole steps. Then this says how the run differs from the stock one.
     """
-    planner, loss = trainer.planner, trainer.planner.loss
-    differences = _skipped_methods(trainer)
+    loss, differences = trainer.planner.loss, _skipped_methods(trainer)
     if not loss.is_stock:
         say_differences(differences)
         return None
     differences = loss.differences(model) + differences
-    has_stock_result = trainer.is_drop_in
-    if has_stock_result and isinstance(loss, CrossEntropy) and loss.head.own_loss == "unshifted":
-        has_stock_result = trainer.feed.brings_labels()
-        planner.parser = replace(planner.parser, shifts=not has_stock_result)
-    if has_stock_result and _follows_micro_batches(trainer):
+    has_our_labels = _leaves_shift_to_user(trainer) and trainer.planner.parser.shifts  # and so no stock result
+    if trainer.is_drop_in and not has_our_labels and _follows_micro_batches(trainer):
         differences.append(
             f"The stock loss of {type(stock_model(model)).__name__} sums or averages the micro-batches' means, and "
             "depends on gradient_accumulation_steps and on the number of processes"
@@ -57,17 +58,22 @@ def settle_differences(trainer: "Trainer", model: nn.Module) -> str | None:
     reasons = list(differences)
     if changes_batches(trainer):  # which whole steps can serve too, if they are asked for
         reasons.append("Your _prepare_inputs expects padded micro-batches")
-    asks_for_whole_steps = trainer.budget is not None or trainer.packing != Packing(mode=trainer.packing.mode)
-    if reasons and not asks_for_whole_steps:
+    if reasons and trainer.packing == Packing(mode=trainer.packing.mode):
         return reasons[0]
     say_differences(differences)
     return None
 
 
+def _leaves_shift_to_user(trainer: "Trainer") -> bool:
+    loss = trainer.planner.loss
+    uses_models_loss = trainer.is_drop_in and not trainer.prepares_data and isinstance(loss, CrossEntropy)
+    return uses_models_loss and loss.head.own_loss == "unshifted"
+
+
 def _follows_micro_batches(trainer: "Trainer") -> bool:
     """The stock trainer divides by a step's tokens only in a language model that takes their count."""
     args, loss = trainer.args, trainer.planner.loss
-    if not trainer.is_in_train or args.gradient_accumulation_steps * args.world_size == 1:
+    if args.world_size == 1 and (args.gradient_accumulation_steps == 1 or not trainer.is_in_train):
         return False
     takes_count = loss.causal and (trainer.prepares_data or loss.head.takes_count)
     return not (takes_count and trainer.model_accepts_loss_kwargs)
