@@ -280,3 +280,17 @@ def test_a_loss_that_changes_between_two_steps_gives_the_stock_run(tmp_path):
 def test_one_that_changes_within_a_step_stops_the_run(tmp_path):
     with pytest.raises(snugpack.SnugpackError, match=r"own loss is not .* Make that change in on_step_end"):
         packed_trainer(arguments(tmp_path), callbacks=[doubling_the_loss("on_step_begin")]).train()
+
+
+def test_a_hook_that_counts_its_calls_does_not_have_the_model_probed_at_every_step():
+    model, calls = tiny_model(), 0
+
+    def count(*_):
+        nonlocal calls
+        calls += 1
+
+    model.model.norm.register_forward_hook(count)
+    snugpack.backward(model, random_rows(3))
+    before = calls
+    snugpack.backward(model, random_rows(3))
+    assert calls == before + 1

@@ -1,9 +1,11 @@
 """The hooks that a user has put on a model, as opposed to those that shard, place or record it."""
 
+import dis
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from inspect import isroutine
+from types import CodeType
 from typing import Any, get_args
 
 from torch import nn
@@ -51,11 +53,19 @@ def behaviour_of(function: Hook) -> object:
     inner = _function_of(function)
     bound = [*function.args, *function.keywords.values()] if isinstance(function, partial) else []
     bound += getattr(inner, "__defaults__", None) or ()
-    for cell in getattr(inner, "__closure__", None) or ():
+    for place, cell in enumerate(getattr(inner, "__closure__", None) or ()):
         with suppress(ValueError):  # the cell is empty
-            bound.append(cell.cell_contents)
+            if place not in _own_counters(inner.__code__):
+                bound.append(cell.cell_contents)
     values = tuple(value if isinstance(value, bool | int | float | str) else _code_of(value) for value in bound)
     return _code_of(inner), values
+
+
+@cache
+def _own_counters(code: CodeType) -> set[int]:
+    """Return the places of the ``nonlocal`` variables that a function assigns to. Those change with every call."""
+    assigned = {one.argval for one in dis.get_instructions(code) if one.opname == "STORE_DEREF"}
+    return {place for place, name in enumerate(code.co_freevars) if name in assigned}
 
 
 @contextmanager
