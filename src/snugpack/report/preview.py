@@ -1,6 +1,6 @@
 """``snugpack plan`` for a task on tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
 from typing import Any
@@ -63,15 +63,17 @@ def token_preview(
     bounds = planner.bounds(rows, device)
     budget = packing.budget or bounds.ceiling
 
-    def plan(step: Sequence[int], mode: Mode) -> StepPlan:
+    def samples_of(step: Sequence[int]) -> list[Any]:
+        return planner.parse([rows[index] for index in step])
+
+    def plan(samples: list[Any], mode: Mode) -> StepPlan:
         in_mode = TokenPlanner(loss, replace(packing, mode=mode))
         in_mode.foresee(replace(layout, device=device), planner.keeping)
-        samples = planner.parse([rows[index] for index in step])
         return in_mode.plan(Step(samples=samples, budget=budget, micro_batch=args.train_batch_size))
 
     planned = steps[: max(1, _MOST_PLANNED // len(steps[0]))]
     scale = sum(map(len, steps)) / sum(map(len, planned))
-    work = _add_up(planned, plan, packing.mode)
+    work = _add_up(map(samples_of, planned), plan, packing.mode)
     advice = [work.advice] if work.advice else []
     advice += advice_on(rows, planner, args) if layout.packs else []
     lengths, totals = rows.lengths, rows.totals()
@@ -102,8 +104,9 @@ def token_preview(
         least = bounds.largest * (2 if loss.whole_samples else 1)  # a pair is never cut in two
         summary["memory"] = memory_summary(size, recipe, args, least, work.fullest)
 
-    first = loss.samples(planner.parse([rows[index] for index in steps[0]]), epoch=0, training=True)
-    shown = loss.samples(planner.parse([rows[0]]), epoch=0, training=False)
+    first_step = samples_of(steps[0])
+    first = loss.samples(first_step, epoch=0, training=True)
+    shown = loss.samples(samples_of([0]), epoch=0, training=False)
     report = TokenReport(
         name=recipe.data.name("train"),
         summary=summary,
@@ -112,12 +115,12 @@ def token_preview(
         lengths=np.array(lengths),
         step=[path for one in first for path in (one.paths if loss.whole_samples else [max(one.paths, key=len)])],
         micro_batch=args.train_batch_size,
-        passes=[one.batch for one in plan(steps[0], packing.mode).passes],
+        passes=[one.batch for one in plan(first_step, packing.mode).passes],
     )
     return Preview(summary=summary, screen=report.screen(), page=report.page)
 
 
-def _add_up(steps: list[Sequence[int]], plan: Callable[[Sequence[int], Mode], StepPlan], own_mode: Mode) -> _Work:
+def _add_up(steps: Iterable[list[Any]], plan: Callable[[list[Any], Mode], StepPlan], own_mode: Mode) -> _Work:
     work = _Work()
     modes: set[Mode] = {"flat", "tree", own_mode}
     for step in steps:
