@@ -35,6 +35,7 @@ MODELS = {
         "hidden_size_per_layer_input": 8,
     },
 }
+HYBRIDS = ["lfm2", "qwen3_next", "granitemoehybrid"]
 TIGHT = Packing(budget=80)
 
 
@@ -78,6 +79,32 @@ def test_random_trees_and_budgets_give_the_stock_gradient_at_the_trees_cost(name
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_hybrids_keep_their_convolutions_inputs_and_their_scans_states(name, reentrant):
+    """Paths are several of a scan's blocks long, and branch within blocks and at their ends."""
+    model, rows = tiny_model(name).train(), episodes(3, prompt=150)
+    stem = rows[0]["input_ids"]
+    rows += [{"input_ids": stem[:size] + stem[::-1][:40]} for size in (2, 64, 100, 128)]
+    rows = [{"labels": row["input_ids"], **row} for row in rows]
+
+    def checkpoint():
+        if reentrant is not None:
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+
+    assert_same_step(model, rows, Packing(budget=175), checkpoint)
+    assert_same_step(model, *random_step(5))
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_hybrids_logprobs_go_backward_through_a_kept_state(name):
+    model, rows = tiny_model(name).train(), episodes(4, prompt=140)
+    _, gradient = stock_step(model, rows)
+    with counted(model) as sizes:
+        (-torch.cat(snugpack.logprobs(model, rows, packing=Packing(budget=150))).mean()).backward()
+    assert distance(take_gradient(model), gradient) < 1e-4 and sum(sizes) <= 1.1 * tree_size(rows)
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
 @pytest.mark.parametrize("targets", [None, ["q_proj"], ["layers.1.self_attn.v_proj"]], ids=str)
 def test_adapters_and_checkpointing_stay_exact(targets, reentrant):
     """The adapters leave some layers' keys without a gradient, or their queries too."""
@@ -115,7 +142,7 @@ def test_no_key_outlives_the_result(call, monkeypatch):
 
     def watch(kept, layer, k, v):
         add(kept, layer, k, v)
-        keys.extend(weakref.ref(pair[0]) for pair in kept.layers.values())
+        keys.extend(map(weakref.ref, kept.tensors))
 
     monkeypatch.setattr(Kept, "add", watch)
     call(model, episodes(), packing=TIGHT)
@@ -154,9 +181,8 @@ _LONG = {"rope_type": "longrope", "original_max_position_embeddings": 64, "short
 @pytest.mark.parametrize(
     ("name", "changes", "reason"),
     [
-        ("lfm2", {}, "convolutions or scans"),
         ("bloom", {}, "the rows layout"),
-        ("diffllama", {}, "attends more than once"),
+        ("diffllama", {}, "mixes tokens more than once"),
         ("llama", {"rope_parameters": {**_LONG, "long_factor": [4.0] * 4, "rope_theta": 100.0}}, "rotary scaling"),
     ],
 )

@@ -85,7 +85,7 @@ def test_a_kernel_that_was_swapped_in_scans_a_shared_prefix_once_under_packed(le
         model(**batch)
         cells.clear()
         loss = model(**batch).logits[real].sin().mean()
-    assert sum(cells) == 128 + 4 * (5 if left else 3) and qwen3_next.torch_chunk_gated_delta_rule is kernel
+    assert sum(cells) == 128 + 4 * 3 and qwen3_next.torch_chunk_gated_delta_rule is kernel
     loss.backward()
     assert distance(take_gradient(model), expected) < 1e-4
 

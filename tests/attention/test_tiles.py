@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from snugpack.attention import tiles
-from snugpack.attention.kept import Kept
+from snugpack.attention.kept import Kept, Seen
 from snugpack.attention.rule import Rule, Scoring
 from snugpack.attention.runs import Runs
 from snugpack.plan.batches import build_forest
@@ -48,7 +48,7 @@ def test_passes_behind_kept_keys_equal_the_whole_tree(seed, kernel, window, smal
     kept, losses, seen = [], [], np.zeros(len(whole.tokens), dtype=bool)
     for part, (forest, _, _) in zip(parts, build_parts(numbered, paths, parts), strict=True):
         kept[part.level :], own = [Kept()] * part.keeps, forest.tokens
-        earlier, keep = [one.layers for one in kept[: part.level]], kept[-1] if part.keeps else None
+        earlier, keep = list(map(Seen, kept[: part.level])), kept[-1] if part.keeps else None
         runs = Runs(forest, causal=True, varlen=(KERNELS[kernel],) if kernel else (), earlier=earlier, keep=keep)
         out = runs.attend(*(x[own].to(dtype) for x in ours), None, Scoring(rule, 0.3))
         assert distance(out.double(), expected[own]) < most

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 from snugpack.attach.attachment import Attachment
 from snugpack.attach.model import replaced
 from snugpack.attach.selection import Selection
+from snugpack.attention.kept import Kept, Seen
 from snugpack.attention.rule import Unpackable
 from snugpack.attention.scan import Branches
 from snugpack.plan.batches import Forest
@@ -33,22 +35,32 @@ _SWAPPING = threading.RLock()  # a file's functions serve every model of its cla
 
 
 @dataclass(frozen=True)
+class _Place:
+    """One call of one of those functions, within a module's ``forward``."""
+
+    module: nn.Module
+    function: str
+    turn: int
+
+
+@dataclass(frozen=True)
 class Mixers:
     """The modules that call those functions."""
 
     modules: frozenset[nn.Module] = frozenset()
     stride: int | None = None  # of a scan's blocks, unless it is to be chosen by cost
 
-    def attachment(self, forest: Forest, selection: Selection | None = None) -> Attachment:
+    def attachment(
+        self, forest: Forest, selection: Selection | None = None, earlier: Sequence[Seen] = (), keep: Kept | None = None
+    ) -> Attachment:
         """With a ``selection``, the model runs on padded rows, whose distinct tokens are those of the forest."""
-        follower = _Follower(Branches(forest, self.stride), selection)
+        follower = _Follower(Branches(forest, self.stride, earlier, keep), selection)
 
         @contextmanager
         def attach(model: nn.Module) -> Iterator[None]:
             with ExitStack() as stack:
                 for module in (module for module in model.modules() if module in self.modules):
-                    if not isinstance(module.forward, _Swapping):  # as it is when a checkpointed layer first runs
-                        stack.enter_context(replaced(module, "forward", _Swapping(module, follower)))
+                    stack.enter_context(replaced(module, "forward", _Swapping(module, follower)))
                 yield
 
         return attach
@@ -58,15 +70,15 @@ def find_mixers(model: nn.Module, call: Callable[[], object]) -> frozenset[nn.Mo
     """``call`` runs the stock model."""
     found: set[nn.Module] = set()
 
-    def note(module: nn.Module, name: str, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        found.add(module)
+    def note(place: _Place, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        found.add(place.module)
         return kernel(*args, **kwargs)
 
     candidates = [module for module in model.modules() if _HANDLERS.keys() & vars(_file_of(module))]
     if candidates:
         with ExitStack() as stack:
             for module in candidates:
-                stack.enter_context(replaced(module, "forward", _Swapping(module, partial(note, module))))
+                stack.enter_context(replaced(module, "forward", _Swapping(module, note)))
             call()
     return frozenset(found)
 
@@ -77,18 +89,27 @@ def _file_of(module: nn.Module) -> Any:
 
 
 class _Swapping:
-    """A module's ``forward``, in which calls of its file's functions go to ``handler(name, function, ...)``."""
+    """A module's ``forward``, in which calls of its file's functions go to ``handler(place, function, ...)``."""
 
     def __init__(self, module: nn.Module, handler: Callable[..., Any]) -> None:
-        self.file, self.forward, self.handler = _file_of(module), module.forward, handler
+        self.module, self.file, self.handler = module, _file_of(module), handler
+        # It is already swapped under a kept prefix, and when a checkpointed layer first runs.
+        self.forward: Callable[..., Any] = (
+            module.forward.forward if isinstance(module.forward, _Swapping) else module.forward
+        )
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        turns = count()
+
+        def handle(name: str, /, *args: Any, **kwargs: Any) -> Any:
+            return self.handler(_Place(self.module, name, next(turns)), *args, **kwargs)
+
         with _SWAPPING, ExitStack() as stack:
             for name in _HANDLERS.keys() & vars(self.file):
                 kernel = vars(self.file)[name]
                 kernel = kernel.stock if isinstance(kernel, _StandIn) else kernel  # the innermost module decides
-                stack.enter_context(replaced(self.file, name, _StandIn(kernel, partial(self.handler, name, kernel))))
+                stack.enter_context(replaced(self.file, name, _StandIn(kernel, partial(handle, name, kernel))))
             return self.forward(*args, **kwargs)
 
 
@@ -106,15 +127,19 @@ class _Follower:
     def __init__(self, branches: Branches, selection: Selection | None) -> None:
         self.branches, self.selection = branches, selection
 
-    def __call__(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        return getattr(self, _HANDLERS[name])(*args, **kwargs)
+    def __call__(self, place: _Place, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self, _HANDLERS[place.function])(place, *args, **kwargs)
 
-    def convolve(self, kernel: Callable[..., Tensor], values: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def convolve(
+        self, place: _Place, kernel: Callable[..., Tensor], values: Tensor, weight: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
         reach = (weight.shape[-1] - 1) * kwargs.get("dilation", 1)
-        out = self.branches.convolve(lambda row: kernel(row.mT, weight, *args, **kwargs).mT, self._in(values.mT), reach)
+        out = self.branches.convolve(
+            place, lambda row: kernel(row.mT, weight, *args, **kwargs).mT, self._in(values.mT), reach
+        )
         return self._out(out).mT
 
-    def scan(self, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def scan(self, place: _Place, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The delta rules return a pair. Mamba-2 has other names for the states, and returns a pair only if asked."""
         mamba = "return_final_states" in kwargs
         first, last = ("initial_states", "return_final_states") if mamba else ("initial_state", "output_final_state")
@@ -130,7 +155,7 @@ class _Follower:
             return kernel(*args, **kwargs | {first: state, last: True})
 
         inputs = [self._in(leaves[slot]) if leaves[slot].ndim > 1 else leaves[slot] for slot in slots]
-        out = self._out(self.branches.scan(on_blocks, inputs, kwargs.get("chunk_size", 64)))
+        out = self._out(self.branches.scan(place, on_blocks, inputs, kwargs.get("chunk_size", 64)))
         return out if mamba else (out, None)
 
     def _in(self, values: Tensor) -> Tensor:

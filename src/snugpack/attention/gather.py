@@ -45,9 +45,7 @@ class Method(Protocol):
     def backward(self, grad: Tensor, inputs: Sequence[Any], saved: Sequence[Tensor], totals: Totals) -> None: ...
 
 
-def gathered_attention(
-    method: Method, q: Tensor, pairs: Sequence[tuple[Tensor, Tensor]], sinks: Tensor | None
-) -> Tensor:
+def gathered_attention(method: Method, q: Tensor, pairs: Sequence[Sequence[Tensor]], sinks: Tensor | None) -> Tensor:
     """``pairs`` has the pass's keys and values, and then those of each kept prefix."""
     return _Gathered.apply(method, q, sinks, *(x for pair in pairs for x in pair))
 

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from snugpack.attention.dense import DenseBatch, Run, dense_batches
 from snugpack.attention.gather import Method, gathered_attention
-from snugpack.attention.kept import Kept, KeptLayers
+from snugpack.attention.kept import Kept, Seen
 from snugpack.attention.kernels import Heads, Kernel, kernel_heads
 from snugpack.attention.methods import KeptSums, Recomputed, Tiled, Widened
-from snugpack.attention.rule import Rule, Scoring, Unpackable
+from snugpack.attention.rule import Rule, Scoring
 from snugpack.attention.tiles import Tile, cut_tiles
 from snugpack.attention.varlen import InPlace, VarlenBatch, varlen_batches
 from snugpack.plan.batches import Forest
@@ -30,7 +30,7 @@ class Runs:
         *,
         causal: bool,
         varlen: tuple[Kernel, ...] = (),
-        earlier: Sequence[KeptLayers] = (),
+        earlier: Sequence[Seen] = (),
         keep: Kept | None = None,
     ) -> None:
         """``varlen`` are the kernels to prefer to dense batches, the best first.
@@ -58,8 +58,7 @@ class Runs:
         q, k, v = (x.to(dtype).contiguous() for x in (q, k, v))
         if self.keep is not None:
             self.keep.add(layer, k, v)
-        if not all(layer in kept for kept in self.earlier):
-            raise Unpackable("a layer attends that did not in the kept prefix")
+        pairs = [(k, v), *(seen.at(layer) for seen in self.earlier)]
         scoring = replace(scoring, rule=scoring.rule.within(self.longest))
         with torch.autocast(device.type, enabled=False):
             kernel = self._kernel(kernel_heads(q, k, v, sinks, scoring), scoring)
@@ -74,7 +73,7 @@ class Runs:
                 method = self._dense_method(q, v, sinks, scoring)
                 if device.type == "cpu" and q.element_size() == 2 and not cpu_has_amx():
                     method = Widened(method)
-            return gathered_attention(method, q, [(k, v), *(kept[layer] for kept in self.earlier)], sinks)
+            return gathered_attention(method, q, pairs, sinks)
 
     def _dense_method(self, q: Tensor, v: Tensor, sinks: Tensor | None, scoring: Scoring) -> Method:
         simple = sinks is None and scoring.softcap is None and not scoring.dropout and q.shape[-1] == v.shape[-1]

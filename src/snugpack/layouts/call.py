@@ -82,6 +82,11 @@ class PaddedCall:
         return not (self.mask[:, 1:] > self.mask[:, :-1]).any()
 
     @property
+    def has_holes(self) -> bool:
+        """Whether some row has padding between two of its real tokens."""
+        return bool((self.ends - self.mask.argmax(-1) != self.mask.sum(-1)).any())
+
+    @property
     def ends(self) -> np.ndarray:
         """For each row, the cell after its last real token."""
         return (self.mask * np.arange(1, self.mask.shape[1] + 1)).max(-1)

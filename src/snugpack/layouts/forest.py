@@ -9,7 +9,7 @@ import numpy as np
 from torch import nn
 
 from snugpack.attach.attention import RunsAttachment
-from snugpack.attention.kept import Kept, KeptLayers
+from snugpack.attention.kept import Kept, Seen
 from snugpack.attention.kernels import Kernel
 from snugpack.attention.rule import Unpackable
 from snugpack.attention.runs import Runs
@@ -40,7 +40,7 @@ class ForestLayout(Layout):
     counts: Literal["columns", "mask", "tokens"] | None = "columns"
     relative: bool = False  # whether the model cannot tell when all of a row's positions are shifted
     # For one pass: the kept prefixes that it sees, and where its own keys and values go if it is one.
-    earlier: tuple[KeptLayers, ...] = ()
+    earlier: tuple[Seen, ...] = ()
     keep: Kept | None = None
 
     def cost(self, paths: Sequence[TokenPath]) -> int:

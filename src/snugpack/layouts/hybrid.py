@@ -19,14 +19,18 @@ from snugpack.plan.sample import TokenPath
 
 @dataclass(frozen=True, kw_only=True)
 class HybridLayout(ForestLayout):
-    rows: RowsLayout  # it knows the mixers, and serves calls with padding before a row's end
+    rows: RowsLayout  # it knows the mixers, and serves the calls whose padding a forest cannot leave out
+    masks_left_padding: bool = False  # whether the mixers start from nothing at a row's first real token
 
     def attachment(self, batch: Forest) -> RunsAttachment:
-        return _HybridAttachment(super().attachment(batch).runs, self.rows.mixers.attachment(batch))
+        mixers = self.rows.mixers.attachment(batch, earlier=self.earlier, keep=self.keep)
+        return _HybridAttachment(super().attachment(batch).runs, mixers)
 
     def for_call(self, call: PaddedCall) -> tuple[Layout, list[TokenPath]]:
         """A convolution or a scan may read the padding before a token, which a forest leaves out."""
-        return super().for_call(call) if call.right_padded else self.rows.set_like(self).for_call(call)
+        if call.right_padded or (self.masks_left_padding and not call.has_holes):
+            return super().for_call(call)
+        return self.rows.set_like(self).for_call(call)
 
 
 class _HybridAttachment(RunsAttachment):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from snugpack.attention.kept import Kept
+from snugpack.attention.kept import Kept, Seen
 from snugpack.layouts.base import Layout
 from snugpack.layouts.forest import ForestLayout
 
@@ -20,7 +20,7 @@ class OpenPrefixes:
             yield layout
             return
         assert isinstance(layout, ForestLayout)
-        earlier = tuple(kept.layers for kept in self._open)
+        earlier = tuple(map(Seen, self._open))
         if not keeps:
             yield replace(layout, earlier=earlier)
             return

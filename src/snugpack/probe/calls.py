@@ -30,6 +30,7 @@ from snugpack.vision.tower import Vision, language_model
 # Masks to try, with x for a real token.
 _USUAL = ("xxxxxxxxxx", "xxxxxx....", "xxxxxxxx..")
 _AWKWARD = ("....xxxxxx", "xx...xxxx.", "....xxxxx.")
+_LEFT = ("....xxxxxx", "..xxxxxx..", "....xxxxx.")
 
 
 def find_call_layout(backbone: PreTrainedModel, forward: Callable[..., Any]) -> Layout:
@@ -85,7 +86,7 @@ def _tried_on_calls(backbone: PreTrainedModel, forward: Callable[..., Any], layo
     with inspecting(backbone, device_of(backbone)):
         trial = Trial(backbone, layout.causal, forward)
         if isinstance(layout, HybridLayout):
-            layout = replace(layout, rows=_rows_for_calls(trial, layout.rows))
+            layout = _hybrid_for_calls(trial, layout)
         elif isinstance(layout, ForestLayout):
             layout = _forest_for_calls(trial, layout)
         elif isinstance(layout, RowsLayout):
@@ -100,14 +101,29 @@ def _rows_for_calls(trial: Trial, layout: RowsLayout) -> RowsLayout:
     return replace(layout, any_padding=_call_error(trial, layout, _AWKWARD) <= trial.tolerance)
 
 
-def _forest_for_calls(trial: Trial, layout: ForestLayout) -> ForestLayout:
+def _hybrid_for_calls(trial: Trial, layout: HybridLayout) -> ForestLayout:
+    layout = replace(layout, rows=_rows_for_calls(trial, layout.rows))
+    if not all(_ignores_ids_of_padding(trial, rows) for rows in (_LEFT, _LEFT[:1])):  # some mask no lone row
+        return layout
+    masking = _forest_for_calls(trial, replace(layout, masks_left_padding=True), _LEFT)
+    return layout if masking.counts is None else masking
+
+
+def _ignores_ids_of_padding(trial: Trial, rows: Sequence[str]) -> bool:
+    """Two calls of one shape round alike, so this shows a leak that half precision would hide among the rounding."""
+    mask = _mask_of(rows)
+    one, other = (trial.call(**_arguments(trial, mask, int(pad_id)))[0][mask] for pad_id in trial.paths[0].tokens[:2])
+    return torch.equal(one, other) or trial.distance(one.float(), other.float()) <= trial.leak
+
+
+def _forest_for_calls(trial: Trial, layout: ForestLayout, awkward: Sequence[str] = _AWKWARD) -> ForestLayout:
     """Find out how the model numbers the positions of a padded row, and whether it can tell where they start."""
     backbone: PreTrainedModel = trial.model
     layout = replace(layout, counts="columns" if layout.counts_after is None else "tokens")
-    error = _call_error(trial, layout, _AWKWARD)
+    error = _call_error(trial, layout, awkward)
     if layout.counts_after is None:
         by_mask = replace(layout, counts="mask")
-        error_by_mask = _call_error(trial, by_mask, _AWKWARD)
+        error_by_mask = _call_error(trial, by_mask, awkward)
         if clearly_below(error_by_mask, error):
             layout, error = by_mask, error_by_mask
     if not error <= trial.tolerance:
@@ -122,11 +138,8 @@ def _forest_for_calls(trial: Trial, layout: ForestLayout) -> ForestLayout:
 def _call_error(trial: Trial, layout: Layout, rows: Sequence[str], **arguments: Any) -> float:
     """Return how far a served call is from the stock one, at real tokens and in the pooler."""
     backbone: PreTrainedModel = trial.model
-    mask = np.array([[cell == "x" for cell in row] for row in rows])
-    ids = np.where(mask, np.stack([trial.paths[n].tokens[:10] for n in (3, 4, 3)]), padding_id(backbone))
-    arguments |= {"input_ids": to_device(ids, trial.device), "return_dict": True}
-    arguments |= {"attention_mask": to_device(mask.astype(np.int64), trial.device)}
-    arguments |= {"use_cache": False} if trial.causal else {}
+    mask = _mask_of(rows)
+    arguments |= _arguments(trial, mask, padding_id(backbone))
     expected = trial.call(**arguments)
 
     layout, paths = layout.for_call(PaddedCall(backbone, arguments))
@@ -140,3 +153,13 @@ def _call_error(trial: Trial, layout: Layout, rows: Sequence[str], **arguments: 
     if "pooler_output" in expected and mask[:, 0].all():
         pairs.append((actual["pooler_output"].float(), expected["pooler_output"].float()))
     return max(trial.distance(ours, stock) if ours.shape == stock.shape else np.inf for ours, stock in pairs)
+
+
+def _mask_of(rows: Sequence[str]) -> np.ndarray:
+    return np.array([[cell == "x" for cell in row] for row in rows])
+
+
+def _arguments(trial: Trial, mask: np.ndarray, pad_id: int) -> dict[str, Any]:
+    ids = np.where(mask, np.stack([trial.paths[n].tokens[:10] for n in (3, 4, 3)[: len(mask)]]), pad_id)
+    tensors = {"input_ids": to_device(ids, trial.device), "attention_mask": to_device(mask.astype(int), trial.device)}
+    return tensors | ({"return_dict": True, "use_cache": False} if trial.causal else {"return_dict": True})

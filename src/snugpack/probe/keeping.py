@@ -1,7 +1,7 @@
 """Whether a model's prefixes can be kept from pass to pass."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -9,21 +9,24 @@ from torch import nn
 
 from snugpack.attach.model import device_of, is_sharded
 from snugpack.attach.trial import inspecting
+from snugpack.attention.kept import Entry
 from snugpack.attention.rule import Unpackable
+from snugpack.attention.scan import KEPT_STRIDE
 from snugpack.layouts.base import Layout
 from snugpack.layouts.forest import ForestLayout
 from snugpack.layouts.hybrid import HybridLayout
 from snugpack.layouts.kept import OpenPrefixes
 from snugpack.plan.keeping import Part
 from snugpack.plan.parts import build_parts
-from snugpack.probe.comparison import Trial, unpackable_on_error
+from snugpack.probe.comparison import PROBE_STRIDE, Trial, unpackable_on_error
 
 SHARDED, PICTURES = "the weights are sharded", "the data has pictures"
+_KEPT = 2 * PROBE_STRIDE + 1  # tokens; so a scan both takes a state over and scans a part of a block again
 
 
 @dataclass(frozen=True)
 class Keeping:
-    """``obstacle`` says why no prefix can be kept. ``token_bytes`` are a kept token's keys, values and gradients."""
+    """``obstacle`` says why no prefix can be kept. ``token_bytes`` are what a kept token leaves, with gradients."""
 
     obstacle: str | None = None
     rescales_from: int = 1 << 62  # from this length on, rotary frequencies depend on the longest path of a pass
@@ -36,40 +39,47 @@ class Keeping:
 
 def find_keeping(model: nn.Module, layout: Layout) -> Keeping:
     """``layout`` is the one that the probe found."""
-    if isinstance(layout, HybridLayout):
-        return Keeping("the model's convolutions or scans carry a state of their own")
     if not isinstance(layout, ForestLayout):
         return Keeping(f"the model has the {layout.name} layout")
     if is_sharded(model):
         return Keeping(SHARDED)
     if any(vars(module).get("layerdrop") for module in model.modules()):
         return Keeping("the model drops layers at random")
-    return _try_keeping(model, layout.counts_after)
+    if isinstance(layout, HybridLayout):
+        rows = replace(layout.rows, mixers=replace(layout.rows.mixers, stride=PROBE_STRIDE))
+        return _try_keeping(model, HybridLayout(rows=rows))
+    return _try_keeping(model, ForestLayout(counts_after=layout.counts_after))
 
 
-def _try_keeping(model: nn.Module, counts_after: int | None) -> Keeping:
+def _try_keeping(model: nn.Module, layout: ForestLayout) -> Keeping:
     """One path in two passes has to give the stock outputs."""
-    layout, prefixes = ForestLayout(counts_after=counts_after), OpenPrefixes()
+    prefixes = OpenPrefixes()
     try:
         with inspecting(model, device_of(model)), unpackable_on_error():
             trial = Trial(model, True, model)
             path, member = trial.paths[-1], np.array([0])
-            edges = np.array([[0], [4], [len(path)]])
+            edges = np.array([[0], [_KEPT], [len(path)]])
             parts = [Part(member, edges[0], edges[1], keeps=True), Part(member, edges[1], edges[2], level=1)]
             (start, _, _), (rest, _, _) = build_parts(layout.build([path], True), [path], parts)
             with prefixes.seen_by(layout, keeps=True) as first, prefixes.seen_by(layout, keeps=False) as second:
                 outputs = torch.cat([trial.outputs(first, start), trial.outputs(second, rest)])
                 assert isinstance(first, ForestLayout) and first.keep is not None
-                calls, tensors = first.keep.calls, [x for pair in first.keep.layers.values() for x in pair]
+                calls, entries = first.keep.calls, list(first.keep.entries.values())
     except Unpackable as error:
         return Keeping(f"the model fails behind one: {error}")
-    if 2 * calls != len(tensors):
-        return Keeping("a layer of the model attends more than once")
+    if calls != len(entries):
+        return Keeping("a layer of the model mixes tokens more than once")
     distance = trial.distance(outputs, trial.expected[-len(path) :])
     if not distance <= trial.tolerance:
         return Keeping(f"the model's outputs behind one differ from the stock ones by {distance:.1e}")
-    size = sum(x[0].numel() * (x.element_size() + 4) for x in tensors)
+    size = sum(_token_bytes(entry, device_of(model)) for entry in entries)
     return Keeping(None, min(_rescaling_lengths(model), default=Keeping.rescales_from), size)
+
+
+def _token_bytes(entry: Entry, device: torch.device) -> int:
+    """Return a token's share of what is kept, and of the gradient that it collects in float32."""
+    row = sum(x[0].numel() * (x.element_size() + 4) for x in entry.tensors)
+    return row if entry.tokens is None else row // KEPT_STRIDE[device.type != "cpu"]
 
 
 def _rescaling_lengths(model: nn.Module) -> Iterator[int]:
