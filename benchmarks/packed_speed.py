@@ -1,150 +1,176 @@
-"""TRL's trainers on a CPU, with and without snugpack, on the same steps at 8 rows a micro-batch.
+"""TRL's trainers on a CPU, with and without snugpack.packed, on the same steps at one and at four rows a micro-batch.
 
-python -m benchmarks.packed_speed [--layers 2] [--steps 3] [--repeats 3] [CASE ...]
+python -m benchmarks.packed_speed [--steps 1] [--repeats 1] [--all-weights] [--checkpointing] [CASE ...]
+python -m benchmarks.packed_speed --memory 4 40
 """
 
 import argparse
-import json
+import os
 import statistics
 import sys
+import time
 import warnings
-from collections.abc import Callable
-from contextlib import contextmanager, nullcontext
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import datasets
 import numpy as np
+import torch
 import transformers
-import trl
 
 import snugpack
 from benchmarks import harness
-from benchmarks.dpo_speed import Tokenised, preference_rows
-from benchmarks.harness import Result, Row, judge
+from benchmarks.harness import judge
+from benchmarks.packed_cases import CASES, Run, grpo_dialogue
+from snugpack.plan.prefixes import sort_keys
 
-Arm = tuple[Callable[[], Any], Callable[[Any], Any]]  # makes a trainer; is the context that it trains in
-
-
-@contextmanager
-def reporting(trainer: Any) -> Any:
-    with snugpack.packed(trainer) as savings:
-        yield
-    print(f"  token ratio {savings.real / savings.computed:.2f}; with padding {savings.padded / savings.computed:.2f}")
-
-
-def with_and_without(make: Callable[[], Any]) -> dict[str, Arm]:
-    return {"snugpack": (make, reporting), "TRL": (make, nullcontext)}
+TARGETS: dict[str, Callable[[float], float]] = {  # from the step's token ratio
+    "grpo_dialogue": lambda ratio: 0.8 * ratio,
+    "kto_dialogue": lambda ratio: 0.8 * ratio,
+    "grpo_math": lambda _: 1.8,
+    "dpo_math": lambda _: 1.15,
+    "nothing": lambda _: 0.97,
+}
 
 
-def drawn(file: str, count: int, layers: int, **options: Any) -> list[list[Row]]:
-    store, size = harness.tokenised(file, **options), harness.vocabulary(layers)
-    return [[harness.folded(path, size) for path in store.paths(n)] for n in harness.draw_steps(store, count, 1)[0]]
+@dataclass(frozen=True)
+class Arm:
+    result: harness.Result
+    generating: float  # seconds
+    token_ratio: float  # the calls' real tokens, for each token of the steps' trees
+
+    @property
+    def update(self) -> float:
+        return self.result.seconds - self.generating
 
 
-def dpo(pairs: list[list[Row]], layers: int) -> dict[str, Arm]:
-    def make() -> Any:
-        args = harness.arguments(8, 8, trl.DPOConfig, learning_rate=1e-6, max_length=None, gradient_checkpointing=False)
-        models = harness.smol_shape(layers), harness.smol_shape(layers)
-        return Tokenised(*models, args, train_dataset=preference_rows(pairs), processing_class=harness.smol_tokenizer())
+class Observer:
+    """Notes the rows that reach the model in the timed steps, and how long generation takes in those."""
 
-    return with_and_without(make)
+    def __init__(self, *, packs: bool) -> None:
+        self.generating, self._packs = 0.0, packs
+        self._trees: defaultdict[Any, list[np.ndarray]] = defaultdict(list)
 
+    @contextmanager
+    def __call__(self, trainer: Any) -> Iterator[None]:
+        with ExitStack() as stack:
+            # On CUDA, TRL's head scores only the cells that have a label.
+            stack.enter_context(mock.patch("trl.trainer.utils._use_triton", lambda device: True))
+            for model in filter(None, (trainer.model, getattr(trainer, "ref_model", None))):
+                backbone = model.get_decoder()
+                stack.enter_context(backbone.register_forward_pre_hook(partial(self._note, trainer), with_kwargs=True))
+            if hasattr(trainer, "_generate"):
+                trainer._generate = partial(self._time, trainer, trainer._generate)
+            if self._packs:
+                stack.enter_context(snugpack.packed(trainer))
+            yield
 
-def dpo_math(layers: int, steps: int) -> dict[str, Arm]:
-    return dpo(drawn("math-preferences.jsonl", 8 * (steps + 1), layers, pairs=True), layers)
+    def token_ratio(self) -> float:
+        trees = [sort_keys(rows) for rows in self._trees.values()]
+        return float(sum(tree.lengths.sum() for tree in trees) / sum(tree.cost() for tree in trees))
 
+    def _note(self, trainer: Any, backbone: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        """A step has a tree for each model or adapter, and apart from those one for what goes backward."""
+        if trainer.state.global_step and not kwargs.get("use_cache") and kwargs.get("attention_mask") is not None:
+            adapted = not getattr(backbone.layers[0].mlp.up_proj, "disable_adapters", False)
+            rows = zip(kwargs["input_ids"].numpy(), kwargs["attention_mask"].bool().numpy(), strict=True)
+            tree = trainer.state.global_step, backbone, adapted, torch.is_grad_enabled()
+            self._trees[tree] += [ids[mask] for ids, mask in rows]
 
-def dpo_dialogue(layers: int, steps: int) -> dict[str, Arm]:
-    """The rejected answer is another row's."""
-    rows = [row for (row,) in drawn("dialogue-state.jsonl", 8 * (steps + 1), layers)]
-    pairs = []
-    for row, other in zip(rows, rows[1:] + rows[:1], strict=True):
-        prompt, answer = row["labels"].count(-100), [label for label in other["labels"] if label >= 0]
-        pairs.append([row, {"input_ids": row["input_ids"][:prompt] + answer, "labels": [-100] * prompt + answer}])
-    return dpo(pairs, layers)
-
-
-def grpo(layers: int, steps: int) -> dict[str, Arm]:
-    """A step is 2 prompts with 8 answers of 32 tokens each. The tokenizer is trained anew for the cut vocabulary."""
-    lines = harness.data_file("dialogue-state.jsonl").read_text(encoding="utf-8").splitlines()
-    prompts = [json.loads(lines[n])["prompt"] for n in np.random.default_rng(0).permutation(len(lines))]
-    tokenizer = harness.smol_tokenizer()
-    if layers < harness.LAYERS:
-        tokenizer = tokenizer.train_new_from_iterator(prompts, harness.vocabulary(layers), show_progress=False)
-    tokenizer.pad_token = tokenizer.eos_token
-    rows = datasets.Dataset.from_dict({"prompt": prompts[: 2 * (steps + 1)]})
-
-    def length(completions: list[str], **_: Any) -> list[float]:
-        return [float(len(text)) for text in completions]
-
-    def make() -> Any:
-        options = {"num_generations": 8, "max_completion_length": 32, "gradient_checkpointing": False}
-        args = harness.arguments(16, 8, trl.GRPOConfig, learning_rate=1e-6, shuffle_dataset=False, **options)
-        return trl.GRPOTrainer(harness.smol_shape(layers), length, args, rows, processing_class=tokenizer)
-
-    return with_and_without(make)
+    def _time(self, trainer: Any, generate: Any, *args: Any) -> Any:
+        start = time.perf_counter()
+        generated = generate(*args)
+        if trainer.state.global_step:
+            self.generating += time.perf_counter() - start
+        return generated
 
 
-def sft_trainer(kind: Any, rows: list[Row], layers: int, step: int, micro_batch: int, **options: Any) -> Any:
-    args = harness.arguments(step, micro_batch, trl.SFTConfig, max_length=None, gradient_checkpointing=False, **options)
-    dataset = datasets.Dataset.from_list(rows)
-    return kind(harness.smol_shape(layers), args, train_dataset=dataset, processing_class=harness.smol_tokenizer())
+def measured(case: Any, run: Run, *, packs: bool) -> Arm:
+    def work() -> Arm:
+        observer = Observer(packs=packs)
+        return Arm(harness.timed(partial(case, run), observer), observer.generating, observer.token_ratio())
+
+    return harness.isolated(work)
 
 
-def sft(layers: int, steps: int) -> dict[str, Arm]:
-    """Steps of 32. TRL may take smaller micro-batches, and flatten them."""
-    rows = [row for (row,) in drawn("dialogue-state.jsonl", 32 * steps, layers)]
-    print(f"  token ratio {harness.token_ratio([rows[n : n + 32] for n in range(0, len(rows), 32)]):.2f}")
-    rows = [{"input_ids": row["input_ids"][:8], "labels": row["input_ids"][:8]} for row in rows[:32]] + rows
-    peer = partial(partial, sft_trainer, trl.SFTTrainer, rows, layers, 32)
-    arms = {"snugpack": partial(sft_trainer, snugpack.trl.SFTTrainer, rows, layers, 32, 8)}
-    arms |= {f"TRL, {n} a micro-batch": peer(n) for n in (8, 2, 1)}
-    arms |= {f"TRL padding_free, {n} a micro-batch": peer(n, padding_free=True) for n in (4, 2)}
-    return {name: (make, nullcontext) for name, make in arms.items()}
+def check_same_run(ours: Arm, stock: Arm) -> None:
+    """GRPO's advantages add up to 0, so its loss is only rounding, and the gradient's norm says more."""
+    harness.check_same_losses({"packed": ours.result, "stock": stock.result}, zero=1e-5)
+    if not np.allclose(ours.result.norms, stock.result.norms, rtol=1e-3):
+        raise SystemExit(f"The gradients' norms differ: {ours.result.norms} and {stock.result.norms}")
 
 
-def nothing(layers: int, steps: int) -> dict[str, Arm]:
-    """Random rows of one length."""
-    tokens = np.random.default_rng(0).integers(1, harness.vocabulary(layers), (8 * (3 * steps + 1), 128)).tolist()
-    rows = [{"input_ids": row, "labels": row} for row in tokens]
-    return with_and_without(partial(sft_trainer, trl.SFTTrainer, rows, layers, 8, 8))
-
-
-CASES = {dpo_math: 1.6, dpo_dialogue: 1.8, grpo: 2.0, sft: 1.3, nothing: 0.97}
-
-
-def race(case: Any, layers: int, steps: int, repeats: int) -> bool:
-    """Arms take turns, and each counts with its median."""
-    print(f"{case.__name__}:", flush=True)
-    arms = case(layers, steps)
-    runs: dict[str, list[Result]] = {name: [] for name in arms}
+def race(name: str, run: Run, repeats: int) -> bool:
+    """Arms take turns, and each counts with its median. KTO cannot run on one row, so it gets two."""
+    sizes = (2, 4) if name == "kto_dialogue" else (1, 4)
+    arms: defaultdict[tuple[int, bool], list[Arm]] = defaultdict(list)
     for _ in range(repeats):
-        for name, arm in arms.items():
-            runs[name].append(harness.isolated(partial(harness.timed, *arm)))
-    # GRPO's advantages add up to 0, so its loss is only rounding.
-    harness.check_same_losses({name: own[0] for name, own in runs.items()}, zero=1e-6 * (case is grpo))
-    seconds = {name: statistics.median(run.seconds for run in own) for name, own in runs.items()}
-    for name, own in runs.items():
-        times = ", ".join(f"{run.seconds:.1f}" for run in own)
-        print(f"  {name:38}{seconds[name]:7.1f} s ({times}){max(run.peak for run in own) / 1e6:8,.0f} MB", flush=True)
-    ours = seconds.pop("snugpack")
-    return judge("against TRL's fastest" if case is sft else "speed", min(seconds.values()) / ours, CASES[case])
+        for rows in sizes:
+            for packs in False, True:
+                arms[rows, packs].append(measured(CASES[name], replace(run, rows=rows), packs=packs))
+            check_same_run(arms[rows, True][-1], arms[rows, False][-1])
+    ratio = arms[sizes[0], False][0].token_ratio
+    print(f"{name}: token ratio {ratio:.2f}")
+    updates = {key: statistics.median(arm.update for arm in own) for key, own in arms.items()}
+    wholes = {key: statistics.median(arm.result.seconds for arm in own) for key, own in arms.items()}
+    for (rows, packs), own in arms.items():
+        times = f"update {updates[rows, packs]:6.1f} s, iteration {wholes[rows, packs]:6.1f} s"
+        peak = max(arm.result.peak for arm in own) / 1e6
+        print(f"  {'packed' if packs else 'stock'}, {rows} a micro-batch:\t{times}{peak:8,.0f} MB")
+    best_update, best_whole = (min(times[rows, False] for rows in sizes) for times in (updates, wholes))
+    outcomes = []
+    for rows in sizes:
+        peer = updates[rows, False] if name == "nothing" else best_update  # there, no micro-batch may be slower
+        outcomes.append(judge(f"update at {rows}", peer / updates[rows, True], TARGETS[name](ratio)))
+        print(f"  iteration at {rows}: {best_whole / wholes[rows, True]:.2f}", flush=True)
+    return all(outcomes)
+
+
+def show_memory(run: Run, prompts: list[int]) -> None:
+    """Generation is left out, since its cache grows with the prompts in both arms. Each answer is 32 random tokens."""
+    for count in prompts:
+        for packs in False, True:
+            arm = measured(_without_generation, replace(run, prompts=count), packs=packs)
+            name = "packed" if packs else "stock"
+            print(f"{count} prompts, {name}:\t{arm.update:7.1f} s{arm.result.peak / 1e6:8,.0f} MB", flush=True)
+
+
+def _without_generation(run: Run) -> Any:
+    def random_answers(prompts: list[str], trainer: Any) -> dict[str, Any]:
+        size = 32 if trainer.state.global_step else 2
+        answers = np.random.default_rng(0).integers(1, harness.VOCABULARY, (len(prompts), size)).tolist()
+        return {"prompt_ids": trainer.processing_class(prompts).input_ids, "completion_ids": answers, "logprobs": None}
+
+    trainer = grpo_dialogue(run)
+    trainer.rollout_func = random_answers
+    return trainer
 
 
 def main() -> None:
-    names = {case.__name__: case for case in CASES}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(names), help=f"any of {', '.join(names)}")
-    parser.add_argument("--layers", type=int, default=2, help="30 is the whole of SmolLM2-135M")
-    parser.add_argument("--steps", type=int, default=3, help="timed, after one to warm up")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=f"any of {', '.join(CASES)}")
+    parser.add_argument("--steps", type=int, default=1, help="timed, after a short one to warm up")
+    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--all-weights", action="store_true", help="train without LoRA")
+    parser.add_argument("--checkpointing", action="store_true")
+    parser.add_argument("--memory", type=int, nargs="+", metavar="PROMPTS", help="show GRPO's peak at these steps")
     options = parser.parse_args()
+    os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
     warnings.simplefilter("ignore", FutureWarning)
-    outcomes = [race(names[name], options.layers, options.steps, options.repeats) for name in options.cases]
-    sys.exit(not all(outcomes))
+    run = Run(rows=1, steps=options.steps, lora=not options.all_weights, checkpointing=options.checkpointing)
+    if options.memory:
+        show_memory(run, options.memory)
+    else:
+        outcomes = [race(name, run, options.repeats) for name in options.cases]
+        sys.exit(not all(outcomes))
 
 
 if __name__ == "__main__":

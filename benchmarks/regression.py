@@ -19,8 +19,11 @@ from pathlib import Path
 from statistics import median
 
 import transformers
+import trl
 
-from benchmarks import agent_speed, gist_training, harness, hybrid_speed, image_steps, packed_speed, sft_arms, sft_speed
+import snugpack
+from benchmarks import agent_speed, gist_training, harness, hybrid_speed, image_steps, sft_arms, sft_speed
+from benchmarks.dpo_speed import Tokenised, preference_rows
 from snugpack import Trainer
 from snugpack.commands.bench.resident import resident
 from snugpack.gist.data.sources import read_cases
@@ -48,7 +51,20 @@ def agent():
 
 
 def packed():
-    return harness.timed(*packed_speed.dpo_dialogue(LAYERS, 2)["snugpack"])
+    """DPO at 8 pairs a micro-batch. The rejected answer is another row's."""
+    store, size = harness.tokenised("dialogue-state.jsonl"), harness.vocabulary(LAYERS)
+    rows = [harness.folded(store.paths(number)[0], size) for number in harness.draw_steps(store, 24, 1)[0]]
+    pairs = []
+    for row, other in zip(rows, rows[1:] + rows[:1], strict=True):
+        prompt, answer = row["labels"].count(-100), [label for label in other["labels"] if label >= 0]
+        pairs.append([row, {"input_ids": row["input_ids"][:prompt] + answer, "labels": [-100] * prompt + answer}])
+
+    def make():
+        args = harness.arguments(8, 8, trl.DPOConfig, learning_rate=1e-6, max_length=None, gradient_checkpointing=False)
+        models = harness.smol_shape(LAYERS), harness.smol_shape(LAYERS)
+        return Tokenised(*models, args, train_dataset=preference_rows(pairs), processing_class=harness.smol_tokenizer())
+
+    return harness.timed(make, snugpack.packed)
 
 
 def hybrid():

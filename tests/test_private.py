@@ -23,7 +23,10 @@ OWNERS = {
     "torch.nn.modules.module": (
         "_global_forward_pre_hooks _global_forward_hooks _global_backward_pre_hooks _global_backward_hooks"
     ),
-    "torch.nn.parallel:DistributedDataParallel": "_pre_forward _post_forward",
+    "torch.nn.parallel:DistributedDataParallel": "_pre_forward _post_forward _get_active_ddp_module",
+    "torch.autograd": "_is_checkpoint_valid",
+    "torch:_C": "_current_graph_task_id _autograd",
+    "torch:_C._autograd": "_get_current_graph_task_keep_graph _top_saved_tensors_default_hooks",
     "torch._dynamo.eval_frame": "_orig_mod _torchdynamo_orig_callable",
     "torch.optim.lr_scheduler:LRScheduler": "_last_lr",
     "torch.ops:aten": (
@@ -52,6 +55,9 @@ OWNERS = {
     ),
     "trl:SFTTrainer": "_is_vision_dataset _total_train_tokens _metrics",
     "trl:DPOTrainer": "_prepare_dataset",
+    "trl:GRPOTrainer": "_buffered_inputs _get_per_token_logps_and_entropies",
+    "trl:RLOOTrainer": "_buffered_inputs _get_per_token_logps_and_entropies",
+    "trl:DistillationTrainer": "_buffered_inputs",
 }
 LISTED = {name for names in OWNERS.values() for name in names.split()}
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from snugpack import trl as trl
     from snugpack.calls import packed as packed
+    from snugpack.calls import step as step
     from snugpack.data.sampler import SuperbatchSampler as SuperbatchSampler
     from snugpack.errors import SnugpackError as SnugpackError
     from snugpack.own_loop import backward as backward
@@ -25,6 +26,7 @@ _HOMES = {
     "logprobs": "own_loop",
     "pack": "plan.packs",
     "packed": "calls",
+    "step": "calls",
     "superbatches": "plan.superbatches",
 }
 

@@ -24,8 +24,8 @@ def assert_same_run(make, **comparison):
 @pytest.mark.parametrize("lora", [False, True], ids=["all weights", "LoRA with checkpointing"])
 @pytest.mark.parametrize("name", ["sft", "dpo", "kto", "grpo", "reward", "distillation"])
 def test_an_unmodified_trl_trainer_makes_its_own_run(name, lora, tmp_path, caplog, monkeypatch):
-    backbones, run = Counter(), Runner.padded_output
-    monkeypatch.setattr(Runner, "padded_output", lambda self, plan: backbones.update([self.model]) or run(self, plan))
+    backbones, run = Counter(), Runner.run
+    monkeypatch.setattr(Runner, "run", lambda self, passes: backbones.update([self.model]) or run(self, passes))
     zero = {"zero": 1e-6} if name == "grpo" else {}  # its advantages add up to 0, so its loss is only rounding
     savings = assert_same_run(lambda: trl_trainer(name, tmp_path, lora, gradient_checkpointing=lora), **zero)
     assert savings.computed < 0.8 * savings.padded and "stock path" not in caplog.text

@@ -16,12 +16,14 @@ from snugpack.attention.rule import Unpackable
 from snugpack.calls import guards
 from snugpack.calls.cache import with_lazy_cache
 from snugpack.calls.prefill import prefill_once
+from snugpack.calls.room import Room
 from snugpack.calls.savings import Savings
+from snugpack.calls.sharing import StepSharing
+from snugpack.calls.trl import has_chunked_head
 from snugpack.calls.wrapping import wrapping
 from snugpack.layouts.call import PaddedCall, uses_cache
 from snugpack.losses.call import CallOutput
 from snugpack.notices import notice_scope, say_once
-from snugpack.plan.planner import StepPlan
 from snugpack.probe import Capabilities, probe
 from snugpack.probe.comparison import unpackable_on_error
 from snugpack.runner import Runner, TokenPlanner
@@ -29,12 +31,13 @@ from snugpack.settings.packing import Packing
 
 
 class PackedBackbone:
-    def __init__(self, model: PreTrainedModel, packing: Packing, savings: Savings, said: list[str]) -> None:
+    def __init__(self, model: PreTrainedModel, packing: Packing, savings: Savings, said: list[str], room: Room) -> None:
         self.model, self.module = model, find_backbone(model)
         self.packing, self.savings, self.said = packing, savings, said
         self.stock: Callable[..., Any] = self.module.forward
         self._planner = TokenPlanner(CallOutput(self.stock), packing)
         self._runner = Runner(self.module, self._planner)
+        self.step = StepSharing(model, self._runner, savings, room)
         self._argument_names = list(inspect.signature(type(self.module).forward).parameters)[1:]
         self._lock = RLock()  # a packed call switches the attention of the whole model, for every thread
         self._labelled: list[Mapping[str, Any]] = []  # the inputs of the calls that the backbone's is part of
@@ -67,7 +70,7 @@ class PackedBackbone:
         if torch.compiler.is_compiling():
             self._say_stock_path("torch.compile traces it")
         elif not OWN_CALL.get():
-            with self._lock:
+            with self._lock, self.step.watch.paused():
                 arguments = dict(zip(self._argument_names, args, strict=False)) | kwargs
                 return self._serve(arguments, partial(self.stock, *args, **kwargs))
         return self.stock(*args, **kwargs)
@@ -75,30 +78,52 @@ class PackedBackbone:
     def _serve(self, arguments: dict[str, Any], stock_call: Callable[[], Any]) -> Any:
         if uses_cache(arguments):
             self.savings.cached_calls += 1
-            return prefill_once(self.module, self.stock, arguments) or stock_call()
+            return prefill_once(self.module, self.stock, arguments) or self.step.run_alone(stock_call, 0)
         padded = real = _cells(arguments)
         output: Any = None
+        call: PaddedCall | None = None
         with notice_scope(self.said):
             try:
                 found = self._probe()
                 call = PaddedCall(self.module, arguments, merge_pictures=self.packing.mode != "flat")
                 real = call.real_tokens
-                plan = self._planner.plan_call(found, call)
-                output = None if plan is None else self._run(call, plan)
+                output = self._across_calls(found, call)
+                if output is None:
+                    output = self._within_call(found, call)
             except Unpackable as reason:
                 self._say_stock_path(str(reason))
-                plan = None
         self.savings.calls += 1
         self.savings.padded += padded
         self.savings.real += real
-        if plan is None:
+        if call is None or output is None:
             self.savings.computed += padded
-            return stock_call()
+            is_plain = call is not None and not call.would_cache()  # a cache would be a way round the output
+            return self.step.run_alone(stock_call, padded, call if is_plain else None)
         self.savings.packed_calls += 1
-        self.savings.computed += plan.computed
         if found.call_layout.causal and call.would_cache():
             output = with_lazy_cache(output, self.module, stock_call, arguments)
         return output if call.return_dict else output.to_tuple()
+
+    def _across_calls(self, found: Capabilities, call: PaddedCall) -> Any:
+        """Serve a call with what the rest of its step gives it, or return ``None``."""
+        all_logits = not any(map(has_chunked_head, self._labelled))
+        passes = self.step.plan(found, call, all_logits=all_logits)
+        if not passes:
+            return None
+        self._check(call, causal=True, computed=sum(one.forest.computed for one in passes))
+        return self.step.run(passes)
+
+    def _within_call(self, found: Capabilities, call: PaddedCall) -> Any:
+        """Serve a call by itself, or return ``None`` if there is too little to gain."""
+        plan = self._planner.plan_call(found, call)
+        if plan is None:
+            return None
+        self._check(call, causal=plan.passes[0].layout.causal, computed=plan.computed)
+        call.encode_pictures()
+        with guards.unchanged_embeddings(call):
+            output = self.step.run_alone(partial(self._runner.padded_output, plan), plan.computed, call)
+        self.savings.computed += plan.computed
+        return output
 
     def _probe(self) -> Capabilities:
         """This comes before the call is looked at, so that sharded processes all probe in the same call."""
@@ -112,21 +137,18 @@ class PackedBackbone:
             raise Unpackable(found.call_layout.obstacle)
         return found
 
-    def _run(self, call: PaddedCall, plan: StepPlan) -> Any:
-        causal = plan.passes[0].layout.causal
+    def _check(self, call: PaddedCall, *, causal: bool, computed: int) -> None:
+        """Raise ``Unpackable`` if leaving out padding would change the caller's result."""
         predicts_next = causal and self.model.get_output_embeddings() is not None
         guards.check_labels(call, self._labelled, shifts=predicts_next, own_loss=self._own_loss)
         guards.check_head(self.model, call, causal=causal)
         guards.note_hooks(self.module)
-        shares = plan.computed < call.real_tokens or (call.pictures is not None and call.pictures.repeats)
+        shares = computed < call.real_tokens or (call.pictures is not None and call.pictures.repeats)
         if shares and has_dropout(self.module):
             say_once(
                 "Dropout is on, and rows that share a prefix share its draws there, unless they are copies of each "
                 "other. packing.mode=flat avoids that."
             )
-        call.encode_pictures()
-        with guards.unchanged_embeddings(call):
-            return self._runner.padded_output(plan)
 
     def _find_own_loss(self) -> str:
         try:

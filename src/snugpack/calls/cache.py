@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache
 
+from snugpack.calls.state import versions
 from snugpack.errors import SnugpackError
 from snugpack.private.models import ADAPTER_SWITCHES
-from snugpack.private.torch import write_count
 
 _NAMES = ("cache", "past_key_values", "cache_params")
 _ASKED_OF_OUTPUTS = ("to", "detach", "dtype", "shape")  # by wrappers, to find the tensors among them
@@ -60,5 +60,8 @@ def _state(model: nn.Module, arguments: Mapping[str, Any]) -> list[Any]:
     names = ("training", *ADAPTER_SWITCHES)
     switches = [str(own[name]) for own in map(vars, model.modules()) for name in names if name in own]
     inputs = [value for value in arguments.values() if isinstance(value, Tensor)]
-    versions = [write_count(tensor) for tensor in (*model.parameters(), *inputs) if not tensor.is_inference()]
-    return [switches, versions, [tensor.tolist() for tensor in inputs if tensor.is_inference() and tensor.ndim == 2]]
+    return [
+        switches,
+        versions([*model.parameters(), *inputs]),
+        [tensor.tolist() for tensor in inputs if tensor.is_inference() and tensor.ndim == 2],
+    ]

@@ -1,16 +1,16 @@
-"""``snugpack.packed``: find the models, wrap their backbones, and put everything back."""
+"""``snugpack.packed`` and ``snugpack.step``."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import wraps
 from typing import Any
 
 import transformers
-from torch import nn
-from transformers import PreTrainedModel
+from torch import Tensor, nn
 
 from snugpack.attach.hub_kernels import try_hub_kernels
-from snugpack.calls.backbone import PackedBackbone
+from snugpack.calls.block import OPEN, Block, models_in
+from snugpack.calls.following import following
+from snugpack.calls.lookahead import Lookahead, calls_in
 from snugpack.calls.savings import Savings
 from snugpack.errors import SnugpackError
 from snugpack.notices import logger, notice_scope, say_once
@@ -27,6 +27,9 @@ def packed(model_or_trainer: Any, packing: Packing | None = None) -> Iterator[Sa
     that cannot be served exactly takes the stock path, and says why once. Values at padding are finite, but not the
     stock ones; if a gradient reaches one, backward stops with an error.
 
+    Under a trainer, a prefix that several micro-batches of a step share is computed once too. In a loop of your own,
+    ``snugpack.step`` marks the steps.
+
     Args:
         model_or_trainer: A transformers model in any wrapper, or an object that holds some as attributes, as a trainer
             holds its policy, reference, teacher and reward models.
@@ -35,47 +38,64 @@ def packed(model_or_trainer: Any, packing: Packing | None = None) -> Iterator[Sa
     packing = packing or _DEFAULT
     for name in "order", "weighting":
         if getattr(packing, name) != getattr(_DEFAULT, name):
-            raise SnugpackError(f"snugpack.packed sees one call at a time, so it cannot apply packing.{name}.")
-    if not _models(model_or_trainer):
+            raise SnugpackError(
+                f"snugpack.packed leaves the samples and the loss to you, so it cannot apply packing.{name}."
+            )
+    if not models_in(model_or_trainer):
         raise SnugpackError(f"{type(model_or_trainer).__name__} is not a transformers model, and holds none.")
-    savings, backbones = Savings(), dict[nn.Module, PackedBackbone]()
-    with notice_scope() as said, ExitStack() as stack:
-        is_trainer = isinstance(model_or_trainer, transformers.Trainer)
-        for model in _models(model_or_trainer):
-            try_hub_kernels(model, model_or_trainer.args.device if is_trainer else None)
+    savings = Savings()
+    try:
+        with packing_calls(model_or_trainer, packing, savings, []):
+            yield savings
+    finally:
+        logger.warning(savings.report())  # the level that Python shows without any set-up
 
-        def wrap() -> None:
-            for model in (model for model in _models(model_or_trainer) if model not in backbones):
-                backbones[model] = PackedBackbone(model, packing, savings, said)
-                stack.enter_context(backbones[model].wrapped())
 
-        obstacle = _obstacle(model_or_trainer)
+@contextmanager
+def packing_calls(holder: Any, packing: Packing, savings: Savings, said: list[str]) -> Iterator[None]:
+    """Do what ``packed`` does, counting on in ``savings`` and repeating no notice that is in ``said``."""
+    is_trainer = isinstance(holder, transformers.Trainer)
+    with notice_scope(said), ExitStack() as stack:
+        for model in models_in(holder):
+            try_hub_kernels(model, holder.args.device if is_trainer else None)
+        obstacle = _obstacle(holder)
         if obstacle:
             say_once(f"snugpack.packed takes the stock path: {obstacle}.")
         elif packing.mode != "off":
-            wrap()
+            block = Block(holder, packing, savings, said)
+            stack.enter_context(block.opened())
             if is_trainer:
-                stack.enter_context(_following(model_or_trainer, backbones, wrap))
-        try:
-            yield savings
-        finally:
-            logger.warning(savings.report())  # the level that Python shows without any set-up
+                stack.enter_context(following(holder, block))
+        yield
 
 
-def _models(holder: Any) -> list[PreTrainedModel]:
-    """Return the outermost transformers models in a module, or among an object's attributes, lists and mappings."""
+@contextmanager
+def step(micro_batches: Any) -> Iterator[None]:
+    """Mark one optimiser step of your own loop, so that ``packed`` shares prefixes among all its micro-batches.
 
-    def inside(value: Any, depth: int) -> Iterator[PreTrainedModel]:
-        if isinstance(value, PreTrainedModel):
-            yield value
-        elif isinstance(value, nn.Module):
-            yield from (model for child in value.children() for model in inside(child, 0))
-        elif depth and type(value) in (list, tuple, dict):
-            items = value.values() if isinstance(value, dict) else value
-            yield from (model for item in items for model in inside(item, depth - 1))
+    A shared prefix goes backward once: when the block ends, or before anything reads a weight's ``.grad``. So clipping
+    and the optimiser's step may be inside the block or after it. Outside ``packed`` this does nothing.
 
-    held = holder if isinstance(holder, nn.Module | list | tuple | dict) else dict(getattr(holder, "__dict__", {}))
-    return list(dict.fromkeys(inside(held, 2)))
+    Args:
+        micro_batches: A list of the step's padded batches, each with ``input_ids`` and perhaps ``attention_mask``; or
+            one batch with all the step's rows. They only show what to keep: calls with other rows are as exact.
+    """
+    if isinstance(micro_batches, Mapping | Tensor):
+        calls = [row for call in calls_in(micro_batches) for row in call.in_parts(1)]
+    elif isinstance(micro_batches, Sequence):
+        calls = [call for batch in micro_batches for call in calls_in(batch)]
+    else:
+        kind = type(micro_batches).__name__
+        raise SnugpackError(f"snugpack.step needs a list of micro-batches. Reading a {kind} ahead would use it up.")
+    with ExitStack() as stack:
+        for block in OPEN:
+            if not calls:
+                with notice_scope(block.said):
+                    say_once(
+                        "snugpack.step was given no tensor of input_ids, so prefixes are shared only within a call."
+                    )
+            stack.enter_context(block.step(Lookahead(calls)))
+        yield
 
 
 def _obstacle(holder: Any) -> str | None:
@@ -84,34 +104,3 @@ def _obstacle(holder: Any) -> str | None:
     if isinstance(holder, transformers.Trainer) and holder.get_cp_size() * holder.get_sp_size() > 1:
         return "context and sequence parallelism split each row between processes"
     return None
-
-
-@contextmanager
-def _following(
-    trainer: transformers.Trainer, backbones: Mapping[nn.Module, PackedBackbone], wrap: Callable[[], None]
-) -> Iterator[None]:
-    """Show the backbones the labels, which a trainer may keep from its model; and find what ``model_init`` makes."""
-    compute_loss, own = trainer.compute_loss, vars(trainer).get("compute_loss")
-
-    @wraps(compute_loss)
-    def noting_labels(*args: Any, **kwargs: Any) -> Any:
-        inputs = args[1] if len(args) > 1 else kwargs.get("inputs")
-        with ExitStack() as stack:
-            for backbone in backbones.values():
-                stack.enter_context(backbone.expecting(inputs if isinstance(inputs, Mapping) else {}))
-            return compute_loss(*args, **kwargs)
-
-    class Rewrap(transformers.TrainerCallback):
-        def on_train_begin(self, *_: Any, **__: Any) -> None:
-            wrap()
-
-    trainer.compute_loss = noting_labels
-    callback = Rewrap()
-    trainer.add_callback(callback)
-    try:
-        yield
-    finally:
-        trainer.remove_callback(callback)
-        del trainer.compute_loss
-        if own is not None:
-            trainer.compute_loss = own

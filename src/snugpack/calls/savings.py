@@ -10,6 +10,7 @@ class Savings:
     padded: int = 0  # what the stock model would have computed
     real: int = 0
     computed: int = 0
+    without_backward: int = 0  # computed tokens that did not go backward, since their gradient was zero
     calls: int = 0
     packed_calls: int = 0
     cached_calls: int = 0
@@ -23,6 +24,8 @@ class Savings:
             )
         else:
             text = "snugpack.packed saved no work, since no padded batch reached it."
+        if self.without_backward:
+            text += f" {self.without_backward:,} of those tokens had no gradient, and did not go backward."
         if self.cached_calls:
             text += f" Calls with a cache, as in generation, are not counted ({self.cached_calls:,})."
         return text

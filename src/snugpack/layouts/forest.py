@@ -122,9 +122,10 @@ class ForestLayout(Layout):
         assert self.call is not None
         sizes, places = list[int](), dict[int, np.ndarray]()
         for one_pass in passes:
+            assert isinstance(one_pass.batch, Forest)
             for number, own in zip(one_pass.numbers, one_pass.batch.places, strict=True):
                 places[number] = own + sum(sizes)
-            sizes.append(one_pass.batch.tokens.size)
+            sizes.append(len(one_pass.batch.key_positions))  # the outputs of kept tokens follow a pass's own
         index = np.zeros(self.call.mask.shape, dtype=np.int64)  # padding shows some token's values
         index[self.call.mask] = np.concatenate([places[number] for number in sorted(places)])
         return padded_output(self.call, outputs, sizes, index)

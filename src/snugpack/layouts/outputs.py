@@ -12,6 +12,7 @@ from snugpack.devices import to_device
 from snugpack.errors import SnugpackError
 from snugpack.layouts.call import PaddedCall
 from snugpack.plan.sample import Ints
+from snugpack.private.torch import tree_leaves, tree_map_only
 from snugpack.vision.tower import ENCODED
 
 BY_TOKEN = ("last_hidden_state", "hidden_states", "router_logits")
@@ -63,3 +64,21 @@ def guard_padding(values: Tensor, mask: np.ndarray) -> None:
             )
 
     values.register_hook(check)
+
+
+def token_rows(output: Any) -> list[Tensor]:
+    """Return each tensor of a pass's output that has a value for every token, with the tokens first."""
+    leaves = tree_leaves([output.get(name) for name in BY_TOKEN])
+    return [leaf if leaf.ndim == 2 else leaf.squeeze(0) for leaf in leaves if leaf is not None]
+
+
+def followed_by(output: Any, others: Sequence[Sequence[Tensor]]) -> Any:
+    """Return a pass's output with more tokens after its own. Each of the ``others`` is like its ``token_rows``."""
+    following = zip(*others, strict=True)
+
+    def extend(own: Tensor) -> Tensor:
+        rows = next(following)
+        return torch.cat([own, *rows]) if own.ndim == 2 else torch.cat([own.squeeze(0), *rows])[None]
+
+    extended = {name: tree_map_only(Tensor, extend, output[name]) for name in BY_TOKEN if others and name in output}
+    return type(output)(**{**output, **extended})

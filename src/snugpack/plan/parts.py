@@ -31,7 +31,7 @@ def build_parts(
             spans = [span for span in spans if np.ptp(np.searchsorted(paths[span[0]].at, span[1:]))]
         served = [paths[member].predicting(start, end) for member, start, end in spans]
         places = [local[whole.places[member][:end]] for member, _, end in spans]
-        offsets, sees = _runs(whole, own, local)
+        offsets, sees = runs_of(whole, own, local)
         forest = Forest(
             tokens=whole.tokens[own],
             columns={name: values[own] for name, values in whole.columns.items()},
@@ -45,8 +45,11 @@ def build_parts(
         yield forest, [member for member, _, _ in spans], served
 
 
-def _runs(whole: Forest, own: Ints, local: Ints) -> tuple[Ints, tuple[Ints, ...]]:
-    """A run that only continues the one before it is joined to that."""
+def runs_of(whole: Forest, own: Ints, local: Ints) -> tuple[Ints, tuple[Ints, ...]]:
+    """Return the offsets of the runs that the ``own`` tokens make, and what each sees, as ``local`` numbers it.
+
+    A run that only continues the one before it is joined to that.
+    """
     runs = np.searchsorted(whole.offsets, own, side="right") - 1
     offsets: list[int] = []
     sees: list[Ints] = []

@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.modules import module as module_file
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
@@ -95,3 +96,34 @@ def as_one_call(wrapper: DistributedDataParallel, work: Callable[[], T]) -> T:
     """Do ``work``, which may call the wrapped module any number of times, as one call of the wrapper."""
     wrapper._pre_forward(None)
     return wrapper._post_forward(work())
+
+
+def active_ddp() -> DistributedDataParallel | None:
+    """Return the wrapper whose forward is running."""
+    return DistributedDataParallel._get_active_ddp_module()
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def backward_accumulates() -> bool:
+    """Whether the running backward adds to every ``.grad``. ``autograd.grad`` and ``backward(inputs=...)`` do not."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def backward_keeps_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def packing_hook() -> Callable[..., Any] | None:
+    """Return the function that is given every tensor which is saved for backward, as in offloading."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return None if hooks is None else hooks[0]
+
+
+def has_accumulator_hooks(weight: Tensor) -> bool:
+    """Whether a Python hook is on the node that adds to a weight's ``.grad``. Only a handle shows a node's hooks."""
+    node = get_gradient_edge(weight).node
+    with node.register_hook(print) as after, node.register_prehook(print) as before:
+        return any(len(handle.hooks_dict_ref() or ()) > 1 for handle in (after, before))

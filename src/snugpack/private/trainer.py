@@ -146,3 +146,12 @@ def taking_tokens(trl_trainer_class: Any) -> Any:
             return dataset
 
     return Tokenised
+
+
+SCORING_METHOD = "_get_per_token_logps_and_entropies"
+"""With this, TRL's GRPO and RLOO trainers score a whole generation batch, ``batch_size`` rows a call."""
+
+
+def generated_batches(trainer: transformers.Trainer) -> list[Any]:
+    """Return the micro-batches into which one of TRL's online trainers has cut what it last generated."""
+    return getattr(trainer, "_buffered_inputs", None) or []

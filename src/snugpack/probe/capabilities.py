@@ -48,13 +48,16 @@ def probe(model: nn.Module, *, causal: bool = True, forward: Callable[..., Any] 
     states[state] = states.pop(state, {})  # the last used comes last
     if len(states) > _MOST_STATES:
         del states[next(iter(states))]
-    return Capabilities(model, causal, forward or model, states[state])
+    return Capabilities(model, causal, forward or model, state, states[state])
 
 
 class Capabilities:
     """Each of these is tried when it is first read. Sharded processes have to read them together."""
 
-    def __init__(self, model: nn.Module, causal: bool, forward: Callable[..., Any], findings: Findings) -> None:
+    def __init__(
+        self, model: nn.Module, causal: bool, forward: Callable[..., Any], state: Hashable, findings: Findings
+    ) -> None:
+        self.state = state  # equal as long as all that the findings depend on is
         self.model, self._causal, self._forward, self._findings = model, causal, forward, findings
 
     @property
@@ -79,6 +82,11 @@ class Capabilities:
     @property
     def keeping(self) -> Keeping:
         return self._once(find_keeping, self.layout)
+
+    @property
+    def call_keeping(self) -> Keeping:
+        """Whether prefixes can be kept from one padded call to the next."""
+        return self._once(find_keeping, self.call_layout, case="call")
 
     @property
     def ignores_left_padding(self) -> bool:

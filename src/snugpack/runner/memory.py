@@ -73,13 +73,19 @@ def tensor_bytes(size: Size, method: Method, tokens: int) -> float:
         weights = 4 * size.adapter + _NF4 * packed + method.precision * (size.parameters - packed)
     else:
         trained, weights = size.parameters - size.towers, 4 * size.parameters
-    kept = tokens * size.passing * _KEPT[method.precision]
-    if method.checkpointing:  # each layer's input, and one layer with its gradients
-        kept = tokens * size.layers * size.width * (method.precision if method.lora else 4) + 2 * kept / size.layers
+    kept = tokens * activation_bytes(size, method)
     casts = 2 * trained if method.precision == 2 else 0  # autocast's copies of the weights that train
     rows = size.vocabulary and min(tokens, chunk_rows(size.vocabulary, torch.device(method.device)))
     head = size.vocabulary * (8 * rows + (0 if method.lora else 8 * size.width))  # logits, and the head's gradient
     return weights + (4 + method.optimiser) * trained + casts + kept + head
+
+
+def activation_bytes(size: Size, method: Method) -> float:
+    """Return what a token needs from its forward to the end of its backward."""
+    kept = size.passing * _KEPT[method.precision]
+    if method.checkpointing:  # each layer's input, and one layer with its gradients
+        return size.layers * size.width * (method.precision if method.lora else 4) + 2 * kept / size.layers
+    return kept
 
 
 def state_bytes(optimiser: str, weight_bytes: int = 4, *, momentum: bool = False) -> int:

@@ -1,0 +1,86 @@
+"""The models of one ``packed`` block, which go through its steps together."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from snugpack.calls.backbone import PackedBackbone
+from snugpack.calls.lookahead import Lookahead
+from snugpack.calls.room import Room
+from snugpack.calls.savings import Savings
+from snugpack.settings.packing import Packing
+
+OPEN: list["Block"] = []
+"""The blocks that this process is in."""
+
+
+class Block:
+    def __init__(self, holder: Any, packing: Packing, savings: Savings, said: list[str]) -> None:
+        self.holder, self._packing, self._savings, self.said = holder, packing, savings, said
+        self._backbones: dict[nn.Module, PackedBackbone] = {}
+        self._room, self._wrappings = Room(), ExitStack()
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        with self._wrappings:
+            OPEN.append(self)
+            self._wrappings.callback(OPEN.remove, self)
+            self.wrap()
+            try:
+                yield
+            finally:
+                self.end_step()
+
+    def wrap(self) -> None:
+        """Wrap the holder's models that are new."""
+        for model in models_in(self.holder):
+            if model not in self._backbones:
+                self._backbones[model] = PackedBackbone(model, self._packing, self._savings, self.said, self._room)
+                self._wrappings.enter_context(self._backbones[model].wrapped())
+                self._room.add(model)
+
+    @contextmanager
+    def expecting(self, inputs: Mapping[str, Any]) -> Iterator[None]:
+        """Show the backbones the labels of the calls within the block."""
+        with ExitStack() as stack:
+            for backbone in self._backbones.values():
+                stack.enter_context(backbone.expecting(inputs))
+            yield
+
+    def begin_step(self, lookahead: Lookahead) -> None:
+        self.end_step()
+        for backbone in self._backbones.values():
+            backbone.step.begin(lookahead)
+
+    def end_step(self) -> None:
+        """Every model's step ends, even if another's fails to."""
+        with ExitStack() as stack:
+            for backbone in self._backbones.values():
+                stack.callback(backbone.step.end)
+
+    @contextmanager
+    def step(self, lookahead: Lookahead) -> Iterator[None]:
+        self.begin_step(lookahead)
+        try:
+            yield
+        finally:
+            self.end_step()
+
+
+def models_in(holder: Any) -> list[PreTrainedModel]:
+    """Return the outermost transformers models in a module, or among an object's attributes, lists and mappings."""
+
+    def inside(value: Any, depth: int) -> Iterator[PreTrainedModel]:
+        if isinstance(value, PreTrainedModel):
+            yield value
+        elif isinstance(value, nn.Module):
+            yield from (model for child in value.children() for model in inside(child, 0))
+        elif depth and type(value) in (list, tuple, dict):
+            items = value.values() if isinstance(value, dict) else value
+            yield from (model for item in items for model in inside(item, depth - 1))
+
+    held = holder if isinstance(holder, nn.Module | list | tuple | dict) else dict(getattr(holder, "__dict__", {}))
+    return list(dict.fromkeys(inside(held, 2)))

@@ -1,0 +1,188 @@
+"""The backward of a call within a step. The caller's graph holds the whole call as one node, which decides:
+
+- a pass whose gradient is all zero is left out;
+- what reaches a kept prefix waits there for the step's other calls;
+- but if DDP reduces in this backward, or ``autograd.grad`` is to return it, the prefixes' gradient is part of it.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snugpack.calls.prefixes import PrefixPass
+from snugpack.calls.savings import Savings
+from snugpack.calls.state import versions
+from snugpack.calls.watch import Watch
+from snugpack.errors import SnugpackError
+from snugpack.private.torch import backward_accumulates, backward_keeps_graph, tree_flatten, tree_unflatten
+
+Grads = list[Tensor | None]
+
+
+@dataclass(frozen=True)
+class Computed:
+    """The model's output for one pass of a call."""
+
+    output: Any
+    tokens: int
+    prefixes: Sequence[PrefixPass] = ()
+
+
+class StepGradient:
+    def __init__(self, backbone: nn.Module, savings: Savings, watch: Watch) -> None:
+        self._backbone, self._savings, self._watch = backbone, savings, watch
+        self.prefixes: list[PrefixPass] = []  # the open ones that have a graph
+        self.reduces = False  # whether DDP reduces in the next backward
+        self.went_backward = False  # whether any call has, since this was last cleared
+
+    def as_one_node(self, passes: Sequence[Computed], *, graph_is_shared: bool) -> list[Any]:
+        """Return the passes' outputs. ``graph_is_shared`` if a hook may have given the loss another way into them."""
+        flat = [tree_flatten(one.output) for one in passes]
+        ends = [[leaf for leaf in leaves if _has_graph(leaf)] for leaves, _ in flat]
+        if not any(ends):
+            return [one.output for one in passes]
+        weights = self._weights()
+        call = _Call(ends, [one.tokens for one in passes], {p for one in passes for p in one.prefixes}, weights)
+        detached = iter(_Node.apply(self, call, graph_is_shared, *weights))
+        return [
+            tree_unflatten([next(detached) if _has_graph(leaf) else leaf for leaf in leaves], structure)
+            for leaves, structure in flat
+        ]
+
+    def settle(self, prefixes: Iterable[PrefixPass] | None = None) -> None:
+        """Add what has collected in these prefixes, or in all open ones, to the weights' ``.grad``."""
+        with self._watch.paused():
+            ends = self._pending_ends(self.prefixes if prefixes is None else prefixes)
+            if not ends:
+                return
+            with torch.inference_mode(False), torch.autocast(ends[0].device.type, enabled=False):
+                if not torch.distributed.is_initialized():
+                    torch.autograd.backward(ends, list(map(torch.zeros_like, ends)), retain_graph=True)
+                    return
+                weights = self._weights()  # DDP's hooks must run only in the backward that it has prepared for
+                for weight, grad in zip(weights, _from_prefixes(ends, weights), strict=True):
+                    weight.grad = _sum(weight.grad, grad)
+
+    def backward(self, call: "_Call", grads: Sequence[Tensor | None], keep_graph: bool) -> Grads:
+        """Go backward through a call's passes, and return what autograd still has to give each weight."""
+        accumulates, self.went_backward = backward_accumulates(), True
+        ends, seeds, skipped, given = [], [], [], iter(grads)
+        for own, tokens in zip(call.ends, call.tokens, strict=True):
+            reached = [(end, grad) for end, grad in zip(own, given, strict=False) if grad is not None]
+            if any(grad.any() for _, grad in reached):
+                ends += [end for end, _ in reached]
+                seeds += [grad for _, grad in reached]
+            else:
+                skipped += [end for end, _ in reached]
+                self._savings.without_backward += tokens
+        with self._watch.paused():
+            if accumulates and not self.reduces:
+                torch.autograd.backward(ends, seeds, retain_graph=keep_graph)
+                self.settle(prefix for prefix in call.prefixes if not prefix.is_open)
+                totals: Grads = [None] * len(call.weights)
+            else:
+                totals = self._whole(call, ends, seeds, keep_graph, accumulates=accumulates)
+            return _with_zeros(totals, call.weights, skipped, accumulates=accumulates)
+
+    def _whole(self, call: "_Call", ends: list, seeds: list, keep_graph: bool, *, accumulates: bool) -> Grads:
+        """Return the call's gradient together with its prefixes'."""
+        prefixes, weights = list(dict.fromkeys([*self.prefixes, *call.prefixes])), call.weights
+        if not accumulates:
+            self.settle(prefixes)  # what earlier calls have left is no part of the answer
+        collectors = [tensor for prefix in call.prefixes for tensor in prefix.collectors]
+        totals = _gradients(ends, seeds, [*weights, *collectors], keep_graph)[: len(weights)]
+        return list(map(_sum, totals, _from_prefixes(self._pending_ends(prefixes), weights)))
+
+    def _pending_ends(self, prefixes: Iterable[PrefixPass]) -> list[Tensor]:
+        """Return the outputs of the prefixes that have collected a gradient. Backward from those picks it up."""
+        ends = []
+        for prefix in prefixes:
+            if any(tensor.grad is not None and tensor.grad.any() for tensor in prefix.collectors):
+                if prefix.versions != versions(list(self._backbone.parameters())):
+                    raise SnugpackError(
+                        "The weights changed between the micro-batches of a step, so the prefix that those share "
+                        "cannot go backward. Pass snugpack.packed the model, not the trainer, and mark no step."
+                    )
+                prefix.went_backward = True
+                ends += prefix.ends
+        return ends
+
+    def _weights(self) -> list[Tensor]:
+        return [weight for weight in self._backbone.parameters() if weight.requires_grad]
+
+
+@dataclass(frozen=True)
+class _Call:
+    ends: list[list[Tensor]]  # for each pass, its outputs that have a graph
+    tokens: list[int]
+    prefixes: set[PrefixPass]
+    weights: list[Tensor]
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, step: StepGradient, call: _Call, shared: bool, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.step, ctx.call, ctx.shared = step, call, shared
+        return tuple(end.detach() for own in call.ends for end in own)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        call, keep_graph = ctx.call, backward_keeps_graph()
+        if call is None:
+            raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
+        if not keep_graph:
+            ctx.call = None  # a loss that the caller holds on to must not hold the prefixes
+        return None, None, None, *ctx.step.backward(call, grads, keep_graph or ctx.shared)
+
+
+def _has_graph(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def _gradients(ends: list[Tensor], seeds: list[Tensor], inputs: list[Tensor], keep_graph: bool) -> Grads:
+    if not ends:
+        return [None] * len(inputs)
+    second_order = torch.is_grad_enabled() and keep_graph
+    return list(torch.autograd.grad(ends, inputs, seeds, keep_graph, second_order, allow_unused=True))
+
+
+def _from_prefixes(ends: list[Tensor], weights: list[Tensor]) -> Grads:
+    """The graph stays, since a call may yet go backward. It is freed with the last reference to it."""
+    with torch.no_grad():
+        return _gradients(ends, list(map(torch.zeros_like, ends)), weights, True)
+
+
+def _sum(one: Tensor | None, other: Tensor | None) -> Tensor | None:
+    if one is None or other is None:
+        return other if one is None else one
+    return one + other
+
+
+def _with_zeros(totals: Grads, weights: list[Tensor], skipped: list[Tensor], *, accumulates: bool) -> Grads:
+    """Give zeros to the weights that a skipped backward would have reached. Adam moves those, and not the others."""
+    if not skipped:
+        return totals
+    has_one = [accumulates and weight.grad is not None for weight in weights]
+    lacking = [total is None and not has for total, has in zip(totals, has_one, strict=True)]
+    if not any(lacking):
+        return totals
+    reached = _leaves_of(skipped)
+    return [
+        torch.zeros_like(weight) if lacks and id(weight) in reached else total
+        for total, weight, lacks in zip(totals, weights, lacking, strict=True)
+    ]
+
+
+def _leaves_of(tensors: list[Tensor]) -> set[int]:
+    """Return the ids of the leaves of these tensors' graph."""
+    waiting, seen = [tensor.grad_fn for tensor in tensors], set[Any]()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}

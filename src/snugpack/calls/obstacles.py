@@ -1,0 +1,93 @@
+"""Why a call's gradient cannot wait for the rest of its step, or its prefixes be kept. Each returns the reason."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from snugpack.attach.checkpointing import checkpoint_functions, may_reenter, without_reentering
+from snugpack.attach.hooks import user_hooks
+from snugpack.attach.model import is_sharded
+from snugpack.calls.state import versions
+from snugpack.layouts.call import PaddedCall
+from snugpack.private.torch import (
+    active_ddp,
+    gradient_hook_tables,
+    has_accumulator_hooks,
+    has_hooks,
+    is_in_backward,
+    packing_hook,
+    tree_leaves,
+)
+from snugpack.probe.keeping import SHARDED
+
+CHANGING_HOOK = "a hook changes what a layer gets or gives, and may do so differently in each call"
+
+
+def of_model(backbone: nn.Module, *, graph: bool) -> str | None:
+    """Look at what holds for a whole step. With ``graph``, the calls may go backward."""
+    weights = list(backbone.parameters())
+    if is_sharded(backbone) or any(isinstance(weight, DTensor) or hasattr(weight, "ds_id") for weight in weights):
+        return SHARDED
+    if user_hooks([], "forward_pre", "forward"):
+        return "a hook runs for every module"
+    if not graph:
+        return None
+    ddp = active_ddp()
+    if torch.distributed.is_initialized() and (ddp is None or ddp.static_graph):
+        return "with several processes, only DDP without static_graph lets a gradient wait"
+    if any(gradient_hook_tables(one) or has_accumulator_hooks(one) for one in weights if one.requires_grad):
+        return "hooks on its weights expect each micro-batch's whole gradient"
+    with without_reentering(backbone):
+        return (
+            "its layers are checkpointed in a way of their own"
+            if any(map(may_reenter, checkpoint_functions(backbone)))
+            else None
+        )
+
+
+def of_call(call: PaddedCall) -> str | None:
+    if call.pictures is not None:
+        return "its calls hold pictures"
+    if call.embeddings is not None:
+        return "its calls give embeddings, not ids"
+    saver = getattr(packing_hook(), "__module__", "")
+    if is_in_backward() or saver.startswith("torch.utils.checkpoint"):
+        return "its whole call is checkpointed"
+    if saver.startswith("trl"):
+        return "activation offloading takes each micro-batch's graph to end with it"
+    return None
+
+
+def hooked_layers(modules: Sequence[nn.Module]) -> list[nn.Module]:
+    """Return the modules inside a backbone, which comes first, whose calls a user's hook sees."""
+    return [module for module in modules[1:] if has_hooks(module) and user_hooks([module], "forward_pre", "forward")]
+
+
+@contextmanager
+def changes_by_hooks(layers: Sequence[nn.Module]) -> Iterator[list[nn.Module]]:
+    """Yield a list that collects the layers whose hooks do more than look."""
+    changed: list[nn.Module] = []
+    before: list[tuple[list[Tensor], object]] = []
+
+    def note(layer: nn.Module, *values: Any) -> None:
+        tensors = _tensors(values)
+        before.append((tensors, versions(tensors)))
+
+    def compare(layer: nn.Module, *values: Any) -> None:
+        if versions(_tensors(values)) != before.pop()[1]:
+            changed.append(layer)
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            for register in layer.register_forward_pre_hook, layer.register_forward_hook:
+                hooks.enter_context(register(note, prepend=True, with_kwargs=True))
+                hooks.enter_context(register(compare, with_kwargs=True))
+        yield changed
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
