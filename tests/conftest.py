@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
+SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 32}
+
 torch.set_num_threads(1)
 
 
@@ -56,3 +58,24 @@ def shared_data():
     if not os.environ.get("SNUGPACK_DATA"):
         pytest.skip("SNUGPACK_DATA does not name the folder of real data")
     return Path(os.environ["SNUGPACK_DATA"])
+
+
+@pytest.fixture(scope="session")
+def stand_ins(tmp_path_factory):
+    """Tiny models, in folders that are named like the hub's."""
+    import diffusers
+    import transformers
+
+    folder = tmp_path_factory.mktemp("hub")
+    for name in "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct":
+        config = transformers.AutoConfig.from_pretrained(name, num_key_value_heads=1, **SMALL)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / name)
+        transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder / name)
+    name = "distilbert/distilbert-base-uncased"
+    config = transformers.DistilBertConfig(dim=32, hidden_dim=32, n_layers=1, n_heads=2)
+    transformers.DistilBertForMaskedLM(config).save_pretrained(folder / name)
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder / name)
+    blocks = {"down_block_types": ["DownBlock2D"] * 2, "up_block_types": ["UpBlock2D"] * 2}
+    unet = diffusers.UNet2DModel(32, block_out_channels=[8, 8], norm_num_groups=4, layers_per_block=1, **blocks)
+    diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()).save_pretrained(folder / "google/ddpm-cifar10-32")
+    return folder

@@ -10,7 +10,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import transformers
 
 from snugpack.recipe import read_recipe
 from snugpack.settings.recipe import Recipe
@@ -19,31 +18,14 @@ from tests.words import command
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted((ROOT / "docs").glob("*.md"))
+COMPARED = "other-libraries.md"  # which a test of its own runs twice
 BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 32}
-
-
-@pytest.fixture(scope="session")
-def stand_ins(tmp_path_factory):
-    import diffusers
-
-    folder = tmp_path_factory.mktemp("hub")
-    for name in "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct":
-        config = transformers.AutoConfig.from_pretrained(name, num_key_value_heads=1, **SMALL)
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / name)
-        transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder / name)
-    name = "distilbert/distilbert-base-uncased"
-    config = transformers.DistilBertConfig(dim=32, hidden_dim=32, n_layers=1, n_heads=2)
-    transformers.DistilBertForMaskedLM(config).save_pretrained(folder / name)
-    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder / name)
-    blocks = {"down_block_types": ["DownBlock2D"] * 2, "up_block_types": ["UpBlock2D"] * 2}
-    unet = diffusers.UNet2DModel(32, block_out_channels=[8, 8], norm_num_groups=4, layers_per_block=1, **blocks)
-    diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()).save_pretrained(folder / "google/ddpm-cifar10-32")
-    return folder
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.name
+    "page",
+    [page for page in PAGES if BLOCK.search(page.read_text("utf-8")) and page.name != COMPARED],
+    ids=lambda p: p.name,
 )
 def test_a_pages_commands_run_in_order(page, stand_ins, tmp_path, monkeypatch):
     for folder in ROOT / "examples", ROOT / "recipes", *stand_ins.iterdir():
@@ -57,7 +39,10 @@ def test_a_pages_commands_run_in_order(page, stand_ins, tmp_path, monkeypatch):
         for words in filter(
             None, (shlex.split(line, comments=True) for line in code.replace("\\\n", " ").splitlines())
         ):
-            if words[0] == "snugpack":
+            if words[:2] == ["snugpack", "run"]:  # it takes its process over
+                done = subprocess.run([sys.executable, "-m", *words], capture_output=True, text=True)
+                assert done.returncode == 0 and re.search(r"snugpack run saved [1-9]", done.stderr), done.stderr
+            elif words[0] == "snugpack":
                 result = command(*words[1:])
                 assert result.exit_code == 0, result.output
             elif words[0] == "python":

@@ -19,7 +19,9 @@ OWNERS = {
     "torch.utils": "_pytree",
     "torch.cpu": "_is_amx_tile_supported",
     "torch:Tensor": "_version _backward_hooks _post_accumulate_grad_hooks",
-    "torch.nn:Module": "_forward_pre_hooks _forward_hooks _backward_pre_hooks _buffers _compiled_call_impl",
+    "torch.nn:Module": (
+        "_forward_pre_hooks _forward_hooks _backward_pre_hooks _buffers _modules _parameters _compiled_call_impl"
+    ),
     "torch.nn.modules.module": (
         "_global_forward_pre_hooks _global_forward_hooks _global_backward_pre_hooks _global_backward_hooks"
     ),

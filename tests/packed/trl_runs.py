@@ -31,17 +31,24 @@ def config(kind, folder, **changes):
     return kind(str(folder), **{**settings, **changes})
 
 
-def trl_trainer(name, folder, lora=False, sft=trl.SFTTrainer, rows=None, options=None, architecture="llama", **changes):
+def trl_trainer(
+    name, folder, lora=False, sft=trl.SFTTrainer, rows=None, options=None, architecture="llama", opening="", **changes
+):
     def make(kind, settings, own_rows, model=None, own=None, **more):
         adapter = LoraConfig(target_modules="all-linear", init_lora_weights=False) if lora else None
+        model = model or language_model(name=architecture)
+        if name in ("grpo", "rloo") and not lora:  # they load their reference model by its name
+            model.save_pretrained(folder / "reference")
+            model.config.name_or_path = str(folder / "reference")
         return kind(
-            model=model or language_model(name=architecture),
-            args=config(settings, folder, **(own or {}), **changes),
-            train_dataset=datasets.Dataset.from_list(rows or own_rows),
+            model=model,
+            args=config(settings, folder, **(own or {}) | changes),
+            train_dataset=datasets.Dataset.from_list(
+                rows or [{**row, "prompt": opening + row["prompt"]} for row in own_rows]
+            ),
             processing_class=small_tokenizer(),
             peft_config=adapter,
-            **more,
-            **(options or {}),
+            **more | (options or {}),
         )
 
     reference = None if lora else language_model(1)
@@ -58,4 +65,7 @@ def trl_trainer(name, folder, lora=False, sft=trl.SFTTrainer, rows=None, options
     if name == "grpo":
         judge = {"reward_funcs": reward_model(), "reward_processing_classes": small_tokenizer()}
         return make(trl.GRPOTrainer, trl.GRPOConfig, PROMPTS, own={**brief, "num_generations": 4}, **judge)
+    if name == "rloo":
+        judge = {"reward_funcs": reward_model(), "reward_processing_classes": small_tokenizer()}
+        return make(trl.RLOOTrainer, trl.RLOOConfig, PROMPTS, own={**brief, "num_generations": 4}, **judge)
     return make(trl.DistillationTrainer, trl.DistillationConfig, PROMPTS, own=brief, teacher_model=language_model(1))

@@ -19,6 +19,7 @@ from snugpack.recipe import read_recipe
 from snugpack.runner import budget
 from tests.encoders import tiny_encoder
 from tests.oracle import episodes, random_rows, take_gradient, tiny_model
+from tests.packed import steps
 from tests.packed.trl_runs import trl_trainer
 from tests.trainer.runs import arguments, history, packed_trainer, padding_collator, stock_trainer, trained
 from tests.trainer.test_memory import fail_above
@@ -66,6 +67,38 @@ def dpo(folder, under):
     trainer = trl_trainer("dpo", folder / "out", per_device_train_batch_size=2, gradient_checkpointing=True)
     with under(trainer):
         return trained(trainer)
+
+
+def grpo(folder, under):
+    options = {"opening": "hello, what is one and two? " * 8, "gradient_accumulation_steps": 4, "beta": 0.04}
+    trainer = trl_trainer("grpo", folder / "out", lora=True, per_device_train_batch_size=1, **options)
+    with under(trainer) as savings:
+        logged = [entry for entry in trained(trainer) if entry[1] != "loss"]  # which is mostly rounding
+    assert under is nullcontext or savings.computed < 0.7 * savings.real
+    return logged
+
+
+def own_steps(unused, every_time):
+    """The processes' steps differ: in what they share, in rows without a gradient, and in a last call that is stock."""
+    rank, results = int(os.environ["RANK"]), []
+    rows = steps.groups(seed=rank)
+    shared, unrelated = steps.cut(rows, 3), steps.cut(steps.groups(prompts=4, answers=1, length=20), 1)
+    idle = [*shared[:3], steps.padded(rows[9:], weights=[0, 0, 0])]
+    for ours in False, True:
+        model = tiny_model().train()
+        model.gradient_checkpointing_enable({"use_reentrant": not unused})
+        model = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=unused)
+        results.append([])
+        with snugpack.packed(model, Packing(mode="auto" if ours else "off")) as savings:
+            for pair in (shared, shared), (shared, unrelated), (idle, [*shared[:3], unrelated[0]]):
+                with snugpack.step(pair[rank]):
+                    for number, batch in enumerate(pair[rank]):
+                        with nullcontext() if every_time or number == 3 else model.no_sync():
+                            steps.loss_of(model, batch).backward()
+                norms = take_gradient(model).view(-1, 32).norm(dim=1).tolist()
+                results[-1] += [(1, "gradient", norm) for norm in norms]
+    assert savings.computed < 0.5 * savings.real
+    return results
 
 
 def case(folder, engine, make, rows, under=nullcontext, **options):
@@ -127,6 +160,8 @@ def main(folder, engine):
         for name, rows in (("uneven", UNEVEN), ("lonely", LONELY), ("a long prompt", episodes(12, prompt=48)))
     }
     results["packed"] = [results["uneven"][0], case(folder, engine, stock_trainer, UNEVEN, under=snugpack.packed)]
+    long = case(folder, engine, stock_trainer, episodes(12, prompt=48), under=snugpack.packed)
+    results["a long prompt under packed"] = [results["a long prompt"][0], long]
     results["rows"] = [
         case(folder, engine, make, UNEVEN, model=tiny_model("lfm2"), **options)
         for make, options in [(stock_trainer, {}), (packed_trainer, {"packing": Packing(budget=60)})]
@@ -136,6 +171,9 @@ def main(folder, engine):
         results["a classifier"] = [classifier(folder, kind) for kind in (Trainer, snugpack.Trainer)]
         results["logprobs"] = uneven_logprobs()
         results["TRL under packed"] = [dpo(folder, nullcontext), dpo(folder, snugpack.packed)]
+        results["GRPO under packed"] = [grpo(folder, nullcontext), grpo(folder, snugpack.packed)]
+        for unused, every_time in (False, False), (True, False), (False, True):
+            results[f"own steps {unused} {every_time}"] = own_steps(unused, every_time)
         model = fail_above(tiny_model(), 62, "backward") if os.environ["RANK"] == "1" else tiny_model()
         actual = case(folder, engine, packed_trainer, UNEVEN, model=model, packing=Packing(budget=200))
         results["one runs out of memory"] = [results["uneven"][0], actual]

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from snugpack.attach.model import replaced
+from snugpack.attach.walk import modules_of
 from snugpack.private.models import CHECKPOINT_FUNCTION, supports_checkpointing
 
 _FLAG = "gradient_checkpointing"  # transformers and diffusers both keep it on each module that reads it
@@ -16,7 +17,7 @@ _FUNCTIONS = (CHECKPOINT_FUNCTION, "checkpoint_fn")  # the second is that of PyT
 
 
 def is_checkpointing(model: nn.Module) -> bool:
-    return any(getattr(module, _FLAG, False) is True for module in model.modules())
+    return any(getattr(module, _FLAG, False) is True for module in modules_of(model))
 
 
 def can_checkpoint(model: nn.Module) -> bool:
@@ -33,7 +34,7 @@ def checkpointing(model: nn.Module, on: bool | None) -> Iterator[None]:
                 function = partial(checkpoint, use_reentrant=False)
                 stack.enter_context(replaced(module, CHECKPOINT_FUNCTION, function))
         elif on is False:
-            for module in model.modules():
+            for module in modules_of(model):
                 if vars(module).get(_FLAG) is True:
                     stack.enter_context(replaced(module, _FLAG, False))
         yield
@@ -41,7 +42,8 @@ def checkpointing(model: nn.Module, on: bool | None) -> Iterator[None]:
 
 def checkpoint_attributes(model: nn.Module) -> list[tuple[nn.Module, str]]:
     """Return each layer that holds a function to checkpoint itself with, and the name of that attribute."""
-    return [(module, name) for module in model.modules() for name in _FUNCTIONS if callable(vars(module).get(name))]
+    holders = [module for module in modules_of(model) if not vars(module).keys().isdisjoint(_FUNCTIONS)]
+    return [(module, name) for module in holders for name in _FUNCTIONS if callable(vars(module).get(name))]
 
 
 def checkpoint_functions(model: nn.Module) -> list[Callable[..., Any]]:
@@ -68,5 +70,5 @@ def without_reentering(model: nn.Module) -> Iterator[None]:
 
 def _supporting(model: nn.Module) -> set[nn.Module]:
     """Flags are read from the class or the object itself, since PEFT's wrappers pass on their model's."""
-    roots = (root for root in model.modules() if supports_checkpointing(type(root)))
+    roots = (root for root in modules_of(model) if supports_checkpointing(type(root)))
     return {one for root in roots for one in root.modules() if _FLAG in vars(one) or hasattr(type(one), _FLAG)}

@@ -8,18 +8,17 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from snugpack.attach.model import replaced
 from snugpack.attach.trial import without_repacking
+from snugpack.attach.walk import modules_of
 
 _LAYERS = nn.Dropout | nn.Dropout1d | nn.Dropout2d | nn.Dropout3d | nn.AlphaDropout | nn.FeatureAlphaDropout
 
 
 def has_dropout(model: nn.Module) -> bool:
     """Dropped paths, dropped layers and a router's jitter count too."""
-    for module in model.modules():
-        if module.training and isinstance(module, _LAYERS) and module.p:
-            return True
-        if module.training and _rates(module, "drop", "jitter"):
-            return True
-    return False
+    training = [module for module in modules_of(model) if module.training]
+    if any(module.p for module in training if isinstance(module, _LAYERS)):
+        return True
+    return any(_rates(module, "drop", "jitter") for module in training if float in map(type, vars(module).values()))
 
 
 @contextmanager
@@ -30,7 +29,7 @@ def without_dropout(model: nn.Module) -> Iterator[None]:
     """
     with ExitStack() as stack:
         stack.enter_context(without_repacking(model))
-        for module in model.modules():
+        for module in modules_of(model):
             if not isinstance(module, GradientCheckpointingLayer):
                 stack.enter_context(replaced(module, "training", False))
             else:

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from snugpack.attach.attachment import Attachment
 from snugpack.attach.model import replaced
 from snugpack.attach.selection import Selection
+from snugpack.attach.walk import modules_of
 from snugpack.attention.kept import Kept, Seen
 from snugpack.attention.rule import Unpackable
 from snugpack.attention.scan import Branches
@@ -59,7 +60,7 @@ class Mixers:
         @contextmanager
         def attach(model: nn.Module) -> Iterator[None]:
             with ExitStack() as stack:
-                for module in (module for module in model.modules() if module in self.modules):
+                for module in (module for module in modules_of(model) if module in self.modules):
                     stack.enter_context(replaced(module, "forward", _Swapping(module, follower)))
                 yield
 
@@ -74,7 +75,7 @@ def find_mixers(model: nn.Module, call: Callable[[], object]) -> frozenset[nn.Mo
         found.add(place.module)
         return kernel(*args, **kwargs)
 
-    candidates = [module for module in model.modules() if _HANDLERS.keys() & vars(_file_of(module))]
+    candidates = [module for module in modules_of(model) if _HANDLERS.keys() & vars(_file_of(module))]
     if candidates:
         with ExitStack() as stack:
             for module in candidates:

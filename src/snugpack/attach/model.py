@@ -11,6 +11,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from snugpack.attach.walk import modules_of
 from snugpack.errors import SnugpackError
 from snugpack.private.torch import uncompiled
 
@@ -42,13 +43,13 @@ def without_data_parallel(model: nn.Module) -> nn.Module:
 
 def configurations(model: nn.Module) -> list[PreTrainedConfig]:
     """Return each configuration that a part of the model reads, once."""
-    held = (vars(module).get("config") for module in model.modules())
+    held = [own["config"] for own in map(vars, modules_of(model)) if "config" in own]
     return list({id(config): config for config in held if isinstance(config, PreTrainedConfig)}.values())
 
 
 def is_sharded(model: nn.Module) -> bool:
-    kinds = FSDPModule | FullyShardedDataParallel
-    return any(isinstance(module, kinds) or hasattr(module, "zero_optimization") for module in model.modules())
+    kinds, sharding = set(map(type, modules_of(model))), (FSDPModule, FullyShardedDataParallel)
+    return any(issubclass(kind, sharding) or hasattr(kind, "zero_optimization") for kind in kinds)
 
 
 def find_backbone(model: PreTrainedModel) -> PreTrainedModel:

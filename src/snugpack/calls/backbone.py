@@ -10,14 +10,13 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from snugpack.attach.dropout import has_dropout
 from snugpack.attach.model import OWN_CALL, embedding_rows, find_backbone
+from snugpack.attach.walk import walking_once
 from snugpack.attention.rule import Unpackable
 from snugpack.calls import guards
 from snugpack.calls.cache import with_lazy_cache
 from snugpack.calls.prefill import prefill_once
 from snugpack.calls.room import Room
-from snugpack.calls.savings import Savings
 from snugpack.calls.sharing import StepSharing
 from snugpack.calls.trl import has_chunked_head
 from snugpack.calls.wrapping import wrapping
@@ -27,6 +26,7 @@ from snugpack.notices import notice_scope, say_once
 from snugpack.probe import Capabilities, probe
 from snugpack.probe.comparison import unpackable_on_error
 from snugpack.runner import Runner, TokenPlanner
+from snugpack.savings import Savings
 from snugpack.settings.packing import Packing
 
 
@@ -58,8 +58,8 @@ class PackedBackbone:
         if torch.compiler.is_compiling():
             return
         self._labelled.append(kwargs)
-        if kwargs.get("labels") is not None and not OWN_CALL.get():
-            with self._lock:
+        if kwargs.get("labels") is not None and not has_chunked_head(kwargs) and not OWN_CALL.get():
+            with self._lock, walking_once():
                 self._own_loss = self._find_own_loss()  # here, since it calls the whole model
 
     def _leave_model(self, model: PreTrainedModel, args: Any, output: Any) -> None:
@@ -70,7 +70,7 @@ class PackedBackbone:
         if torch.compiler.is_compiling():
             self._say_stock_path("torch.compile traces it")
         elif not OWN_CALL.get():
-            with self._lock, self.step.watch.paused():
+            with self._lock, self.step.watch.paused(), walking_once():
                 arguments = dict(zip(self._argument_names, args, strict=False)) | kwargs
                 return self._serve(arguments, partial(self.stock, *args, **kwargs))
         return self.stock(*args, **kwargs)
@@ -144,7 +144,7 @@ class PackedBackbone:
         guards.check_head(self.model, call, causal=causal)
         guards.note_hooks(self.module)
         shares = computed < call.real_tokens or (call.pictures is not None and call.pictures.repeats)
-        if shares and has_dropout(self.module):
+        if shares and call.has_dropout:
             say_once(
                 "Dropout is on, and rows that share a prefix share its draws there, unless they are copies of each "
                 "other. packing.mode=flat avoids that."

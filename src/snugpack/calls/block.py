@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from snugpack.calls.backbone import PackedBackbone
 from snugpack.calls.lookahead import Lookahead
 from snugpack.calls.room import Room
-from snugpack.calls.savings import Savings
+from snugpack.savings import Savings
 from snugpack.settings.packing import Packing
 
 OPEN: list["Block"] = []

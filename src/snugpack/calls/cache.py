@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache
 
+from snugpack.attach.walk import modules_of
 from snugpack.calls.state import versions
 from snugpack.errors import SnugpackError
 from snugpack.private.models import ADAPTER_SWITCHES
@@ -58,7 +59,7 @@ class _LazyCache(DynamicCache):
 def _state(model: nn.Module, arguments: Mapping[str, Any]) -> list[Any]:
     """Return a value that differs after a step, a switch of mode or adapter, or a change to an input."""
     names = ("training", *ADAPTER_SWITCHES)
-    switches = [str(own[name]) for own in map(vars, model.modules()) for name in names if name in own]
+    switches = [str(own[name]) for own in map(vars, modules_of(model)) for name in names if name in own]
     inputs = [value for value in arguments.values() if isinstance(value, Tensor)]
     return [
         switches,

@@ -11,9 +11,9 @@ from snugpack.attach.hub_kernels import try_hub_kernels
 from snugpack.calls.block import OPEN, Block, models_in
 from snugpack.calls.following import following
 from snugpack.calls.lookahead import Lookahead, calls_in
-from snugpack.calls.savings import Savings
 from snugpack.errors import SnugpackError
 from snugpack.notices import logger, notice_scope, say_once
+from snugpack.savings import Savings
 from snugpack.settings.packing import Packing
 
 _DEFAULT = Packing()

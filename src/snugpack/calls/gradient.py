@@ -12,12 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snugpack.attach.walk import weights_of
 from snugpack.calls.prefixes import PrefixPass
-from snugpack.calls.savings import Savings
-from snugpack.calls.state import versions
 from snugpack.calls.watch import Watch
-from snugpack.errors import SnugpackError
 from snugpack.private.torch import backward_accumulates, backward_keeps_graph, tree_flatten, tree_unflatten
+from snugpack.savings import Savings
 
 Grads = list[Tensor | None]
 
@@ -55,7 +54,7 @@ class StepGradient:
     def settle(self, prefixes: Iterable[PrefixPass] | None = None) -> None:
         """Add what has collected in these prefixes, or in all open ones, to the weights' ``.grad``."""
         with self._watch.paused():
-            ends = self._pending_ends(self.prefixes if prefixes is None else prefixes)
+            ends = _ends_to_settle(self.prefixes if prefixes is None else prefixes)
             if not ends:
                 return
             with torch.inference_mode(False), torch.autocast(ends[0].device.type, enabled=False):
@@ -94,24 +93,10 @@ class StepGradient:
             self.settle(prefixes)  # what earlier calls have left is no part of the answer
         collectors = [tensor for prefix in call.prefixes for tensor in prefix.collectors]
         totals = _gradients(ends, seeds, [*weights, *collectors], keep_graph)[: len(weights)]
-        return list(map(_sum, totals, _from_prefixes(self._pending_ends(prefixes), weights)))
-
-    def _pending_ends(self, prefixes: Iterable[PrefixPass]) -> list[Tensor]:
-        """Return the outputs of the prefixes that have collected a gradient. Backward from those picks it up."""
-        ends = []
-        for prefix in prefixes:
-            if any(tensor.grad is not None and tensor.grad.any() for tensor in prefix.collectors):
-                if prefix.versions != versions(list(self._backbone.parameters())):
-                    raise SnugpackError(
-                        "The weights changed between the micro-batches of a step, so the prefix that those share "
-                        "cannot go backward. Pass snugpack.packed the model, not the trainer, and mark no step."
-                    )
-                prefix.went_backward = True
-                ends += prefix.ends
-        return ends
+        return list(map(_sum, totals, _from_prefixes(_ends_to_settle(prefixes), weights)))
 
     def _weights(self) -> list[Tensor]:
-        return [weight for weight in self._backbone.parameters() if weight.requires_grad]
+        return [weight for weight in weights_of(self._backbone) if weight.requires_grad]
 
 
 @dataclass(frozen=True)
@@ -137,6 +122,16 @@ class _Node(torch.autograd.Function):
         if not keep_graph:
             ctx.call = None  # a loss that the caller holds on to must not hold the prefixes
         return None, None, None, *ctx.step.backward(call, grads, keep_graph or ctx.shared)
+
+
+def _ends_to_settle(prefixes: Iterable[PrefixPass]) -> list[Tensor]:
+    """Return the outputs of the prefixes that have collected a gradient. Backward from those picks it up."""
+    ends = []
+    for prefix in prefixes:
+        if prefix.has_gradient:
+            prefix.went_backward = True
+            ends += prefix.ends
+    return ends
 
 
 def _has_graph(value: Any) -> bool:

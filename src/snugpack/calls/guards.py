@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from snugpack.attach.hooks import package_of, user_hooks
+from snugpack.attach.walk import changed_modules
 from snugpack.attention.rule import Unpackable
 from snugpack.layouts.call import PaddedCall
 from snugpack.notices import say_once
@@ -30,7 +31,7 @@ def check_head(model: PreTrainedModel, call: PaddedCall, *, causal: bool) -> Non
     name = type(model).__name__
     if "QuestionAnswering" in name and call.has_padding:
         raise Unpackable("its answer is a softmax over positions, padding included")
-    if call.has_padding and torch.is_grad_enabled() and not call.has_gradient():
+    if call.has_padding and torch.is_grad_enabled() and not call.has_gradient:
         raise Unpackable(
             "its backbone is frozen, so nothing would show that a head in training reads padding. "
             "If none does, call the backbone under torch.no_grad()"
@@ -71,4 +72,4 @@ def unchanged_embeddings(call: PaddedCall) -> Iterator[None]:
 
 
 def _inner(backbone: PreTrainedModel) -> list[nn.Module]:
-    return list(backbone.modules())[1:]
+    return [module for module in changed_modules(backbone) if module is not backbone]

@@ -11,13 +11,13 @@ from torch.distributed.tensor import DTensor
 from snugpack.attach.checkpointing import checkpoint_functions, may_reenter, without_reentering
 from snugpack.attach.hooks import user_hooks
 from snugpack.attach.model import is_sharded
+from snugpack.attach.walk import changed_modules, weights_of
 from snugpack.calls.state import versions
 from snugpack.layouts.call import PaddedCall
 from snugpack.private.torch import (
     active_ddp,
     gradient_hook_tables,
     has_accumulator_hooks,
-    has_hooks,
     is_in_backward,
     packing_hook,
     tree_leaves,
@@ -29,7 +29,7 @@ CHANGING_HOOK = "a hook changes what a layer gets or gives, and may do so differ
 
 def of_model(backbone: nn.Module, *, graph: bool) -> str | None:
     """Look at what holds for a whole step. With ``graph``, the calls may go backward."""
-    weights = list(backbone.parameters())
+    weights = weights_of(backbone)
     if is_sharded(backbone) or any(isinstance(weight, DTensor) or hasattr(weight, "ds_id") for weight in weights):
         return SHARDED
     if user_hooks([], "forward_pre", "forward"):
@@ -62,9 +62,10 @@ def of_call(call: PaddedCall) -> str | None:
     return None
 
 
-def hooked_layers(modules: Sequence[nn.Module]) -> list[nn.Module]:
-    """Return the modules inside a backbone, which comes first, whose calls a user's hook sees."""
-    return [module for module in modules[1:] if has_hooks(module) and user_hooks([module], "forward_pre", "forward")]
+def hooked_layers(backbone: nn.Module) -> list[nn.Module]:
+    """Return the modules inside a backbone whose calls a user's hook sees."""
+    inner = [module for module in changed_modules(backbone) if module is not backbone]
+    return [module for module in inner if user_hooks([module], "forward_pre", "forward")]
 
 
 @contextmanager

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from snugpack.attach.checkpointing import checkpointing
 from snugpack.attention.kept import Kept, Seen
-from snugpack.calls.state import versions
 from snugpack.layouts.forest import ForestLayout
 from snugpack.layouts.outputs import followed_by, token_rows
 from snugpack.plan.batches import Forest
@@ -29,7 +28,6 @@ class PrefixPass:
         self.forest, self.paths, self.graph, self._checkpointed = forest, paths, graph, checkpointed
         self.kept: Kept | None = None
         self.ends: list[Tensor] = []  # the outputs with their graph, from which it goes backward
-        self.versions: object = None  # of the weights that it was computed with
         self.went_backward = False
         self.is_open = True  # whether later calls may still add to its gradient
 
@@ -40,7 +38,11 @@ class PrefixPass:
             rows = token_rows(output)
             kept.add(_OUTPUTS, *rows)
         self.kept, self.ends = kept, [one for one in rows if one.requires_grad]
-        self.versions = versions(list(runner.model.parameters()))
+
+    @property
+    def has_gradient(self) -> bool:
+        """Whether some has collected since it last went backward."""
+        return any(tensor.grad is not None and tensor.grad.any() for tensor in self.collectors)
 
     @property
     def collectors(self) -> list[Tensor]:

@@ -9,16 +9,16 @@ import torch
 from transformers import PreTrainedModel
 
 from snugpack.attach.checkpointing import without_reentering
-from snugpack.attach.dropout import has_dropout
+from snugpack.attach.walk import modules_of, weights_of
 from snugpack.calls import obstacles
 from snugpack.calls.choice import choose_prefixes, is_worth_keeping, price_of_pass, with_all_columns
 from snugpack.calls.gradient import Computed, StepGradient
 from snugpack.calls.lookahead import Lookahead
 from snugpack.calls.prefixes import CallPass, SharedPrefixes
 from snugpack.calls.room import Allowance, Demand, Room
-from snugpack.calls.savings import Savings
-from snugpack.calls.state import buffer_versions, switches, versions
+from snugpack.calls.state import buffer_versions, switches
 from snugpack.calls.watch import Watch
+from snugpack.errors import SnugpackError
 from snugpack.layouts.call import PaddedCall
 from snugpack.layouts.forest import ForestLayout
 from snugpack.notices import say_once
@@ -29,6 +29,7 @@ from snugpack.private.torch import active_ddp
 from snugpack.probe import Capabilities
 from snugpack.runner import Runner
 from snugpack.runner.memory import is_out_of_memory
+from snugpack.savings import Savings
 
 _MOST_STATES = 4  # in one step, such as the policy, the policy without a graph, and the model without its adapter
 _USED = {
@@ -41,7 +42,6 @@ _USED = {
 class _Step:
     lookahead: Lookahead
     shared: dict[Hashable, SharedPrefixes] = field(default_factory=dict)  # for each state of the model
-    versions: object = None  # of the weights that those were computed with
     dropped: str | None = None  # why they had to go before the step's end
     obstacles: dict[bool, str | None] = field(default_factory=dict)  # for calls without a graph, and with one
     copies: Counter[bytes] = field(default_factory=Counter)
@@ -51,7 +51,7 @@ class StepSharing:
     def __init__(self, model: PreTrainedModel, runner: Runner, savings: Savings, room: Room) -> None:
         self._model, self._runner, self._savings, self._room = model, runner, savings, room
         self._backbone, self._packing = runner.model, runner.planner.packing
-        self.watch = Watch(self._before_use)
+        self.watch = Watch(self._before_use, self._after_change)
         self._gradient = StepGradient(self._backbone, savings, self.watch)
         self._step: _Step | None = None
         self._given_up: str | None = None  # why no later step keeps anything
@@ -64,7 +64,8 @@ class StepSharing:
 
     def end(self) -> None:
         try:
-            self._drop()
+            with self.watch.paused():
+                self._drop()
         finally:
             self._step = None
 
@@ -72,11 +73,21 @@ class StepSharing:
         if name == "data" or self._gradient.went_backward:  # zero_grad may come between a forward and its backward
             self._drop(_USED[name])
 
-    def _drop(self, reason: str | None = None) -> None:
+    def _after_change(self) -> None:
+        is_lost = any(prefix.has_gradient for prefix in self._gradient.prefixes)
+        self._drop(_USED["data"], settles=False)
+        if is_lost:
+            raise SnugpackError(
+                "The weights changed between the micro-batches of a step, so the prefix that those share cannot go "
+                "backward. Give snugpack.packed the model, not the trainer, and mark no step."
+            )
+
+    def _drop(self, reason: str | None = None, *, settles: bool = True) -> None:
         """Give the weights what has collected, and keep nothing."""
         step, gradient = self._step, self._gradient
         try:
-            gradient.settle()
+            if settles:
+                gradient.settle()
         finally:
             self.watch.stop()
             for prefix in gradient.prefixes:
@@ -121,7 +132,7 @@ class StepSharing:
             if shares:
                 self._say(rescales)
             return []
-        dropout = has_dropout(self._backbone)
+        dropout = call.has_dropout
         shared = self._shared(found, layout, paths, dropout, all_logits) if shares else SharedPrefixes([])
         return self._passes(layout, copies_apart(paths, step.copies) if dropout else paths, shared)
 
@@ -138,13 +149,9 @@ class StepSharing:
         """Return the prefixes for the model as it is now. They are chosen when the step first has it so."""
         step, call = self._step, layout.call
         assert step is not None and call is not None
-        modules, weights = list(self._backbone.modules()), list(self._backbone.parameters())
-        current = versions(weights)
-        if current != step.versions:
-            self._drop(_USED["data"])
-            step.versions = current
+        modules, weights = modules_of(self._backbone), weights_of(self._backbone)
         inputs = repr(call.options), tuple(paths[0].columns), torch.is_inference_mode_enabled()
-        trained = tuple(weight.requires_grad for weight in weights)
+        trained = frozenset((id(weight), weight.requires_grad) for weight in weights)
         settings = found.state, inputs, trained, switches(modules), buffer_versions(modules)
         graph = _has_graph(call)
         if graph:
@@ -194,7 +201,7 @@ class StepSharing:
 
     def run(self, passes: list[CallPass]) -> Any:
         """Return the call's padded output, or ``None`` if it turns out that it has to do without the step."""
-        hooked = obstacles.hooked_layers(list(self._backbone.modules()))
+        hooked = obstacles.hooked_layers(self._backbone)
         with without_reentering(self._backbone), obstacles.changes_by_hooks(hooked) as changed:
             if not self._compute_prefixes(passes):
                 self._give_up("memory ran out")
@@ -218,7 +225,7 @@ class StepSharing:
             self._gradient.settle()
         if self._step is None or call is None or not _has_graph(call) or self._obstacle(call):
             return compute()
-        hooked = obstacles.hooked_layers(list(self._backbone.modules()))
+        hooked = obstacles.hooked_layers(self._backbone)
         with without_reentering(self._backbone), obstacles.changes_by_hooks(hooked) as changed:
             output = compute()
         if changed:
@@ -256,4 +263,4 @@ class StepSharing:
 
 
 def _has_graph(call: PaddedCall) -> bool:
-    return torch.is_grad_enabled() and call.has_gradient()
+    return torch.is_grad_enabled() and call.has_gradient

@@ -1,6 +1,6 @@
 """What a model's result depends on beside its inputs. A kept prefix serves only calls in which all of it is equal."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ def switches(modules: Sequence[nn.Module]) -> Hashable:
     values: list[Any] = []
     for module in modules:
         own = vars(module)
-        for name in own.keys() - _UNREAD:
+        for name in sorted(own.keys() - _UNREAD):
             value = own[name]
             kind = type(value)
             if kind in _PLAIN:
@@ -26,7 +26,7 @@ def switches(modules: Sequence[nn.Module]) -> Hashable:
             elif kind in _CONTAINERS:
                 values += [(name, item) for item in (value.values() if kind is dict else value) if type(item) in _PLAIN]
             elif kind is Tensor:
-                values.append((name, *versions([value])))
+                values.append((name, versions([value])))
     return tuple(values)
 
 
@@ -34,6 +34,6 @@ def buffer_versions(modules: Sequence[nn.Module]) -> Hashable:
     return versions([buffer for module in modules for buffer in buffer_table(module).values() if buffer is not None])
 
 
-def versions(tensors: Sequence[Tensor]) -> tuple[tuple[int, int], ...]:
-    """Return a value that differs once a tensor has been replaced, or changed in place."""
-    return tuple((id(tensor), 0 if tensor.is_inference() else write_count(tensor)) for tensor in tensors)
+def versions(tensors: Iterable[Tensor]) -> frozenset[tuple[int, int]]:
+    """Return a value that differs once a tensor has been replaced, or changed in place. PEFT may reorder weights."""
+    return frozenset((id(tensor), 0 if tensor.is_inference() else write_count(tensor)) for tensor in tensors)

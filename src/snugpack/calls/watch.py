@@ -11,20 +11,26 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from snugpack.calls.state import versions
+
 _NAMES = ("grad", "data")
 _WATCHES: list["Watch"] = []
 _CHANGING = Lock()
 
 
 class Watch:
-    """``on_use`` is given the attribute's name."""
+    """``before_use`` is given the attribute's name. ``after_change`` is called once a weight has been written to."""
 
-    def __init__(self, on_use: Callable[[str], None]) -> None:
-        self._on_use, self._weights, self._pauses = on_use, set[int](), 0
+    def __init__(self, before_use: Callable[[str], None], after_change: Callable[[], None]) -> None:
+        self._before_use, self._after_change = before_use, after_change
+        self._weights: dict[int, Tensor] = {}
+        self._versions = versions([])
+        self._pauses = 0
 
     def start(self, weights: Iterable[Tensor]) -> None:
+        """Call this within a pause."""
         with _CHANGING:
-            self._weights = set(map(id, weights))
+            self._weights = {id(weight): weight for weight in weights}
             if not _WATCHES:
                 for name in _NAMES:
                     setattr(nn.Parameter, name, _watched(name))
@@ -33,6 +39,7 @@ class Watch:
 
     def stop(self) -> None:
         with _CHANGING:
+            self._weights, self._versions = {}, versions([])
             if self in _WATCHES:
                 _WATCHES.remove(self)
                 if not _WATCHES:
@@ -41,17 +48,21 @@ class Watch:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Uses within the block are the model's own or ours, in whichever thread autograd runs them."""
+        """What happens within the block, in any thread, is our doing or the model's. PEFT writes to weights there."""
         self._pauses += 1
         try:
+            if self._pauses == 1 and versions(self._weights.values()) != self._versions:
+                self._after_change()
             yield
         finally:
             self._pauses -= 1
+            if not self._pauses:
+                self._versions = versions(self._weights.values())
 
     def tell(self, weight: Tensor, name: str) -> None:
         if not self._pauses and id(weight) in self._weights:
             with self.paused():
-                self._on_use(name)
+                self._before_use(name)
 
 
 def _watched(name: str) -> property:

@@ -13,8 +13,19 @@ from typing import Annotated
 import typer
 
 from snugpack.cli import gist
-from snugpack.cli.common import DASHED_OVERRIDES, AsJson, Overrides, command, expanded, is_typed, recipe_after_training
+from snugpack.cli.common import (
+    DASHED_OVERRIDES,
+    AsJson,
+    Overrides,
+    command,
+    expanded,
+    fail,
+    is_typed,
+    recipe_after_training,
+)
 from snugpack.cli.streams import outliving_readers
+from snugpack.errors import SnugpackError
+from snugpack.everywhere.launch import become
 from snugpack.recipe import read_recipe
 from snugpack.report.terminal import printable, summary_table
 
@@ -64,12 +75,26 @@ def train(overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Fine-tune a model, as in: snugpack train model.name=HuggingFaceTB/SmolLM2-135M data.train=rows.jsonl"""
     with outliving_readers(), command(as_json) as output:
         recipe = read_recipe(overrides or [])
-        from snugpack.commands.train import run
+        from snugpack.commands import train
 
-        summary = run(recipe)
+        summary = train.run(recipe)
         output.show(summary)
     if summary.get("interrupted"):
         raise typer.Exit(128 + signal.Signals[summary["signal"]])
+
+
+@app.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+def run(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="SCRIPT [ARG]... | -m MODULE [ARG]...", help="As after python.", show_default=False),
+    ] = None,
+) -> None:
+    """Run a program unchanged, with every Trainer in it packed, as in: snugpack run examples/grpo_floor_plans.py"""
+    try:  # not as a command, whose variables the program would inherit
+        become(words or [])
+    except (SnugpackError, OSError) as error:
+        fail(error)
 
 
 @app.command(context_settings=DASHED_OVERRIDES)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, TextIO
+from typing import Annotated, Any, NoReturn, TextIO
 
 import typer
 from rich.console import Console, RenderableType
@@ -99,11 +99,15 @@ def command(as_json: bool = False) -> Iterator[Output]:
             warnings.filterwarnings("ignore", "Image size .* exceeds limit")
             yield output
     except (SnugpackError, OSError) as error:
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
-        raise typer.Exit(1) from None
+        fail(error)
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+
+
+def fail(error: Exception) -> NoReturn:
+    print(f"Error: {printable(str(error))}", file=sys.stderr)
+    raise typer.Exit(1) from None
 
 
 def _is_first_process() -> bool:

@@ -1,6 +1,7 @@
 """A backbone's arguments for a padded batch, read once."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from snugpack.attach.dropout import has_dropout
+from snugpack.attach.walk import weights_of
 from snugpack.attention.rule import Unpackable
 from snugpack.plan.copies import copy_numbers
 from snugpack.plan.sample import IGNORE, KEY, TYPES, TokenPath
@@ -66,7 +68,7 @@ class PaddedCall:
         self.pictures = None
         if arguments.get("pixel_values") is not None:
             rows = [tokens[real] for tokens, real in zip(self.tokens, self.mask, strict=True)]
-            copies = copy_numbers(rows) if has_dropout(backbone) else [0] * len(rows)
+            copies = copy_numbers(rows) if self.has_dropout else [0] * len(rows)
             self.pictures = CallPictures(arguments, self.tokens, self.mask, config, merge=merge_pictures, copies=copies)
 
     @property
@@ -90,6 +92,10 @@ class PaddedCall:
     def ends(self) -> np.ndarray:
         """For each row, the cell after its last real token."""
         return (self.mask * np.arange(1, self.mask.shape[1] + 1)).max(-1)
+
+    @cached_property
+    def has_dropout(self) -> bool:
+        return has_dropout(self.backbone)
 
     @property
     def is_noisy(self) -> bool:
@@ -118,9 +124,10 @@ class PaddedCall:
         if self.pictures is not None:
             self.arguments = self.pictures.encode(Vision(self.backbone))
 
+    @cached_property
     def has_gradient(self) -> bool:
         given = self.embeddings is not None and self.embeddings.requires_grad
-        return given or any(parameter.requires_grad for parameter in self.backbone.parameters())
+        return given or any(parameter.requires_grad for parameter in weights_of(self.backbone))
 
     def would_cache(self) -> bool:
         """Whether the stock call would return a cache without being asked to."""

@@ -16,6 +16,7 @@ from snugpack.attach.attachment import Attachment
 from snugpack.attach.mixers import Mixers
 from snugpack.attach.model import replaced
 from snugpack.attach.selection import Selection
+from snugpack.attach.walk import modules_of
 from snugpack.attention.rule import Unpackable
 from snugpack.layouts.base import Layout
 from snugpack.layouts.call import PaddedCall
@@ -88,7 +89,7 @@ class RowsLayout(PaddedLayout):
             with ExitStack() as stack:
                 if selection.count < selection.cells:
                     stack.enter_context(along_branches(model))
-                    for module in (module for module in model.modules() if module in self.tokenwise):
+                    for module in (module for module in modules_of(model) if module in self.tokenwise):
                         if not isinstance(module.forward, _OnDistinct):  # as it is when a checkpointed layer first runs
                             stack.enter_context(replaced(module, "forward", _OnDistinct(module.forward, selection)))
                 yield

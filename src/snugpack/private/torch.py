@@ -1,6 +1,6 @@
 """Private parts of PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -73,6 +73,14 @@ def gradient_hook_tables(weight: Tensor) -> list[dict[Any, Callable[..., Any]]]:
 def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
     """Return the live table of a module's own buffers, with those that are ``None``."""
     return module._buffers
+
+
+def child_table(module: nn.Module) -> Mapping[str, nn.Module | None]:
+    return module._modules
+
+
+def weight_table(module: nn.Module) -> Mapping[str, Tensor | None]:
+    return module._parameters
 
 
 def write_count(tensor: Tensor) -> int:

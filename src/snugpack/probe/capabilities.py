@@ -20,6 +20,7 @@ from snugpack.attach.model import (
     without_data_parallel,
 )
 from snugpack.attach.rounding import precision_of
+from snugpack.attach.walk import changed_modules, modules_of
 from snugpack.layouts.base import Layout
 from snugpack.layouts.call import PaddedCall
 from snugpack.plan.sample import TokenPath
@@ -81,12 +82,12 @@ class Capabilities:
 
     @property
     def keeping(self) -> Keeping:
-        return self._once(find_keeping, self.layout)
+        return self._once(find_keeping, self.layout, self._forward)
 
     @property
     def call_keeping(self) -> Keeping:
         """Whether prefixes can be kept from one padded call to the next."""
-        return self._once(find_keeping, self.call_layout, case="call")
+        return self._once(find_keeping, self.call_layout, self._forward, case="call")
 
     @property
     def ignores_left_padding(self) -> bool:
@@ -109,9 +110,9 @@ class Capabilities:
 def _state(model: nn.Module) -> Hashable:
     """Return all that a finding can depend on, apart from the values of the weights."""
     stock, device = stock_model(model), device_of(model)
-    modules = list(stock.modules())
+    modules = modules_of(stock)
     # Sharded processes must probe together, and one of them alone may have a hook that only watches the layers.
-    watched = [stock, stock.get_output_embeddings() or stock] if is_sharded(model) else modules
+    watched = [stock, stock.get_output_embeddings() or stock] if is_sharded(model) else changed_modules(stock)
     hooks = hook_state(watched)
     settings: tuple[object, ...] = tuple(repr(vars(config)) for config in configurations(stock))
     # A model may keep a scale of its logits, or another loss_function, outside its configuration.

@@ -1,7 +1,8 @@
 """Whether a model's prefixes can be kept from pass to pass."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -37,8 +38,8 @@ class Keeping:
         return self.obstacle or (rescales if longest >= self.rescales_from else None)
 
 
-def find_keeping(model: nn.Module, layout: Layout) -> Keeping:
-    """``layout`` is the one that the probe found."""
+def find_keeping(model: nn.Module, layout: Layout, call: Callable[..., Any]) -> Keeping:
+    """``layout`` is the one that the probe found. ``call`` calls the model."""
     if not isinstance(layout, ForestLayout):
         return Keeping(f"the model has the {layout.name} layout")
     if is_sharded(model):
@@ -47,16 +48,16 @@ def find_keeping(model: nn.Module, layout: Layout) -> Keeping:
         return Keeping("the model drops layers at random")
     if isinstance(layout, HybridLayout):
         rows = replace(layout.rows, mixers=replace(layout.rows.mixers, stride=PROBE_STRIDE))
-        return _try_keeping(model, HybridLayout(rows=rows))
-    return _try_keeping(model, ForestLayout(counts_after=layout.counts_after))
+        return _try_keeping(model, HybridLayout(rows=rows), call)
+    return _try_keeping(model, ForestLayout(counts_after=layout.counts_after), call)
 
 
-def _try_keeping(model: nn.Module, layout: ForestLayout) -> Keeping:
+def _try_keeping(model: nn.Module, layout: ForestLayout, call: Callable[..., Any]) -> Keeping:
     """One path in two passes has to give the stock outputs."""
     prefixes = OpenPrefixes()
     try:
         with inspecting(model, device_of(model)), unpackable_on_error():
-            trial = Trial(model, True, model)
+            trial = Trial(model, True, call)
             path, member = trial.paths[-1], np.array([0])
             edges = np.array([[0], [_KEPT], [len(path)]])
             parts = [Part(member, edges[0], edges[1], keeps=True), Part(member, edges[1], edges[2], level=1)]

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from snugpack.attach.dropout import has_dropout
 from snugpack.attach.model import (
     check_ids,
     device_of,
@@ -198,7 +197,7 @@ class TokenPlanner(Planner):
         if call.pictures:
             layout = layout.beside_pictures(paths)
         layout.check_marks(call.columns)
-        if layout.shares and has_dropout(call.backbone):
+        if layout.shares and call.has_dropout:
             paths = copies_apart(paths)
 
         cost = find_prefixes(paths).cost() if layout.shares else sum(map(len, paths))

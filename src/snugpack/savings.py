@@ -15,15 +15,15 @@ class Savings:
     packed_calls: int = 0
     cached_calls: int = 0
 
-    def report(self) -> str:
+    def report(self, who: str = "snugpack.packed") -> str:
         if self.calls:
             text = (
-                f"snugpack.packed saved {1 - self.computed / max(1, self.padded):.0%} of the work: "
+                f"{who} saved {1 - self.computed / max(1, self.padded):.0%} of the work: "
                 f"it computed {self.computed:,} of {self.padded:,} tokens, "
                 f"and packed {self.packed_calls:,} of {self.calls:,} calls."
             )
         else:
-            text = "snugpack.packed saved no work, since no padded batch reached it."
+            text = f"{who} saved no work, since no padded batch reached it."
         if self.without_backward:
             text += f" {self.without_backward:,} of those tokens had no gradient, and did not go backward."
         if self.cached_calls:
