@@ -181,15 +181,58 @@ def checkpoints_the_call(model, batches):
         (asks_for_gradients, None),
         (read_after_each, "reads the gradient"),
         (optimiser_inside, "reads the gradient"),
-        (moves_weights_unseen, "weights may change"),
+        (moves_weights_unseen, "uses their .data"),
         (turns_a_dial, "changes from call to call"),
         (checkpoints_the_call, "whole call is checkpointed"),
     ],
 )
 def test_a_loop_sees_the_stock_gradient_whenever_it_looks(loop, reason, caplog):
     savings = assert_same_step(BATCHES, loop)
-    assert caplog.text.count("only within") == caplog.text.count(reason or "only within") == bool(reason)
+    assert caplog.text.count(reason or "only within") == bool(reason)
     assert reason or savings.computed == tree_size(ROWS)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_prefix_goes_backward_with_the_adapter_and_the_mode_that_it_went_forward_with(checkpointing):
+    def loop(model, batches):
+        for number, batch in enumerate(batches):
+            model.train().set_adapter(("default", "other")[number % 2])
+            loss_of(model, batch).backward()
+        model.eval().requires_grad_(False)
+        return [torch.cat([weight.grad.flatten() for name, weight in model.named_parameters() if "lora" in name])]
+
+    def run(model):
+        with snugpack.step(BATCHES):
+            (gradient,) = loop(model, BATCHES)
+        model.zero_grad()
+        return gradient
+
+    model = with_lora(tiny_model())
+    model.add_adapter("other", model.peft_config["default"])
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    expected = run(model)
+    with snugpack.packed(model) as savings:
+        assert distance(run(model), expected) < 1e-4 and savings.computed < 0.6 * savings.real
+    assert not any(weight.requires_grad for weight in model.parameters())
+
+
+def test_weights_that_are_lent_to_a_call_keep_nothing(caplog):
+    def loop(model, batches):
+        for batch in batches:
+            lent = {name: 0.9 * weight for name, weight in model.named_parameters()}
+            loss_of(lambda lent=lent, **inputs: torch.func.functional_call(model, lent, (), inputs), batch).backward()
+
+    assert_same_step(BATCHES, loop)
+    assert caplog.text.count("not its own") == 1
+
+
+def test_a_stock_call_in_a_step_has_a_gradient_at_its_hidden_states():
+    def loop(model, batches):
+        output = model(batches[0]["input_ids"], output_hidden_states=True, use_cache=False)
+        return torch.autograd.grad(output.logits.sin().sum(), output.hidden_states[1])
+
+    assert_same_step(cut(ROWS[:1], 1), loop)
 
 
 def test_backward_may_come_after_the_step_and_the_block():
@@ -383,4 +426,4 @@ def test_a_step_that_cannot_be_read_ahead_says_so(caplog):
     with pytest.raises(SnugpackError, match="list of micro-batches"), snugpack.step(iter(BATCHES)):
         pass
     assert_same_step(BATCHES, announced=["a prompt", "another"])
-    assert "no tensor of input_ids" in caplog.text
+    assert "hold no input_ids" in caplog.text

@@ -84,17 +84,19 @@ def own_steps(unused, every_time):
     rows = steps.groups(seed=rank)
     shared, unrelated = steps.cut(rows, 3), steps.cut(steps.groups(prompts=4, answers=1, length=20), 1)
     idle = [*shared[:3], steps.padded(rows[9:], weights=[0, 0, 0])]
+    skipping = [*shared[:3], {**shared[3], "skip": True}]  # its backward goes round the model
     for ours in False, True:
         model = tiny_model().train()
         model.gradient_checkpointing_enable({"use_reentrant": not unused})
         model = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=unused)
         results.append([])
         with snugpack.packed(model, Packing(mode="auto" if ours else "off")) as savings:
-            for pair in (shared, shared), (shared, unrelated), (idle, [*shared[:3], unrelated[0]]):
+            for pair in (shared, shared), (shared, unrelated), (idle, [*shared[:3], unrelated[0]]), (shared, skipping):
                 with snugpack.step(pair[rank]):
                     for number, batch in enumerate(pair[rank]):
                         with nullcontext() if every_time or number == 3 else model.no_sync():
-                            steps.loss_of(model, batch).backward()
+                            loss = steps.loss_of(model, batch)
+                            (0 * sum(map(torch.sum, model.parameters())) if "skip" in batch else loss).backward()
                 norms = take_gradient(model).view(-1, 32).norm(dim=1).tolist()
                 results[-1] += [(1, "gradient", norm) for norm in norms]
     assert savings.computed < 0.5 * savings.real

@@ -70,7 +70,7 @@ class PackedBackbone:
         if torch.compiler.is_compiling():
             self._say_stock_path("torch.compile traces it")
         elif not OWN_CALL.get():
-            with self._lock, self.step.watch.paused(), walking_once():
+            with self._lock, self.step.kept.watch.paused(), walking_once():
                 arguments = dict(zip(self._argument_names, args, strict=False)) | kwargs
                 return self._serve(arguments, partial(self.stock, *args, **kwargs))
         return self.stock(*args, **kwargs)

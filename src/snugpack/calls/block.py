@@ -19,28 +19,37 @@ OPEN: list["Block"] = []
 
 class Block:
     def __init__(self, holder: Any, packing: Packing, savings: Savings, said: list[str]) -> None:
-        self.holder, self._packing, self._savings, self.said = holder, packing, savings, said
+        self.holder, self._packing, self._savings, self._said = holder, packing, savings, said
         self._backbones: dict[nn.Module, PackedBackbone] = {}
-        self._room, self._wrappings = Room(), ExitStack()
+        self._wrappings: dict[nn.Module, ExitStack] = {}
+        self._room = Room()
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        with self._wrappings:
-            OPEN.append(self)
-            self._wrappings.callback(OPEN.remove, self)
+        OPEN.append(self)
+        try:
             self.wrap()
-            try:
-                yield
-            finally:
-                self.end_step()
+            yield
+        finally:
+            OPEN.remove(self)
+            self._release(list(self._backbones))
 
     def wrap(self) -> None:
-        """Wrap the holder's models that are new."""
-        for model in models_in(self.holder):
-            if model not in self._backbones:
-                self._backbones[model] = PackedBackbone(model, self._packing, self._savings, self.said, self._room)
-                self._wrappings.enter_context(self._backbones[model].wrapped())
-                self._room.add(model)
+        """Wrap the holder's models that are new, and let go of those that it no longer holds."""
+        models = models_in(self.holder)
+        self._release([model for model in self._backbones if model not in models])
+        for model in (model for model in models if model not in self._backbones):
+            backbone = PackedBackbone(model, self._packing, self._savings, self._said, self._room)
+            self._backbones[model], self._wrappings[model] = backbone, ExitStack()
+            self._wrappings[model].enter_context(backbone.wrapped())
+            self._wrappings[model].enter_context(self._room.shared_with(model))
+            self._wrappings[model].callback(backbone.step.end)
+
+    def _release(self, models: list[nn.Module]) -> None:
+        with ExitStack() as stack:
+            for model in models:
+                del self._backbones[model]
+                stack.push(self._wrappings.pop(model))
 
     @contextmanager
     def expecting(self, inputs: Mapping[str, Any]) -> Iterator[None]:

@@ -45,14 +45,14 @@ def choose_prefixes(
     allowance: Callable[[int], Allowance],
     *,
     graph: bool,
-    dropout: bool,
 ) -> list[PrefixPass]:
     """``layout`` serves the call with the paths ``first``. ``allowance`` says how many of some tokens fit.
 
     A micro-batch may hold rows for other models too, so only those of the field that this call comes from are kept.
     """
     rows = [(path, number) for number, one in enumerate(lookahead.calls) for path in _paths_of(one, layout)]
-    if dropout:  # each copy of a row gets draws of its own
+    assert layout.call is not None
+    if layout.call.has_dropout:  # each copy of a row gets draws of its own
         rows = [row for row, copy in zip(rows, copy_numbers(path.tokens for path, _ in rows), strict=True) if not copy]
     if not rows:
         return []

@@ -54,17 +54,15 @@ def packed(model_or_trainer: Any, packing: Packing | None = None) -> Iterator[Sa
 @contextmanager
 def packing_calls(holder: Any, packing: Packing, savings: Savings, said: list[str]) -> Iterator[None]:
     """Do what ``packed`` does, counting on in ``savings`` and repeating no notice that is in ``said``."""
-    is_trainer = isinstance(holder, transformers.Trainer)
     with notice_scope(said), ExitStack() as stack:
-        for model in models_in(holder):
-            try_hub_kernels(model, holder.args.device if is_trainer else None)
+        _try_hub_kernels(holder)
         obstacle = _obstacle(holder)
         if obstacle:
             say_once(f"snugpack.packed takes the stock path: {obstacle}.")
         elif packing.mode != "off":
             block = Block(holder, packing, savings, said)
             stack.enter_context(block.opened())
-            if is_trainer:
+            if isinstance(holder, transformers.Trainer):
                 stack.enter_context(following(holder, block))
         yield
 
@@ -89,13 +87,13 @@ def step(micro_batches: Any) -> Iterator[None]:
         raise SnugpackError(f"snugpack.step needs a list of micro-batches. Reading a {kind} ahead would use it up.")
     with ExitStack() as stack:
         for block in OPEN:
-            if not calls:
-                with notice_scope(block.said):
-                    say_once(
-                        "snugpack.step was given no tensor of input_ids, so prefixes are shared only within a call."
-                    )
-            stack.enter_context(block.step(Lookahead(calls)))
+            stack.enter_context(block.step(Lookahead(calls, len(micro_batches))))
         yield
+
+
+def _try_hub_kernels(holder: Any) -> None:
+    for model in models_in(holder):
+        try_hub_kernels(model, holder.args.device if isinstance(holder, transformers.Trainer) else None)
 
 
 def _obstacle(holder: Any) -> str | None:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import transformers
 
-from snugpack.attach.model import replaced
 from snugpack.calls import trl
 from snugpack.calls.block import Block
 from snugpack.calls.lookahead import Lookahead, calls_in
@@ -28,18 +27,30 @@ def following(trainer: transformers.Trainer, models: Block) -> Iterator[None]:
     with ExitStack() as stack:
         for name, wrapper in wrappers.items():
             if hasattr(trainer, name):
-                stack.enter_context(replaced(trainer, name, _around(getattr(trainer, name), wrapper)))
+                stack.enter_context(_wrapped(trainer, name, wrapper))
         trainer.add_callback(follower)
         stack.callback(trainer.remove_callback, follower)
         yield
 
 
-def _around(stock: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+@contextmanager
+def _wrapped(trainer: transformers.Trainer, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """If the program replaces the method meanwhile, its own stays, and ours only passes calls on."""
+    stock, own, is_open = getattr(trainer, name), vars(trainer).get(name), True
+
     @wraps(stock)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(stock, *args, **kwargs)
+        return wrapper(stock, *args, **kwargs) if is_open else stock(*args, **kwargs)
 
-    return wrapped
+    setattr(trainer, name, wrapped)
+    try:
+        yield
+    finally:
+        is_open = False
+        if vars(trainer).get(name) is wrapped:
+            delattr(trainer, name)
+            if own is not None:
+                setattr(trainer, name, own)
 
 
 class _Follower(transformers.TrainerCallback):
@@ -89,11 +100,11 @@ class _Follower(transformers.TrainerCallback):
             return stock(*args, **kwargs)
         self._generated = []
         calls = [part for call in calls_in(batch) for part in call.in_parts(rows)]
-        with self._models.step(Lookahead(calls, trains=False)):
+        with self._models.step(Lookahead(calls, len(calls), trains=False)):
             return stock(*args, **kwargs)
 
     def _announce(self, batches: list[Any]) -> None:
-        self._models.begin_step(Lookahead(call for batch in batches for call in calls_in(batch)))
+        self._models.begin_step(Lookahead((call for batch in batches for call in calls_in(batch)), len(batches)))
 
     def _end_step(self) -> None:
         self._left, self._generated = 0, []

@@ -5,17 +5,19 @@
 - but if DDP reduces in this backward, or ``autograd.grad`` is to return it, the prefixes' gradient is part of it.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from snugpack.attach.walk import weights_of
 from snugpack.calls.prefixes import PrefixPass
 from snugpack.calls.watch import Watch
-from snugpack.private.torch import backward_accumulates, backward_keeps_graph, tree_flatten, tree_unflatten
+from snugpack.private.torch import active_ddp, backward_accumulates, backward_keeps_graph, tree_flatten, tree_unflatten
 from snugpack.savings import Savings
 
 Grads = list[Tensor | None]
@@ -35,7 +37,8 @@ class StepGradient:
         self._backbone, self._savings, self._watch = backbone, savings, watch
         self.prefixes: list[PrefixPass] = []  # the open ones that have a graph
         self.reduces = False  # whether DDP reduces in the next backward
-        self.went_backward = False  # whether any call has, since this was last cleared
+        self.went_backward = False  # whether any call has, since the prefixes were made
+        self._guards, self._guarded = ExitStack(), False  # hooks that settle before DDP takes a weight's gradient
 
     def as_one_node(self, passes: Sequence[Computed], *, graph_is_shared: bool) -> list[Any]:
         """Return the passes' outputs. ``graph_is_shared`` if a hook may have given the loss another way into them."""
@@ -53,17 +56,40 @@ class StepGradient:
 
     def settle(self, prefixes: Iterable[PrefixPass] | None = None) -> None:
         """Add what has collected in these prefixes, or in all open ones, to the weights' ``.grad``."""
+        accumulates = not torch.distributed.is_initialized()  # DDP's hooks may run only in the backward it prepared
         with self._watch.paused():
-            ends = _ends_to_settle(self.prefixes if prefixes is None else prefixes)
-            if not ends:
-                return
-            with torch.inference_mode(False), torch.autocast(ends[0].device.type, enabled=False):
-                if not torch.distributed.is_initialized():
-                    torch.autograd.backward(ends, list(map(torch.zeros_like, ends)), retain_graph=True)
-                    return
-                weights = self._weights()  # DDP's hooks must run only in the backward that it has prepared for
-                for weight, grad in zip(weights, _from_prefixes(ends, weights), strict=True):
-                    weight.grad = _sum(weight.grad, grad)
+            for prefix in self.prefixes if prefixes is None else prefixes:
+                _add_to_weights(prefix.backward(accumulates=accumulates))
+
+    def note_call(self, seen: Collection[PrefixPass] = ()) -> None:
+        """Learn whether DDP reduces in the backward of the call that is being made, which has ``seen`` these."""
+        ddp = active_ddp()
+        if ddp is None or not torch.is_grad_enabled():
+            return
+        self.reduces = ddp.require_backward_grad_sync
+        self._stop_guarding()
+        if self.reduces:
+            self.settle(prefix for prefix in self.prefixes if prefix not in seen)
+        for weight in self._weights() if self.reduces and seen else ():  # in case backward goes round the call
+            self._guards.enter_context(get_gradient_edge(weight).node.register_prehook(lambda _: self._settle_once()))
+
+    def close(self) -> int:
+        """Let go of the prefixes. Return the tokens of those that never went backward, although calls did."""
+        self._stop_guarding()
+        spared = [prefix for prefix in self.prefixes if self.went_backward and not prefix.went_backward]
+        for prefix in self.prefixes:
+            prefix.is_open = False
+        self.prefixes, self.went_backward = [], False
+        return sum(prefix.forest.computed for prefix in spared)
+
+    def _stop_guarding(self) -> None:
+        self._guards.close()
+        self._guarded = False
+
+    def _settle_once(self) -> None:
+        if not self._guarded:
+            self._guarded = True
+            self.settle()
 
     def backward(self, call: "_Call", grads: Sequence[Tensor | None], keep_graph: bool) -> Grads:
         """Go backward through a call's passes, and return what autograd still has to give each weight."""
@@ -86,14 +112,20 @@ class StepGradient:
                 totals = self._whole(call, ends, seeds, keep_graph, accumulates=accumulates)
             return _with_zeros(totals, call.weights, skipped, accumulates=accumulates)
 
-    def _whole(self, call: "_Call", ends: list, seeds: list, keep_graph: bool, *, accumulates: bool) -> Grads:
+    def _whole(
+        self, call: "_Call", ends: list[Tensor], seeds: list[Tensor], keep_graph: bool, *, accumulates: bool
+    ) -> Grads:
         """Return the call's gradient together with its prefixes'."""
         prefixes, weights = list(dict.fromkeys([*self.prefixes, *call.prefixes])), call.weights
         if not accumulates:
             self.settle(prefixes)  # what earlier calls have left is no part of the answer
         collectors = [tensor for prefix in call.prefixes for tensor in prefix.collectors]
         totals = _gradients(ends, seeds, [*weights, *collectors], keep_graph)[: len(weights)]
-        return list(map(_sum, totals, _from_prefixes(_ends_to_settle(prefixes), weights)))
+        for prefix in prefixes:
+            grads = prefix.backward(accumulates=False)
+            totals = [_sum(total, grads.pop(weight, None)) for total, weight in zip(totals, weights, strict=True)]
+            _add_to_weights(grads)  # those that this call does not train
+        return totals
 
     def _weights(self) -> list[Tensor]:
         return [weight for weight in weights_of(self._backbone) if weight.requires_grad]
@@ -124,14 +156,10 @@ class _Node(torch.autograd.Function):
         return None, None, None, *ctx.step.backward(call, grads, keep_graph or ctx.shared)
 
 
-def _ends_to_settle(prefixes: Iterable[PrefixPass]) -> list[Tensor]:
-    """Return the outputs of the prefixes that have collected a gradient. Backward from those picks it up."""
-    ends = []
-    for prefix in prefixes:
-        if prefix.has_gradient:
-            prefix.went_backward = True
-            ends += prefix.ends
-    return ends
+def _add_to_weights(grads: dict[Tensor, Tensor]) -> None:
+    with torch.no_grad():
+        for weight, grad in grads.items():
+            weight.grad = _sum(weight.grad, grad)
 
 
 def _has_graph(value: Any) -> bool:
@@ -143,12 +171,6 @@ def _gradients(ends: list[Tensor], seeds: list[Tensor], inputs: list[Tensor], ke
         return [None] * len(inputs)
     second_order = torch.is_grad_enabled() and keep_graph
     return list(torch.autograd.grad(ends, inputs, seeds, keep_graph, second_order, allow_unused=True))
-
-
-def _from_prefixes(ends: list[Tensor], weights: list[Tensor]) -> Grads:
-    """The graph stays, since a call may yet go backward. It is freed with the last reference to it."""
-    with torch.no_grad():
-        return _gradients(ends, list(map(torch.zeros_like, ends)), weights, True)
 
 
 def _sum(one: Tensor | None, other: Tensor | None) -> Tensor | None:

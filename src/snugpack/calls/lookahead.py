@@ -38,7 +38,8 @@ class Expected:
 class Lookahead:
     """The calls of one step. ``trains`` is false if none of them will go backward, as in a reference pass."""
 
-    def __init__(self, calls: Iterable[Expected], *, trains: bool = True) -> None:
+    def __init__(self, calls: Iterable[Expected], micro_batches: int, *, trains: bool = True) -> None:
+        self.micro_batches = micro_batches
         self.calls, self.trains = [call for call in calls if call.attention_mask.any()], trains
         self.cells = max((call.input_ids.numel() for call in self.calls), default=0)  # of the largest call
         self.width = max((call.input_ids.shape[1] for call in self.calls), default=0)

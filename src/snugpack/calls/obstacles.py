@@ -14,6 +14,7 @@ from snugpack.attach.model import is_sharded
 from snugpack.attach.walk import changed_modules, weights_of
 from snugpack.calls.state import versions
 from snugpack.layouts.call import PaddedCall
+from snugpack.layouts.hybrid import HybridLayout
 from snugpack.private.torch import (
     active_ddp,
     gradient_hook_tables,
@@ -22,6 +23,7 @@ from snugpack.private.torch import (
     packing_hook,
     tree_leaves,
 )
+from snugpack.probe import Capabilities
 from snugpack.probe.keeping import SHARDED
 
 CHANGING_HOOK = "a hook changes what a layer gets or gives, and may do so differently in each call"
@@ -38,7 +40,7 @@ def of_model(backbone: nn.Module, *, graph: bool) -> str | None:
         return None
     ddp = active_ddp()
     if torch.distributed.is_initialized() and (ddp is None or ddp.static_graph):
-        return "with several processes, only DDP without static_graph lets a gradient wait"
+        return "with several processes, a gradient can wait only in calls through DDP without static_graph"
     if any(gradient_hook_tables(one) or has_accumulator_hooks(one) for one in weights if one.requires_grad):
         return "hooks on its weights expect each micro-batch's whole gradient"
     with without_reentering(backbone):
@@ -55,11 +57,26 @@ def of_call(call: PaddedCall) -> str | None:
     if call.embeddings is not None:
         return "its calls give embeddings, not ids"
     saver = getattr(packing_hook(), "__module__", "")
-    if is_in_backward() or saver.startswith("torch.utils.checkpoint"):
+    if not all(isinstance(weight, nn.Parameter) for weight in weights_of(call.backbone)):
+        return "it is called with weights that are not its own"
+    if is_in_backward():
+        return "it is called during a backward"
+    if saver.startswith("torch.utils.checkpoint"):
         return "its whole call is checkpointed"
     if saver.startswith("trl"):
         return "activation offloading takes each micro-batch's graph to end with it"
     return None
+
+
+def of_rows(found: Capabilities, call: PaddedCall, width: int) -> str | None:
+    """Look at why a call's rows cannot hang from a kept prefix. The step's widest call has ``width`` cells a row."""
+    if call.is_noisy:
+        return "NEFTune gives each row noise of its own"
+    layout = found.call_layout
+    if isinstance(layout, HybridLayout) and not layout.leaves_out_padding(call):
+        return "its convolutions or scans read the padding before a row's tokens"
+    positions = call.columns["position_ids"].max() + 1 if "position_ids" in call.columns else 0
+    return found.call_keeping.obstacle_for(max(width, call.mask.shape[1], positions))
 
 
 def hooked_layers(backbone: nn.Module) -> list[nn.Module]:

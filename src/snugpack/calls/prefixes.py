@@ -10,6 +10,7 @@ from torch import Tensor
 
 from snugpack.attach.checkpointing import checkpointing
 from snugpack.attention.kept import Kept, Seen
+from snugpack.calls.state import Snapshot
 from snugpack.layouts.forest import ForestLayout
 from snugpack.layouts.outputs import followed_by, token_rows
 from snugpack.plan.batches import Forest
@@ -28,6 +29,7 @@ class PrefixPass:
         self.forest, self.paths, self.graph, self._checkpointed = forest, paths, graph, checkpointed
         self.kept: Kept | None = None
         self.ends: list[Tensor] = []  # the outputs with their graph, from which it goes backward
+        self.state: Snapshot | None = None  # the model's, when that graph was made
         self.went_backward = False
         self.is_open = True  # whether later calls may still add to its gradient
 
@@ -38,6 +40,27 @@ class PrefixPass:
             rows = token_rows(output)
             kept.add(_OUTPUTS, *rows)
         self.kept, self.ends = kept, [one for one in rows if one.requires_grad]
+        self.state = Snapshot(runner.model) if self.graph else None
+
+    def backward(self, *, accumulates: bool) -> dict[Tensor, Tensor]:
+        """Go backward from what has collected: into each weight's ``.grad``, or else into the result.
+
+        The graph stays, since a call may yet go backward. It is freed with the last reference to it.
+        """
+        if self.state is None or not self.has_gradient:
+            return {}
+        self.went_backward = True
+        with (
+            self.state.restored(),
+            torch.inference_mode(False),
+            torch.autocast(self.ends[0].device.type, enabled=False),
+        ):
+            seeds = list(map(torch.zeros_like, self.ends))  # on its way, backward picks up what has collected
+            if accumulates:
+                torch.autograd.backward(self.ends, seeds, retain_graph=True)
+                return {}
+            grads = torch.autograd.grad(self.ends, self.state.weights, seeds, retain_graph=True, allow_unused=True)
+        return {weight: grad for weight, grad in zip(self.state.weights, grads, strict=True) if grad is not None}
 
     @property
     def has_gradient(self) -> bool:

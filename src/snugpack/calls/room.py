@@ -1,5 +1,7 @@
 """How many tokens may be kept from call to call, so that a run that fits without them still fits."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -36,8 +38,13 @@ class Room:
     def __init__(self) -> None:
         self._sizes: dict[PreTrainedModel, Size | None] = {}
 
-    def add(self, model: PreTrainedModel) -> None:
+    @contextmanager
+    def shared_with(self, model: PreTrainedModel) -> Iterator[None]:
         self._sizes[model] = None
+        try:
+            yield
+        finally:
+            del self._sizes[model]
 
     def allowance(
         self, model: PreTrainedModel, demand: Demand, wanted: int, kept_bytes: int, *, graph: bool

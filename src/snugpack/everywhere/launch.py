@@ -31,7 +31,9 @@ def _command(words: list[str]) -> list[str]:
     if not words or words == ["-m"]:
         raise SnugpackError("Name what to run: snugpack run SCRIPT [ARG ...], or snugpack run -m MODULE [ARG ...].")
     first = words[0]
-    is_module_or_script = first == "-m" or os.path.isfile(first) or os.path.isfile(os.path.join(first, "__main__.py"))
+    is_module_or_script = (
+        first.startswith("-") or os.path.isfile(first) or os.path.isfile(os.path.join(first, "__main__.py"))
+    )
     if is_module_or_script:
         return [sys.executable, *words]
     beside_python = shutil.which(first, path=os.path.dirname(sys.executable))

@@ -1,5 +1,6 @@
 """Have every ``transformers.Trainer`` of this process train, evaluate and predict under ``packed``."""
 
+import inspect
 from collections.abc import Callable
 from functools import wraps
 from types import ModuleType
@@ -24,8 +25,9 @@ def pack_trainers(module: ModuleType) -> None:
     def __init__(trainer: Any, *args: Any, **kwargs: Any) -> None:
         kind = type(trainer)
         for name in _METHODS:
-            if getattr(kind, name) not in _WRAPPERS:
-                setattr(kind, name, _packed(getattr(kind, name)))
+            method = inspect.getattr_static(kind, name)
+            if inspect.isfunction(method) and method not in _WRAPPERS:
+                setattr(kind, name, _packed(method))
         stock(trainer, *args, **kwargs)
 
     module.Trainer.__init__ = __init__

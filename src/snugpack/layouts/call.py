@@ -129,6 +129,12 @@ class PaddedCall:
         given = self.embeddings is not None and self.embeddings.requires_grad
         return given or any(parameter.requires_grad for parameter in weights_of(self.backbone))
 
+    @property
+    def returns_more(self) -> bool:
+        """Whether the call asks for the outputs of inner layers."""
+        asked = {**vars(self.config), **self.options}
+        return any(value for name, value in asked.items() if name.startswith("output_"))
+
     def would_cache(self) -> bool:
         """Whether the stock call would return a cache without being asked to."""
         backbone = self.backbone

@@ -27,10 +27,11 @@ class HybridLayout(ForestLayout):
         return _HybridAttachment(super().attachment(batch).runs, mixers)
 
     def for_call(self, call: PaddedCall) -> tuple[Layout, list[TokenPath]]:
+        return super().for_call(call) if self.leaves_out_padding(call) else self.rows.set_like(self).for_call(call)
+
+    def leaves_out_padding(self, call: PaddedCall) -> bool:
         """A convolution or a scan may read the padding before a token, which a forest leaves out."""
-        if call.right_padded or (self.masks_left_padding and not call.has_holes):
-            return super().for_call(call)
-        return self.rows.set_like(self).for_call(call)
+        return call.right_padded or (self.masks_left_padding and not call.has_holes)
 
 
 class _HybridAttachment(RunsAttachment):
