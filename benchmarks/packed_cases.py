@@ -25,6 +25,7 @@ class Run:
     rows: int  # in a micro-batch; for DPO, pairs
     steps: int = 1  # timed
     prompts: int = 4  # in a step of GRPO on dialogue
+    answers: int = 8  # to each of those
     lora: bool = True
     checkpointing: bool = False
 
@@ -62,15 +63,16 @@ def with_warm_up(rows: list[dict], step: int) -> list[dict]:
 
 
 def grpo_dialogue(run: Run) -> Any:
-    """The model writes 8 answers of up to 32 tokens to each prompt. The reward is their length, so no group ties."""
+    """The model writes answers of up to 32 tokens to each prompt. The reward is their length, so no group ties."""
     rows = [{"prompt": row["prompt"]} for row in drawn(read("dialogue-state.jsonl"), run.prompts, run.steps)]
 
     def length(completions: list[str], **_: Any) -> list[float]:
         return [float(len(text)) for text in completions]
 
-    options = {"num_generations": 8, "max_completion_length": 32, "shuffle_dataset": False}
+    options = {"num_generations": run.answers, "max_completion_length": 32, "shuffle_dataset": False}
     rows = with_warm_up(rows, run.prompts)
-    return run.trainer(trl.GRPOTrainer, trl.GRPOConfig, 8 * run.prompts, rows, {"reward_funcs": length}, **options)
+    step = run.answers * run.prompts
+    return run.trainer(trl.GRPOTrainer, trl.GRPOConfig, step, rows, {"reward_funcs": length}, **options)
 
 
 def grpo_math(run: Run) -> Any:

@@ -132,12 +132,14 @@ def race(name: str, run: Run, repeats: int) -> bool:
 
 
 def show_memory(run: Run, prompts: list[int]) -> None:
-    """Generation is left out, since its cache grows with the prompts in both arms. Each answer is 32 random tokens."""
+    """Generation is left out, since its cache grows with the prompts in both arms. Each answer is 32 random tokens.
+
+    The stock arm's peak is that of its longest micro-batch, so two answers to each prompt are enough there.
+    """
     for count in prompts:
         for packs in False, True:
-            arm = measured(_without_generation, replace(run, prompts=count), packs=packs)
-            name = "packed" if packs else "stock"
-            print(f"{count} prompts, {name}:\t{arm.update:7.1f} s{arm.result.peak / 1e6:8,.0f} MB", flush=True)
+            arm = measured(_without_generation, replace(run, prompts=count, answers=8 if packs else 2), packs=packs)
+            print(f"{count} prompts, {'packed' if packs else 'stock'}:\t{arm.result.peak / 1e6:8,.0f} MB", flush=True)
 
 
 def _without_generation(run: Run) -> Any:

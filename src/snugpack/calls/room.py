@@ -13,6 +13,7 @@ from snugpack.runner.free_memory import free_bytes
 from snugpack.runner.memory import Method, Size, activation_bytes, size_of
 
 _SHARE = 0.5  # of the memory that the calls leave free. The rest is for what an estimate misses, and for other models
+_CPU_SHARE = 0.25  # between what a graph keeps, the heap has holes of nearly as much again
 _LOGIT_BYTES = 12  # a logit in float32, its log-softmax and a gradient
 _CHUNK_ROWS = 2048  # of logits, in a head that makes a few at a time
 
@@ -52,7 +53,8 @@ class Room:
         """Return how many of the ``wanted`` tokens fit. Each leaves ``kept_bytes``, beside its ``graph``."""
         size, method = self._size(model), _method(model)
         needed = max(self._needed(one, demand, goes_backward=graph and one is model) for one in self._sizes)
-        spare = _SHARE * max(0.0, free_bytes(device_of(model)) - needed)
+        device = device_of(model)
+        spare = (_CPU_SHARE if device.type == "cpu" else _SHARE) * max(0.0, free_bytes(device) - needed)
         if not graph:
             return Allowance(min(wanted, int(spare / (kept_bytes + _forward_bytes(size, method)))))
         plain = int((spare - _cast_bytes(model, method)) / (kept_bytes + activation_bytes(size, method)))

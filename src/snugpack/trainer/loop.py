@@ -268,7 +268,7 @@ class Trainer(HookedTrainer):
         assert self._stack is not None
         say_once(
             f"{reason}, so this run keeps the stock loop and goes through snugpack.packed. "
-            "Memory then follows the micro-batch, and prefixes are shared only within one."
+            "Memory then follows the micro-batch."
         )
         packing = Packing(mode=self.packing.mode, budget=self.packing.budget)
         self._savings = self._stack.enter_context(packed(self, packing))
