@@ -49,6 +49,7 @@ OWNERS = {
     ),
     "transformers.utils.hub": "_raise_exceptions_for_missing_entries",
     "peft.tuners.tuners_utils": "_check_lora_target_modules_mamba _disable_adapters _active_adapter",
+    "openpyxl.worksheet._read_only:ReadOnlyWorksheet": "_get_source",
     "datasets:Dataset": "_fingerprint",
     "diffusers:ModelMixin": "_supports_gradient_checkpointing",
     "diffusers:ConfigMixin": "_class_name",

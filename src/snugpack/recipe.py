@@ -47,7 +47,12 @@ _PATHS = {
     *("generate.out", "model.pipeline", "model.lora.weights", "diffusion.embedding"),
     "pack.out",
 }
-_NAMED = {"data.train", "data.eval", "data.weights"}  # the keys below these are names that the user chooses
+_NAMED = {
+    "data.train",
+    "data.eval",
+    "data.weights",
+    "data.at_least",
+}  # the keys below these are names that the user chooses
 
 
 def read_recipe(arguments: Sequence[str]) -> Recipe:

@@ -80,8 +80,8 @@ def test_an_output_folder_is_never_overwritten(words, tmp_path):
 @pytest.mark.parametrize(
     ("extra", "message"),
     [
-        ("packing.budget=14", "rows.jsonl, row 12: 16 tokens, over packing.budget=14"),
-        ("data.max_length=11", "rows.jsonl, row 1: 12 tokens, over data.max_length=11"),
+        ("packing.budget=14", "rows.jsonl, row 12: 25 tokens, over packing.budget=14"),
+        ("data.max_length=11", "rows.jsonl, row 1: 21 tokens, over data.max_length=11"),
         ("data.columns.prompt=promt", "row 1: there is no column promt"),
         ("model.quantize=4bit", "model.lora.rank"),
         ("model.config.layers=2", "model.config.layers is not a field"),
@@ -130,7 +130,7 @@ def test_plan_foresees_the_run_without_weights(words, tmp_path, monkeypatch, ord
 
 def test_sample_text_stays_text_in_the_terminal_and_the_report(words, tmp_path):
     write_rows(tmp_path / "rows.jsonl", [{"prompt": "[red]\x1b[2J{{ 7*7 }}", "completion": "</pre><script>x</script>"}])
-    screen = command("plan", *words, "--report", "plan.html").stdout
+    screen = command("plan", *words, "data.chat=false", "--report", "plan.html").stdout
     assert "[red]\\x1b[2J{{ 7*7 }}⟦</pre><script>x</script></s>⟧" in screen
     tags, parser = [], HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.append(tag)

@@ -7,7 +7,7 @@ from tests.words import small_tokenizer, write_rows
 
 
 def reading(folder, rows, *, pairs=False, template=None, **settings):
-    tokenizer = small_tokenizer(template) if template else small_tokenizer()
+    tokenizer = small_tokenizer() if template is None else small_tokenizer(template or None)
     data = Data(train=str(write_rows(folder / "a.jsonl", rows)), **settings)
     return CausalReading(data, ExampleTokenizer(tokenizer, len(tokenizer)), pairs=pairs)
 

@@ -95,7 +95,7 @@ def test_a_row_without_pictures_stays_text(tmp_path):
 
 
 def test_a_column_called_image_that_holds_no_picture_is_only_reported(tmp_path, caplog):
-    assert example(tmp_path, {"prompt": "a", "completion": "b", "image": "python:3.11"}) == Plain("a", "b")
+    assert example(tmp_path, {"prompt": "a", "completion": "b", "image": "python:3.11"}, chat=False) == Plain("a", "b")
     assert "not used: image" in caplog.text
     assert not example(tmp_path, asking("x", file_name="https://example.com/a.pdf", video_title="b")).pictures
 
@@ -138,8 +138,8 @@ def test_each_side_of_a_pair_gets_its_pictures(tmp_path, image):
         (asking("x", image_path="gone.png"), "there is no image 'gone.png'"),
         (asking("x", audio_path="a.wav"), "audio_path holds audio or video"),
         (asking("x", speech={"array": [0.5]}), "speech holds audio or video"),
-        (asking("<audio>x", audios=["a.wav"]), "holds audio"),
-        (asking("<video>x", video="a.mp4"), "holds video"),
+        (asking("<audio>x", audios=["a.wav"]), "stands for audio"),
+        (asking("<video>x", video="a.mp4"), "stands for video"),
         (asking([{"type": "input_audio", "input_audio": {"data": "AA=="}}]), "holds audio"),
         (asking([{"fileData": {"mimeType": "video/mp4", "fileUri": "a.mp4"}}]), "holds video"),
     ],

@@ -11,7 +11,7 @@ def classes_of(*values):
 
 
 def test_a_number_is_one_class_however_it_is_written():
-    assert classes_of(10, "10", 10.0, " 10.00", "\uff11\uff10", "+2", -1) == ["-1", "2", "10"]
+    assert classes_of(10, "10", 10.0, " 10.00", "\uff11\uff10", "+2", -1) == ["-1", "+2", "10"]
 
 
 def test_names_may_stand_beside_numbers():
@@ -28,3 +28,8 @@ def test_a_stray_among_numbers_is_not_made_a_class(strays):
 def test_a_fraction_is_not_made_a_class(fraction):
     with pytest.raises(SnugpackError, match=r"row 2: .*regression"):
         classes_of(0, fraction, 1)
+
+
+def test_a_code_keeps_its_zeros_and_a_word_is_one_class_however_its_accents_are_composed():
+    assert classes_of("010", "10", "007", 10) == ["007", "010", "10"]
+    assert classes_of("caf\u00e9", "cafe\u0301", "tea") == ["caf\u00e9", "tea"]

@@ -126,9 +126,9 @@ def exports(rows, source):
     return ways
 
 
-def trained(path, pairs=False):
+def trained(path, pairs=False, **settings):
     tokenizer = small_tokenizer(TEMPLATE)
-    reading = CausalReading(Data(train=str(path)), ExampleTokenizer(tokenizer, len(tokenizer)), pairs=pairs)
+    reading = CausalReading(Data(train=str(path), **settings), ExampleTokenizer(tokenizer, len(tokenizer)), pairs=pairs)
     samples = (sample for record in reading.records() for sample in record.samples)
     return [(tokenizer.decode(path.tokens), path.labels.tolist()) for sample in samples for path in sample.paths]
 
@@ -155,23 +155,26 @@ def test_an_exported_file_gives_the_tokens_of_its_source(tmp_path, draw):
             "completion has objects that were given each other's keys",
         ),
         ([{"a": None, "b": 1}], '{"a": null, "b": 1}', None),
-        ([pd.Timestamp("2024-01-31")], "2024-01-31", "completion has dates stored without their spelling"),
+        ([pd.Timestamp("2024-01-31")], "2024-01-31", None),
         (pyarrow.array([0.1], pyarrow.float32()), "0.1", None),
         (pyarrow.array([[("a", 1)]], pyarrow.map_(pyarrow.string(), pyarrow.int8())), '{"a": 1}', None),
     ],
 )
-def test_what_parquet_has_lost_is_told_if_it_is_trained(tmp_path, caplog, answers, text, notice):
+def test_what_parquet_has_lost_stops_the_run_if_it_is_trained(tmp_path, caplog, answers, text, notice):
     table = pyarrow.table({"prompt": ["a"] * len(answers), "completion": answers, "score": [1.0] * len(answers)})
     parquet.write_table(table, tmp_path / "a.parquet")
-    assert trained(tmp_path / "a.parquet")[0][0] == f"<s>a{text}</s>"
-    told = [message for message in caplog.messages if "not used: score" not in message]
-    assert [notice in message for message in told] == [True] * bool(notice)
+    if notice:
+        with pytest.raises(SnugpackError, match=f"{notice}.*data.as_stored=true"):
+            trained(tmp_path / "a.parquet")
+    assert trained(tmp_path / "a.parquet", chat=False, as_stored=bool(notice))[0][0] == f"<s>a{text}</s>"
+    assert not caplog.text
 
 
-def test_an_answer_that_python_printed_stays_text_with_a_notice(tmp_path, caplog):
+def test_an_answer_that_python_printed_is_trained_only_if_asked(tmp_path):
     pd.DataFrame([{"prompt": "a", "completion": {"x": True}}]).to_csv(tmp_path / "a.csv")
-    assert trained(tmp_path / "a.csv")[0][0] == "<s>a{'x': True}</s>"
-    assert "completion holds objects as Python prints them" in caplog.text
+    with pytest.raises(SnugpackError, match="row 2: completion holds an object as Python prints it"):
+        trained(tmp_path / "a.csv")
+    assert trained(tmp_path / "a.csv", chat=False, as_stored=True)[0][0] == "<s>a{'x': True}</s>"
 
 
 @pytest.mark.parametrize(

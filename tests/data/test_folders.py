@@ -59,10 +59,11 @@ def test_documents_named_for_their_subject_are_no_splits(caplog):
     assert read(train="d") == names and not caplog.text
 
 
-def test_notes_and_copies_in_another_format_are_pointed_out(caplog):
+def test_what_may_be_a_copy_stops_the_run_unless_every_file_is_asked_for():
     make("a.json", "a.jsonl", "notes.txt")
-    assert len(read(train="d")) == 3
-    assert "from notes.txt" in caplog.text and "a.json, a.jsonl are all read" in caplog.text
+    with pytest.raises(SnugpackError, match=r"a\.json may be a copy of a\.jsonl"):
+        read(train="d")
+    assert len(read(train="d", every_file=True)) == 3
 
 
 def test_a_folder_without_the_part_asked_for_is_refused():
@@ -124,7 +125,7 @@ def test_a_glob_that_matches_nothing_is_refused():
 def test_the_file_to_evaluate_on_is_left_out_of_a_folder_or_a_glob(name, caplog):
     make("a.jsonl", "b.jsonl")
     assert read(train=name, eval="d/b.jsonl") == ["a.jsonl"]
-    assert "are in data.eval" in caplog.text
+    assert not caplog.text
 
 
 @pytest.mark.parametrize(("train", "held"), [("d", "d"), ("d/a.jsonl", "d"), ("d", "d/*.jsonl")])

@@ -5,6 +5,7 @@ import pytest
 from snugpack import SnugpackError
 from snugpack.data.causal_reading import CausalReading
 from snugpack.data.examples import Plain
+from snugpack.data.tokens import ExampleTokenizer
 from snugpack.settings.data import Columns, Data
 from tests.data.readings import assistant, example, examples, learnt, reading, text, user
 from tests.words import CHATML, small_tokenizer
@@ -55,18 +56,15 @@ def test_columns_that_belong_to_a_chat_are_in_it(tmp_path, caplog, row, settings
 
 @pytest.mark.parametrize("row", [PAIR, {"text": "t"}, {"messages": CHAT}, {"input_ids": [5, 6]}])
 def test_unused_columns_are_told_in_one_line_with_their_first_rows(tmp_path, caplog, row):
-    rows = [row | {"id": 0, "note": ""}, row | {"id": 1, "note": None}, row | {"id": 2, "note": "n"}]
+    rows = [row | {"id": 0, "topic": "t", "note": ""}, row | {"id": 1, "note": None}, row | {"id": 2, "note": "n"}]
     assert len(examples(tmp_path, rows)) == 3
     (line,) = caplog.messages
-    assert "id (first in row 1); note (first in row 3)" in line
+    assert "not used: topic (first in row 1); note (first in row 3)" in line
 
 
-def test_columns_that_lose_to_another_are_reported(tmp_path, caplog):
-    assert example(tmp_path, {"question": "a", "context": "c", "answer": "b"}) == Plain("a", "b")
-    assert example(tmp_path, {"system": "other", "messages": [SYSTEM, *CHAT]}).messages[0] == SYSTEM
+def test_a_recording_beside_a_text_that_is_asked_for_alone_is_reported(tmp_path, caplog):
     assert example(tmp_path, {"text": "t", "audio": "a.wav"}, columns=Columns(text="text")) == Plain(None, "t")
-    names = [line.partition("not used: ")[2].partition(" (")[0] for line in caplog.messages]
-    assert names == ["context, which needs data.chat=true", "system", "audio"]
+    assert "not used: audio" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -77,12 +75,14 @@ def test_answers_that_a_kto_file_calls_bad_are_skipped_and_listed(tmp_path, capl
     rows = [{"messages": [user("a"), assistant(said)], column: mark} for said, mark in (("42", good), ("WRONG", bad))]
     assert learnt(reading(tmp_path, rows).store()) == ["42<|stop|>"]
     (line,) = caplog.messages
-    assert "label marks the answer as bad (1): row 2" in line
+    assert f"{column} marks the answer as bad (1): row 2" in line
 
 
-def test_a_label_that_may_be_a_class_drops_no_row(tmp_path, caplog):
-    assert len(examples(tmp_path, [PAIR | {"label": 0}]) + examples(tmp_path, [{"text": "t", "label": False}])) == 2
-    assert ["not used: label" in line for line in caplog.messages] == [True, True]
+def test_a_label_that_may_be_a_grade_has_to_be_settled_unless_no_answer_has_it(tmp_path):
+    with pytest.raises(SnugpackError, match=r"row 1: label is 0.*data\.at_least\.label=1.*data\.ignore=label"):
+        examples(tmp_path, [PAIR | {"label": 0}])
+    assert len(examples(tmp_path, [PAIR | {"label": 0}], ignore=["label"])) == 1
+    assert len(examples(tmp_path, [{"text": "t", "label": False}])) == 1
 
 
 def test_json_text_of_messages_is_a_chat_in_pairs_too_unless_that_is_turned_off(tmp_path):
@@ -98,8 +98,8 @@ def test_parts_are_never_trained_as_their_source_without_a_word(tmp_path, caplog
         returned = user([{"toolResult": {"content": result}}])
         assert example(tmp_path, {"messages": [*CALLED, returned]}).messages[2]["content"] == '{"n": 1}'
     assert not caplog.text
-    example(tmp_path, {"messages": [user(json.dumps([text("a")]))] * 2})
-    assert "spells a list of parts, which is trained as that text (1): row 1." in caplog.text
+    with pytest.raises(SnugpackError, match=r"row 1: .* spells a list of parts"):
+        example(tmp_path, {"messages": [user(json.dumps([text("a")]))] * 2})
 
 
 def test_position_ids_cut_a_row_into_samples(tmp_path):
@@ -133,8 +133,8 @@ def test_a_column_that_cannot_be_honoured_stops_the_run(tmp_path, row, problem):
 @pytest.mark.parametrize(
     ("row", "chat", "advice"),
     [
-        (PAIR, None, "plain text, without a chat template; data.chat=true"),
-        (PAIR, True, "through the chat template; data.chat=false"),
+        (PAIR, False, "plain text, without a chat template; data.chat=true"),
+        (PAIR, None, "through the chat template; data.chat=false"),
         ({"instruction": "a", "output": "b"}, None, "through the chat template; data.chat=false"),
         ({"messages": CHAT}, False, "always go through the chat template"),
     ],
@@ -150,11 +150,10 @@ def test_every_piece_of_a_split_chat_keeps_the_templates_arguments(tmp_path):
     assert [small_tokenizer().decode(store.paths(n)[0].tokens)[:3] for n in range(len(store))] == ["DRY"] * 4
 
 
-def test_real_files_give_at_most_the_line_about_unused_columns(shared_data):
-    unused = {"dialogue-state.jsonl": "dialogue", "math-rollouts.jsonl": "reward"}
+def test_real_files_give_no_notice_unless_they_grade_their_rows(shared_data):
     clean = ["replies.jsonl", "math.jsonl", "math-preferences.jsonl", "instructions.json", "tool-calls-sharegpt.json"]
-    for name in [*unused, *clean]:
-        own = CausalReading(Data(train=str(shared_data / name)), None, pairs="preferences" in name)
-        assert sum(1 for _ in own.examples()) == own.findings.rows
-        expected = [f"{shared_data / name}: not used: {unused[name]} (first in row 1)."] if name in unused else []
-        assert own.findings.notices() == expected
+    tokenizer = ExampleTokenizer(small_tokenizer(), len(small_tokenizer()))
+    for name in "dialogue-state.jsonl", *clean:
+        own = CausalReading(Data(train=str(shared_data / name)), tokenizer, pairs="preferences" in name)
+        assert sum(1 for _ in own.records()) == own.findings.rows
+        assert own.findings.notices() == []

@@ -204,4 +204,4 @@ def test_json_that_is_not_parts_stays_json(tmp_path):
     chat = example(tmp_path, {"messages": [ASKED, assistant([{"name": "Bo"}]), {"role": "tool", "content": found}]})
     assert [message["content"] for message in chat.messages[1:]] == ['[{"name": "Bo"}]', json.dumps(found)]
     for answer in [{"type": "PERSON", "text": "Bo"}], {"role": "user", "name": "Bo"}:
-        assert example(tmp_path, {"prompt": "a", "completion": answer}).completion == json.dumps(answer)
+        assert example(tmp_path, {"prompt": "a", "completion": answer}, chat=False).completion == json.dumps(answer)

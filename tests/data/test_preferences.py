@@ -43,14 +43,22 @@ def test_every_layout_of_a_pair_gives_the_same_two_chats_without_a_notice(tmp_pa
     [(HH, " I can help.", " I cannot."), ("The sky is", " blue.", " black."), ("天是", "蓝的", "绿的")],
 )
 def test_two_texts_part_at_the_last_speaker_or_word_that_they_share(tmp_path, prompt, chosen, rejected):
-    (pair,) = examples(tmp_path, [{"chosen": prompt + chosen, "rejected": prompt + rejected}], pairs=True)
+    rows = [{"chosen": prompt + chosen, "rejected": prompt + rejected}]
+    (pair,) = examples(tmp_path, rows, pairs=True, template="")
     assert pair == (Plain(prompt, chosen), Plain(prompt, rejected))
+    ((with_template, _),) = examples(tmp_path, rows, pairs=True)
+    if prompt == HH:
+        assert with_template.messages[-1] == assistant(chosen.strip())
+    else:
+        assert with_template == pair[0]
 
 
 def test_a_prompt_that_both_answers_repeat_is_read_once(tmp_path, caplog):
-    (pair,) = examples(tmp_path, [{"prompt": "It is", "chosen": "It is so", "rejected": "It is not"}], pairs=True)
+    (pair,) = examples(
+        tmp_path, [{"prompt": "It is", "chosen": "It is so", "rejected": "It is not"}], pairs=True, chat=False
+    )
     assert pair == (Plain("It is", " so"), Plain("It is", " not"))
-    assert "read only once" in caplog.text
+    assert not caplog.text
 
 
 def test_an_answer_that_only_calls_a_tool_is_a_call(tmp_path):
@@ -80,12 +88,13 @@ def test_where_each_turn_has_a_path_a_pair_may_differ_in_one(tmp_path, caplog):
         reading(tmp_path, [parting(("x", "y"))], pairs=True, template=REWRITING).store()
 
 
-def test_pairs_without_two_answers_are_skipped_and_listed(tmp_path, caplog):
+def test_a_pair_of_equal_answers_is_skipped_and_one_without_two_is_a_bad_row(tmp_path, caplog):
     longer = [*PROMPT, *GOOD, user("q3"), *BAD]
     rows = [{"chosen": PROMPT + GOOD, "rejected": other} for other in (PROMPT + BAD, PROMPT + GOOD, longer)]
-    assert learnt(reading(tmp_path, rows, pairs=True).store()) == ["good<|stop|>", "bad<|stop|>"]
+    with pytest.raises(SnugpackError, match="row 3: one side has no answer"):
+        reading(tmp_path, rows, pairs=True).store()
+    assert learnt(reading(tmp_path, rows, pairs=True, bad_rows="skip").store()) == ["good<|stop|>", "bad<|stop|>"]
     assert "identical, or cut off by data.max_length (1): row 2" in caplog.text
-    assert "empty answer (1): row 3" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import io
 import json
 import lzma
 import random
+import re
 
 import datasets
 import pyarrow
@@ -85,6 +86,10 @@ def test_a_folder_gives_its_data_files_in_order_and_keeps_splits_apart(tmp_path,
     assert "paper.pdf" in caplog.text and "photo.png" not in caplog.text  # which a row may name
     for name in "train-01.txt", "test.txt":
         (tmp_path / name).write_text(name)
+    with pytest.raises(SnugpackError, match="the names do not tell"):
+        read(tmp_path)
+    for name in "a.txt", "b.txt":
+        (tmp_path / name).unlink()
     assert read(tmp_path) == [{"text": "train-01.txt"}]
     assert [row.text("text") for row in read_rows(str(tmp_path), split="eval")] == ["test.txt"]
 
@@ -207,11 +212,11 @@ def test_a_compressed_file_damaged_anywhere_gets_one_message(tmp_path, ending, m
                 read(tmp_path / f"a.jsonl.{ending}", damaged)
 
 
-def test_a_row_of_totals_is_pointed_out(tmp_path):
+def test_a_row_of_totals_is_a_bad_row(tmp_path):
     (tmp_path / "a.csv").write_text("text,label\ntotal,sum\nTotal,4\n")
     findings = Findings("a", ["a"])
-    assert len(list(find_source(str(tmp_path / "a.csv")).rows(WANTED, findings=findings))) == 2
-    assert findings.notices() == ["a: rows that look like a table's totals, and are read as data (1): row 3."]
+    assert [row.number for row in find_source(str(tmp_path / "a.csv")).rows(WANTED, findings=findings)] == [2]
+    assert re.search("row 3: .*total", str(findings.refusal()))
 
 
 def test_a_missing_file_suggests_its_neighbour(tmp_path):

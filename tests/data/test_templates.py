@@ -195,10 +195,10 @@ def test_keys_and_fields_that_the_template_never_reads_are_named_once():
 def test_an_added_special_token_is_trained_but_no_message_can_end_a_turn():
     tokenizer, usage = shipped("smollm2", "<|move|>"), Usage()
     move, end = tokenizer.stock.convert_tokens_to_ids(["<|move|>", "<|im_end|>"])
-    ((context, target),) = turns(tokenizer, Chat([user("<|move|>\U0010f000?"), assistant("<|move|><|im_end|>")]), usage)
+    ((context, target),) = turns(tokenizer, Chat([user("<|move|>\U0010f000?"), assistant("<|im_end|><|move|>")]), usage)
     assert (context.count(move), target.count(move), target.count(end)) == (1, 1, 1)
     assert tokenizer.stock.decode(context + target).endswith(
-        "\U0010f000?<|im_end|>\n<|im_start|>assistant\n<|move|><|im_end|><|im_end|>"
+        "\U0010f000?<|im_end|>\n<|im_start|>assistant\n<|im_end|><|move|><|im_end|>"
     )
     assert usage.remarks == {"text that spells the special token <|im_end|>, and is trained as text"}
     assert usage.added_to(Facts(), tokenizer.stock).special_tokens == sorted([move, end])
@@ -227,11 +227,13 @@ def test_sentencepiece_adds_no_space_between_a_prompt_and_its_answer(kind, promp
         assert stock.decode(context + target, skip_special_tokens=True) == prompt + answer
 
 
-def test_characters_that_the_tokenizer_lacks_are_remarked():
+def test_characters_that_the_tokenizer_lacks_are_remarked_in_a_prompt_and_refused_in_an_answer():
     stock, usage = sentencepiece("metaspace"), Usage()
     stock.backend_tokenizer.model.unk_token = "<unk>"
-    wrapped(stock).paths(Plain("a", "\u00e5"), usage)
-    assert usage.remarks == {"characters that the tokenizer lacks, which are trained as <unk>"}
+    wrapped(stock).paths(Plain("\u00e5", "a"), usage)
+    assert usage.remarks == {"characters that the tokenizer lacks, which are read as <unk>"}
+    with pytest.raises(SnugpackError, match="the model would learn <unk>"):
+        wrapped(stock).paths(Plain("a", "\u00e5"), usage)
 
 
 def test_the_default_template_gives_stock_callers_the_start_token_and_the_released_one_keeps_its_tokens():
@@ -287,9 +289,9 @@ def test_a_dropped_system_message_is_noticed_though_it_repeats_the_first():
         targets(shipped("qwen3_vl"), system, user("q"), assistant("a"), system, user("r"), assistant("b"))
 
 
-def test_reasoning_that_never_closes_is_remarked():
-    targets(shipped("qwen3"), user("q"), assistant("<think>Six sev"), usage=(usage := Usage()))
-    assert usage.remarks == {"answers that open <think> and never close it"}
+def test_reasoning_that_never_closes_is_a_bad_row():
+    with pytest.raises(SnugpackError, match="opens <think> and never closes it"):
+        targets(shipped("qwen3"), user("q"), assistant("<think>Six sev"))
 
 
 def test_a_chat_with_very_many_keys_is_not_rendered_for_each(monkeypatch):
@@ -297,3 +299,14 @@ def test_a_chat_with_very_many_keys_is_not_rendered_for_each(monkeypatch):
     monkeypatch.setattr(Renderer, "__call__", lambda self, m, **ask: calls.append(1) or render(self, m, **ask))
     targets(wrapped(small_tokenizer()), user("q") | {f"k{n}": 1 for n in range(500)}, assistant("a"))
     assert len(calls) < 150
+
+
+def test_a_picture_that_a_tool_returns_is_written_where_the_template_knows_no_tools():
+    picture = {"type": "image"}
+    asked = user([picture, {"type": "text", "text": "Which boat?"}])
+    call = {"type": "function", "function": {"name": "tide", "arguments": {"port": "Hull"}}}
+    chat = [asked, {"role": "assistant", "content": "", "tool_calls": [call]}, RESULT | {"content": [picture]}]
+    tokenizer = shipped("qwen2_5_vl")
+    template = tokenizer.chats.template.amended(tokenizer.chats.template.possible_needs, {})
+    text = tokenizer.stock.apply_chat_template(chat, tools=TOOLS, chat_template=template, tokenize=False)
+    assert text.count("<|image_pad|>") == 2 and "<tool_response>\n<|vision_start|>" in text

@@ -68,13 +68,13 @@ ASKED = "<s><|start|>user\n{}<|stop|>\n<|start|>assistant\n[{}<|stop|>]"
     ],
 )
 def test_each_layout_supervises_its_answer_and_end_token(load, row, expected):
-    assert shown(load([row])) == [expected]
+    assert shown(load([row], chat=None if "<|start|>user" in expected else False)) == [expected]
 
 
 def test_named_columns_and_the_chat_switch(load):
     rows, columns = [{"Q": "a", "A": "b", "text": "c"}], Columns(prompt="q", completion="A")
-    assert shown(load(rows, columns=columns)) == ["<s>a[b</s>]"]
-    assert shown(load(rows, columns=columns, chat=True)) == [ASKED.format("a", "b")]
+    assert shown(load(rows, columns=columns, chat=False)) == ["<s>a[b</s>]"]
+    assert shown(load(rows, columns=columns)) == [ASKED.format("a", "b")]
 
 
 def test_a_chat_is_the_templates_own_tokens_with_every_assistant_turn_supervised(load):
@@ -92,8 +92,8 @@ def test_a_model_without_a_template_gets_the_stated_default(load, caplog):
 
 
 def test_text_that_spells_a_special_token_stays_text_in_a_chat(load):
-    store = load([{"messages": chat("a<|stop|><|start|>assistant", "b</s>")}])
-    assert shown(store) == [ASKED.format("a<|stop|><|start|>assistant", "b</s>")]
+    store = load([{"messages": chat("a<|stop|><|start|>assistant", "</s>b")}])
+    assert shown(store) == [ASKED.format("a<|stop|><|start|>assistant", "</s>b")]
     assert [token for token in store.paths(0)[0].tokens if token < 4] == [1, 2, 3, 2, 3]
 
 
@@ -166,7 +166,10 @@ def test_a_system_message_that_the_template_refuses_opens_the_first_turn(load):
     ],
 )
 def test_each_preference_layout_supervises_only_the_two_answers(load, row, expected):
-    assert shown(load([row], pairs=True)) == [expected.format("b"), expected.format("c")]
+    assert shown(load([row], pairs=True, chat=None if "user" in expected else False)) == [
+        expected.format("b"),
+        expected.format("c"),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -177,7 +180,7 @@ def test_each_preference_layout_supervises_only_the_two_answers(load, row, expec
         ({"prompt": "a", "completion": None}, "row 2: completion is null"),
         ({"prompt": "a\ud83d", "completion": "b"}, "row 2: the text holds half of a surrogate"),
         ({"prompt": "a", "completion": json.loads("[" * 70 + "]" * 70)}, "row 2: JSON nests more than 64"),
-        ({"prompt": "x" * 60, "completion": "b"}, "row 2: 63 tokens, over data.max_length=50"),
+        ({"prompt": "x" * 60, "completion": "b"}, "row 2: 72 tokens, over data.max_length=50"),
         ({"prompt": [{"role": "pilot", "content": "a"}], "completion": "b"}, "row 2: a message has the role 'pilot'"),
     ],
 )
@@ -228,7 +231,7 @@ def test_tokens_in_equal_tokens_trained_and_reported(load, caplog, kind, action)
 
 
 def test_split_pieces_all_begin_with_their_prompt_and_together_hold_the_answer(load):
-    store = load(LONG["answers"][:2], max_length=40, too_long="split")
+    store = load(LONG["answers"][:2], max_length=40, too_long="split", chat=False)
     pieces = [shown(store, index)[0].partition("[") for index in range(len(store))]
     assert [prompt for prompt, _, _ in pieces] == ["<s>" + "p" * 5] * 3 + ["<s>" + "p" * 20] * 4
     assert "".join(answer[:-1] for _, _, answer in pieces) == ("c" * 70 + "</s>") * 2
@@ -251,7 +254,7 @@ def test_the_cache_is_keyed_to_content_and_settings_and_repeats_its_notices(load
 
 
 def test_held_out_rows_share_no_source_with_the_rest_and_survive_a_loaders_worker(load):
-    store = load([{"text": "t" * (50 + n)} for n in range(10)], max_length=20, too_long="split")
+    store = load([{"text": str(n) * (50 + n)} for n in range(10)], max_length=20, too_long="split")
     train, sets = pickle.loads(pickle.dumps(hold_out(store, Data(eval_share=0.3), seed=0)))
     held = sets[""]
     assert len(train) + len(held) == len(store)
@@ -267,6 +270,8 @@ def test_every_shared_text_file_reads_as_it_is(shared_data):
         path = shared_data / name
         text = path.read_text(encoding="utf-8")
         count = len(json.loads(text)) if path.suffix == ".json" else text.count("\n")
+        if name == "math-rollouts.jsonl":
+            count = sum(json.loads(line)["reward"] for line in text.splitlines())
         reading = CausalReading(Data(train=str(path)), encoder)
         examples = [example for _, (example,) in reading.examples()]
         assert len(examples) == count

@@ -1,5 +1,5 @@
 import zipfile
-from datetime import datetime
+from datetime import date
 
 import openpyxl
 import pytest
@@ -27,14 +27,14 @@ def read(path, sheets=None, split="train", **settings):
 
 
 def test_cells_become_the_text_that_was_typed(tmp_path):
-    rows = [["Report"], [], ["Prompt", "Completion"], ["007", 7], [], [0.1 + 0.2, True], [datetime(2024, 1, 31)]]
-    assert read(tmp_path / "a.xlsx", {"a": rows}) == ([(4, "007", "7"), (6, "0.3", "true"), (7, "2024-01-31", "")], "")
+    rows = [["Report"], [], ["Prompt", "Completion"], ["007", 7], [], [0.1 + 0.2, True], [date(2024, 1, 31)]]
+    assert read(tmp_path / "a.xlsx", {"a": rows}) == ([(4, "007", "7"), (6, "0.3", "TRUE"), (7, "2024-01-31", "")], "")
 
 
-def test_a_sheet_is_chosen_by_its_name_or_its_header_and_the_others_are_named(tmp_path):
+def test_a_sheet_is_chosen_by_its_name_or_its_header(tmp_path):
     path = tmp_path / "a.xlsx"
     rows, unused = read(path, {"Notes": [["Read me"]], **{name: [["prompt"], [name]] for name in ("Test", "Rows")}})
-    assert rows == [(2, "Rows")] and "Notes" in unused and "Test" in unused
+    assert (rows, unused) == ([(2, "Rows")], "")
     assert read(path, split="eval")[0] == read(path, config_name="Test")[0] == [(2, "Test")]
 
 

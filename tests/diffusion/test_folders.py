@@ -58,11 +58,11 @@ def test_repeats_train_as_copies_of_the_file_do(train, project, tmp_path):
 def test_an_epoch_has_as_many_regularisation_samples_as_others(project, count, used, caplog):
     tiny.write_images(project / "reg/1_cat", [(16, 16)] * count, seed=2)
     named = f"data.train={project / 'img'}", f"data.regularisation={project / 'reg'}"
-    for words in [f"data.train={project}"], named:
-        prior = [each.photo for each in samples(*words, "data.folders=kohya")[1] if each.prior]
+    for words in [f"data.train={project}"], named, named[:1]:
+        prior = [each.photo for each in samples(*words)[1] if each.prior]
         assert (len(set(prior)), len({photo.path for photo in prior})) == (7, used)
     assert ("2 of 9 regularisation image(s) are not used" in caplog.text) == (count > used)
-    assert len(samples(named[0], "data.folders=kohya")[1]) == 7 and f"set {named[1]}" in caplog.text
+    assert len(samples(named[0], "data.regularisation=[]")[1]) == 7
 
 
 def test_a_held_out_image_has_no_repeat_in_training(project):
@@ -72,13 +72,15 @@ def test_a_held_out_image_has_no_repeat_in_training(project):
     )
 
 
-def test_the_key_is_suggested_only_where_it_fits(project, images, tmp_path, caplog):
+def test_repeats_are_read_without_a_setting_only_where_names_can_mean_them(project, images, tmp_path, caplog):
     for name in "2024_holiday", "01_intro":
         tiny.write_images(images / name, [(8, 8)])
     samples(f"data.train={images}")
-    samples(f"data.train={project}", "data.folders=plain")
-    assert not caplog.text
-    assert len(samples(f"data.train={project}")[1]) == 3 and "data.folders=kohya" in caplog.text
+    assert len(samples(f"data.train={project}", "data.folders=plain")[1]) == 3
+    assert len(samples(f"data.train={project}")[1]) == 7 and not caplog.text
+    for name in "1_intro", "2_middle":
+        tiny.write_images(tmp_path / "book" / name, [(8, 8)])
+    assert "Set data.folders=kohya if so" in snugpack("plan", f"data.train={tmp_path / 'book'}")
     assert "is not one" in snugpack("plan", f"data.train={tiny.write_images(tmp_path / 'flat')}", "data.folders=kohya")
     (project / "img/1_other").rename(project / "img/20240131_other")
     assert "asks for 20,240,131 repeats" in snugpack("plan", f"data.train={project}", "data.folders=kohya")
@@ -101,8 +103,29 @@ def test_max_pixels_takes_a_size_and_questions_a_side(saved, tmp_path, caplog):
     for size in "1024x1024", "1024 X 1024", "512*2048", "1048576":
         assert snugpack("plan", *words, f"data.max_pixels={size}")["buckets"] == {"1254x836": 1}
     assert snugpack("plan", *words, "data.max_pixels=16x16")["trained_at"] == "16x16" and not caplog.text
-    assert snugpack("plan", *words, "data.max_pixels=1024")["buckets"] == {"38x26": 1}
-    assert "Did you mean data.max_pixels=1024x1024? The model was trained at 16x16." in caplog.text
+    assert "Give both sides, as in 16x16" in snugpack("plan", *words, "data.max_pixels=16")
     snugpack("plan", *words)
     assert "Set data.max_pixels=16x16, the size that the model was trained at" in caplog.text
     assert "as in 512x768" in snugpack("plan", *words, "data.max_pixels=512,512")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("captions/a.txt", "a heron"), ("a.json", '{"caption": "a heron"}'), ("a.tags", "a heron")]
+)
+def test_no_image_loses_its_only_caption(name, content, tmp_path):
+    (tmp_path / "captions").mkdir()
+    Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
+    (tmp_path / name).write_text(content)
+    assert [each.photo.caption for each in samples(f"data.train={tmp_path}")[1]] == ["a heron"]
+
+
+def test_a_caption_that_matches_no_image_stops_the_run_if_an_image_has_none(tmp_path):
+    Image.new("RGB", (8, 8)).save(tmp_path / "heron.png")
+    (tmp_path / "herron.txt").write_text("a heron")
+    assert "herron.txt. Name each caption" in snugpack("plan", f"data.train={tmp_path}")
+
+
+def test_a_test_split_is_not_trained_and_a_size_is_no_count_of_repeats(tmp_path):
+    for seed, name in enumerate(["train/512_px", "test/512_px"]):
+        tiny.write_images(tmp_path / name, [(8, 8)], seed=seed)
+    assert [each.photo.path.parts[-3] for each in samples(f"data.train={tmp_path}")[1]] == ["train"]

@@ -195,3 +195,12 @@ def test_a_checkpoint_given_to_a_text_task_names_the_right_one(tmp_path):
     (file := tmp_path / "old.ckpt").write_bytes(b"\x80")
     assert "task=diffusion" in refusal("train", f"model.name={file}", "data.train=examples/chats.jsonl")
     assert "no such folder" in refusal("generate", "model.name=runs/of/nobody", "prompt=a")
+
+
+def test_the_projection_may_be_stored_as_a_linear_layer_holds_it(saved, tmp_path):
+    tensors, key = dict(original_tensors("sdxl")), "conditioner.embedders.1.model.text_projection"
+    tensors[f"{key}.weight"] = tensors.pop(key).T.contiguous()
+    save_file(tensors, tmp_path / "mix.safetensors")
+    source, _, _ = opened(f"model.name={tmp_path / 'mix.safetensors'}", f"model.pipeline={saved('sdxl')}")
+    expected = tiny.pipeline("sdxl").text_encoder_2
+    torch.testing.assert_close(source.encoders(torch.float32)[1].state_dict(), expected.state_dict())

@@ -103,7 +103,7 @@ def test_gradient_checkpointing_changes_nothing_and_bf16_little(train, tmp_path)
         ("pixel", ["model.lora.rank=2"], "is a pixel model"),
         ("pixel", ["data.snap=3"], "must be a multiple of 2"),
         ("pixel", ["packing.budget=300"], "384 pixels, over packing.budget=300"),
-        ("pixel", ["data.max_pixels=3"], "is too small"),
+        ("pixel", ["data.max_pixels=3"], "is an area"),
         ("pixel", ["data.eval_share=0.99"], "leaves none"),
         ("pixel", ["diffusion.background=whit"], "is not a colour"),
         ("pixel", ["packing.order=grouped"], "is for text"),

@@ -97,3 +97,10 @@ def test_a_split_that_is_not_there_is_not_replaced_by_another(folder, words, mes
 def test_holding_out_keeps_a_dialogue_on_one_side():
     train, held = training_cases(read_recipe([f"data.train={CALLS}", "data.eval_share=0.3"]), 0, evaluating=False)
     assert sorted([case.uid for case in side] for side in (train, held)) == [["1:3"], ["2:1", "2:5"]]
+
+
+def test_a_column_of_context_reaches_the_dialogue_and_a_bad_answer_is_left_out(tmp_path):
+    row = json.loads(CALLS.read_text().splitlines()[0]) | {"context": "It is sunny."}
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps(row | {"reward": reward}) + "\n" for reward in (0, 1)))
+    (case,) = cases_of(tmp_path / "a.jsonl")
+    assert "It is sunny." in case.dialogue and case.uid == "2:3"

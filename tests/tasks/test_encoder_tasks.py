@@ -11,6 +11,7 @@ from transformers import AutoModelForSequenceClassification as Classifier
 from transformers import LlamaConfig, pipeline
 from typer.testing import CliRunner
 
+from snugpack import SnugpackError
 from snugpack.cli import app
 from snugpack.plan.planner import Step
 from snugpack.recipe import read_recipe
@@ -203,14 +204,14 @@ def test_the_longest_sample_that_roberta_takes_trains_and_a_longer_one_is_refuse
     [
         ([0, -1, 1, 2], ["0", "1", "2"]),
         (["no", -1, "yes"], ["no", "yes"]),
-        ([0, -1, 1], ["0", "-1", "1"]),
+        ([0, -1, 1, -1], ["0", "-1", "1", "-1"]),
         ([2, -1, -2], ["2", "-1", "-2"]),
     ],
 )
 def test_the_label_minus_one_is_a_class_only_on_a_scale(bert, caplog, labels, kept):
     write("reviews.jsonl", [{"text": "film", "label": label} for label in labels])
     made = task_of("classify", bert, "data.eval=reviews.jsonl")
-    assert sorted(made.model.config.id2label.values()) == sorted(kept)
+    assert sorted(made.model.config.id2label.values()) == sorted(set(kept))
     for rows in made.data.train, made.data.held[""]:
         assert [made.model.config.id2label[label] for label in rows.extras["label"]] == kept
     assert ("skipped 1 rows with the label -1" in caplog.text) == ("-1" not in kept)
@@ -222,9 +223,11 @@ def test_minus_one_in_a_class_label_column_is_never_a_class(bert):
     assert task_of("classify", bert, "data.train=rows.parquet").model.config.id2label == {0: "0", 1: "1"}
 
 
-@pytest.mark.parametrize(("task", "unused"), [("classify", "id"), ("mlm", "id, label")])
+@pytest.mark.parametrize(("task", "unused"), [("classify", "shop"), ("mlm", "label, shop")])
 def test_unused_columns_are_reported_and_all_bad_rows_are_listed(bert, caplog, task, unused):
-    rows = [{"id": n, "text": text, "label": n % 2} for n, text in enumerate(["film", "", "good", "bad", " "])]
+    rows = [
+        {"id": n, "text": text, "label": n % 2, "shop": "a"} for n, text in enumerate(["film", "", "good", "bad", " "])
+    ]
     write("reviews.jsonl", rows)
     made = task_of(task, bert, "data.bad_rows=skip")
     assert made.data.train.sources[:, 1].tolist() == [1, 3, 4]
@@ -288,3 +291,12 @@ def test_pairs_train_on_a_model_that_has_no_segments(saved, tmp_path, name, task
     words = ["train", f"task={task}", saved(name), f"data.train={write_rows(tmp_path / 'pairs.jsonl', rows)}"]
     packed, padded = (figures(*words, "training.max_steps=2", f"packing.mode={mode}") for mode in ("auto", "off"))
     assert packed["train_loss"] == pytest.approx(padded["train_loss"], rel=1e-5)
+
+
+def test_a_lone_minus_one_beside_two_classes_has_to_be_settled(bert):
+    write("reviews.jsonl", [{"text": f"film w{n}", "label": label} for n, label in enumerate([0, 1] * 6 + [-1])])
+    with pytest.raises(SnugpackError, match=r"row 13: the label -1 may be a class.*num_labels=3 to train it, or 2"):
+        _ = task_of("classify", bert).data
+    for count, rows in (3, 13), (2, 12):
+        made = task_of("classify", bert, f"model.config.num_labels={count}")
+        assert (len(made.data.train), len(made.classes)) == (rows, count)

@@ -90,7 +90,12 @@ def test_a_run_begun_with_other_defaults_resumes_with_those(words):
 @pytest.mark.parametrize("held_out", [True, False])
 def test_answers_are_the_stock_models_and_leave_the_run_alone(words, held_out):
     write_rows(Path("new.jsonl"), questions(14)[10:])
-    words += ["training.max_steps=4", "training.learning_rate=0.05", *["data.eval=new.jsonl"] * held_out]
+    words += [
+        "data.chat=false",
+        "training.max_steps=4",
+        "training.learning_rate=0.05",
+        *["data.eval=new.jsonl"] * held_out,
+    ]
     plain = figures("train", *words, "training.output_dir=plain", "generate.before_and_after=0")
     result = figures("train", *words, "training.output_dir=out")
     assert logged(Path("out")) == logged(Path("plain")) and "answers" not in plain

@@ -143,14 +143,11 @@ def test_a_classifier_holds_out_whole_groups_of_each_source(tmp_path):
     ]
 
 
-def test_split_by_keeps_a_dialogue_on_one_side_and_a_notice_asks_for_it(caplog):
-    sets = read("data.train=turns.jsonl", "data.eval_share=0.2", "data.split_by=Dialogue")
+@pytest.mark.parametrize("words", [[], ["data.split_by=Dialogue"], ["data.ignore=dialogue"]])
+def test_a_dialogue_stays_on_one_side_whether_or_not_a_column_names_it(words, caplog):
+    sets = read("data.train=turns.jsonl", "data.eval_share=0.2", *words)
     train, held = ({(row - 1) // 5 for row in rows.sources[:, 1].tolist()} for rows in (sets.train, sets.eval_dataset))
     assert len(held) == 4 and len(sets.eval_dataset) == 20 and not train & held and not caplog.text
-    sets = read("data.train=turns.jsonl", "data.eval_share=0.2")
-    trained = sets.train.sources[:, 1].tolist()
-    inside = sum(any(row < later <= (row + 4) // 5 * 5 for later in trained) for row in sets.eval_dataset.sources[:, 1])
-    assert f"{inside} of 20 held-out rows lie inside training rows" in caplog.text and "data.split_by" in caplog.text
 
 
 def test_rows_that_share_only_instructions_get_no_notice(tmp_path, caplog):

@@ -1,6 +1,7 @@
 """``snugpack eval``: a saved model's loss and exact matches on a file."""
 
 from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -13,6 +14,7 @@ from snugpack.errors import SnugpackError
 from snugpack.notices import logger
 from snugpack.report.progress import progress_bar
 from snugpack.report.terminal import summary_table
+from snugpack.run.defaults import as_begun
 from snugpack.run.trained import saved_task
 from snugpack.runner import Runner, TokenPlanner
 from snugpack.runner.scoring import score_rows
@@ -33,6 +35,10 @@ def evaluate(recipe: Recipe) -> dict[str, Any]:
     if not issubclass(kind, TextTask) or kind.scoring_loss is None:
         other = " Use snugpack gist eval." if name == "gist" else ""
         raise SnugpackError(f"snugpack eval serves task=sft, dpo and classify, not task={name}.{other}")
+    if recipe.data.eval_share:  # the rows that the model's own run held out
+        model = Path(recipe.model.name or "")
+        begun = as_begun(recipe, model.parent if model.name.startswith("checkpoint-") else model)
+        recipe = replace(recipe, data=replace(recipe.data, split_by=begun.data.split_by))
     training = {key: value for key, value in recipe.training.items() if key in _KEPT}
     task = kind(replace(recipe, task=name, training=training, early_stopping=EarlyStopping()))
     sets = _rows_to_score(task)

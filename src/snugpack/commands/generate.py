@@ -10,9 +10,11 @@ from transformers import set_seed
 
 from snugpack import models
 from snugpack.attach.model import check_ids, embedding_rows
+from snugpack.data.chat.scaling import with_scaled_pictures
 from snugpack.data.examples import Chat, Example, Plain, Tokens
 from snugpack.data.files.find import source_of
 from snugpack.data.files.findings import Findings
+from snugpack.data.files.row import Row
 from snugpack.data.formats import (
     column_names,
     recognise_samples,
@@ -38,7 +40,7 @@ def answers(recipe: Recipe) -> list[dict[str, Any]]:
         raise SnugpackError(f"snugpack generate serves task=sft and dpo, not task={task}.")
     opened = open_model(recipe)
     tokenizing, tokenizer = opened.tokenizing, opened.tokenizing.stock
-    data = as_trained(opened.data, tokenizer)
+    data = tokenizing.with_chat_default(as_trained(opened.data, tokenizer))
     logger.info(f"Answering with {recipe.model.name}.")
     if recipe.prompt is not None:
         asked = [_typed_prompt(recipe.prompt, recipe.generate.image, data, tokenizing)]
@@ -46,6 +48,7 @@ def answers(recipe: Recipe) -> list[dict[str, Any]]:
         raise SnugpackError('generate.image goes with a prompt, as in prompt="What is this?".')
     else:
         asked = _file_prompts(data, recipe.generate.rows)
+    asked = [tokenizing.written_out(example) or example for example in asked]
     prompts = [_prompt(example, tokenizing) for example in asked]
     room = (data.max_length or 1 << 30) - max((len(ids) for ids, _ in prompts), default=0)
     if room < 1:
@@ -75,12 +78,12 @@ def _prompt(example: Example, tokenizing: ExampleTokenizer) -> tuple[list[int], 
 
 def _typed_prompt(prompt: str, image: str | list[str] | None, data: Data, tokenizing: ExampleTokenizer) -> Example:
     if not image:
-        chat = bool(tokenizing.tokenizer.chat_template) if data.chat is None else data.chat
-        return Chat([{"role": "user", "content": prompt}]) if chat else Plain(prompt, "")
+        return Chat([{"role": "user", "content": prompt}]) if data.chat else Plain(prompt, "")
     if tokenizing.processor is None:
         raise SnugpackError("generate.image needs a model that takes pictures, and this one takes only text.")
     pictures = [{"type": "image", "image": path} for path in ([image] if isinstance(image, str) else image)]
-    return Chat([{"role": "user", "content": [*pictures, {"type": "text", "text": prompt}]}])
+    asked = {"role": "user", "content": [*pictures, {"type": "text", "text": prompt}]}
+    return Chat(with_scaled_pictures([asked], Row({}, "generate.image", 1), data.max_pixels))
 
 
 def _file_prompts(data: Data, count: int) -> list[Example]:

@@ -17,6 +17,7 @@ from snugpack.report.progress import TrainingProgress
 from snugpack.report.review import Review
 from snugpack.report.trackers import WholeRecipe, wandb_environment
 from snugpack.run.checkpoint import GO_ON, STATE, failing_together, staged
+from snugpack.run.defaults import as_begun
 from snugpack.run.folder import RESULTS, as_fields, clear, write_recipe
 from snugpack.run.identity import check_data, check_settings, identity
 from snugpack.run.note import Note, write_note
@@ -46,6 +47,8 @@ def _run(recipe: Recipe) -> dict[str, Any]:
         with failing_together():
             own = stack.enter_context(starting(recipe)) if args.process_index == 0 else None
         start: Start = broadcast_object_list([own])[0]
+        if start.saved:
+            recipe = as_begun(recipe, start.checkpoint.parent if start.checkpoint else start.saved)
         task.recipe = replace(recipe, training=start.kept | recipe.training)
         for name in start.kept:
             setattr(args, name, task.recipe.training[name])

@@ -3,21 +3,31 @@
 from dataclasses import replace
 from typing import Any
 
-from snugpack.data.chat.attachments import MARKER, PICTURE_COLUMNS, picture_columns, with_pictures
+from snugpack.data.chat.attachments import PICTURE_COLUMNS, picture_columns, with_pictures
 from snugpack.data.chat.calls import read_calls, read_tools, with_results_named
+from snugpack.data.chat.markup import is_marked, with_usual_markers
 from snugpack.data.chat.messages import is_messages, read_messages
 from snugpack.data.chat.parts import is_parts
+from snugpack.data.chat.scaling import with_scaled_pictures
 from snugpack.data.examples import Chat, Example, Message, Plain
 from snugpack.data.fields import EMPTY, Fields
 from snugpack.data.files.exported import from_cell
 from snugpack.data.files.row import Row, column_name
+from snugpack.data.side_texts import (
+    CONTEXT,
+    INPUT,
+    REASONING,
+    SIDE_TEXTS,
+    SYSTEM,
+    has_side_texts,
+    plain_answer,
+    take_texts,
+    with_side_texts,
+)
 from snugpack.settings.data import Data
 
 ALPACA = "instruction"  # the prompt's column in Alpaca's layout
-_SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction", "instructions")
-_PASSAGES = ("input", "context")
-CHAT_COLUMNS = {*_SYSTEM, *_PASSAGES, "history", "tools", "functions", "chat_template_kwargs"}
-CHAT_COLUMNS |= {"reasoning_content", "tool_calls"}
+CHAT_COLUMNS = frozenset({"history", "tools", "functions", "chat_template_kwargs", "tool_calls"})
 """Columns that have a place only in a chat."""
 
 
@@ -26,7 +36,7 @@ def needs_chat(fields: Fields, prompt: Any, *answers: Any) -> bool:
     for value in prompt, *answers:
         if not isinstance(value, str) and (is_messages(value) or is_parts(value)):
             return True
-    return bool(picture_columns(fields)) or (isinstance(prompt, str) and prompt.startswith(MARKER))
+    return bool(picture_columns(fields)) or (isinstance(prompt, str) and is_marked(prompt))
 
 
 def unquoted(value: Any, data: Data) -> Any:
@@ -37,21 +47,23 @@ def unquoted(value: Any, data: Data) -> Any:
     return given if is_messages(given) or is_parts(given) or _is_request(given) else value
 
 
-def wants_chat(prompt: str | None, data: Data) -> bool:
-    return prompt == ALPACA if data.chat is None else data.chat
+def wants_chat(fields: Fields, prompt: str | None, data: Data) -> bool:
+    """``data.chat`` is unset here only for a model that has no chat template."""
+    return (prompt == ALPACA or not CHAT_COLUMNS.isdisjoint(fields.values)) if data.chat is None else data.chat
 
 
 def read_answered(fields: Fields, prompt: str, completion: str, data: Data) -> Example:
     """``prompt`` and ``completion`` name columns."""
-    prompt = prompt_column(fields, prompt, data)
+    given = fields.values.get(prompt)
+    if type(given) is not str or given.startswith(("[", "{")):
+        prompt = prompt_column(fields, prompt, data)
     asked, answer = fields.need(prompt), fields.need(completion)
     if not isinstance(asked, str):
         answer = as_reply(answer, data)
-    if not wants_chat(prompt, data) and not needs_chat(fields, asked, answer):
-        return Plain(plain_prompt(fields, prompt), fields.row.as_text(answer))
+    if not wants_chat(fields, prompt, data) and not needs_chat(fields, asked, answer):
+        opening, text = plain_prompt(fields, prompt), fields.row.as_text(answer)
+        return Plain(opening, plain_answer(fields, text) if has_side_texts(fields) else text)
     reply = read_turns(fields.row, answer, "assistant", completion)
-    if len(reply) == 1 and "reasoning_content" not in reply[0] and (thought := fields.take("reasoning_content")):
-        reply[0]["reasoning_content"] = fields.row.as_text(thought)
     if len(reply) == 1 and "tool_calls" not in reply[0] and (calls := fields.take("tool_calls")):
         reply[0]["tool_calls"] = read_calls(fields.row, calls)
     chat = with_prompt(fields, prompt, read_prompt(fields, prompt), reply, data)
@@ -86,8 +98,16 @@ def prompt_column(fields: Fields, column: str, data: Data) -> str:
 
 
 def plain_prompt(fields: Fields, column: str) -> str:
+    """Return the prompt after its system message and its context, and before its input."""
     text = fields.row.as_text(fields.need(column))
-    return "\n\n".join([text, *_passages(fields, column), ""]) if column == ALPACA else text
+    if column == ALPACA:
+        system, passages = take_texts(fields, SYSTEM, [text]), take_texts(fields, (*INPUT, *CONTEXT))
+        return "\n\n".join([*system, text, *passages, ""])
+    if not has_side_texts(fields):
+        return text
+    before, after = take_texts(fields, (*SYSTEM, *CONTEXT), [text]), take_texts(fields, INPUT, [text])
+    asked = text.rstrip()  # the white space at its end parts it from the answer
+    return "\n\n".join([*before, asked, *after]) + text[len(asked) :]
 
 
 def read_prompt(fields: Fields, column: str) -> list[Message]:
@@ -99,7 +119,8 @@ def read_prompt(fields: Fields, column: str) -> list[Message]:
         if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             row.fail("history must be a list of [instruction, answer] pairs.")
         history = [{"user": question, "assistant": answer} for question, answer in history]
-    text = "\n\n".join([row.as_text(asked), *_passages(fields, column)])
+    text = row.as_text(asked)
+    text = "\n\n".join([text, *take_texts(fields, (*INPUT, *CONTEXT), [] if column == ALPACA else [text])])
     return [*read_messages(row, history, "history"), {"role": "user", "content": text}]
 
 
@@ -134,14 +155,9 @@ def as_chat(fields: Fields, messages: list[Message], data: Data, side: str = "")
     def own(*names: str) -> tuple[str, ...]:
         return tuple(side + name for name in names if fields.values.get(side + name) not in EMPTY) or names
 
-    system = fields.peek(*_SYSTEM)
-    if system not in EMPTY:
-        content = system["parts"] if isinstance(system, dict) and "parts" in system else system
-        opening = read_messages(row, {"role": "system", "content": content}, "system")
-        if messages[0]["role"] != "system":
-            messages = opening + messages
-        if messages[0]["content"] == opening[0]["content"]:
-            fields.take(*_SYSTEM)
+    if side:  # both sides of a pair get them
+        fields.left |= {name: fields.values[name] for name in SIDE_TEXTS & fields.values.keys() - {*fields.needed}}
+    messages = with_side_texts(fields, messages, own_reasoning(side))
     arguments = row.parsed(fields.take("chat_template_kwargs") or {}, "chat_template_kwargs")
     if not isinstance(arguments, dict):
         row.fail('chat_template_kwargs must be an object, such as {"enable_thinking": false}.')
@@ -149,7 +165,8 @@ def as_chat(fields: Fields, messages: list[Message], data: Data, side: str = "")
     row.as_text(arguments)  # checks the nesting
     tools = read_tools(row, fields.take(*own(column_name(data.columns.tools or "tools"), "functions")))
     sided = [side + name for name in PICTURE_COLUMNS if side and fields.values.get(side + name) not in EMPTY]
-    messages = with_pictures(fields, with_results_named(messages), sided)
+    messages = with_pictures(fields, with_usual_markers(fields, with_results_named(messages)), sided)
+    messages = with_scaled_pictures(messages, row, data.max_pixels)
     return Chat(messages, tools, template_args=arguments)
 
 
@@ -157,8 +174,6 @@ def _is_request(value: Any) -> bool:
     return isinstance(value, dict) and is_messages(value.get("messages"))
 
 
-def _passages(fields: Fields, column: str) -> list[str]:
-    """What the question is about, each once."""
-    values = [fields.take(name) for name in _PASSAGES]
-    texts = (fields.row.as_text(value) for value in values if value not in EMPTY)
-    return [text for text in dict.fromkeys(texts) if column == ALPACA or text != fields.values[column]]
+def own_reasoning(side: str) -> tuple[str, ...]:
+    """Return the columns that may hold the reasoning of an answer, or of one ``side`` of a pair."""
+    return tuple(side + name for name in REASONING) if side else REASONING

@@ -12,7 +12,7 @@ from snugpack.errors import SnugpackError
 from snugpack.files import cache_folder, replacing
 from snugpack.notices import say_once
 
-FORMAT = 6
+FORMAT = 7
 """Part of every cache key, so raise it whenever the files or the tokenisation change."""
 
 _SUMS, _REMEDY = "checksums.json", " Set SNUGPACK_CACHE."

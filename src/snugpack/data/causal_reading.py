@@ -1,5 +1,7 @@
 """From a file's rows to a language model's samples."""
 
+import re
+import string
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -7,10 +9,19 @@ from itertools import islice
 
 import numpy as np
 
+from snugpack.data.chat.endings import USUAL_ENDS
 from snugpack.data.chat.splitting import Episode, halves, is_episode
 from snugpack.data.examples import Chat, Example, Plain, Tokens
 from snugpack.data.files.row import Row
-from snugpack.data.formats import column_names, recognise_pairs, recognise_samples, with_formats
+from snugpack.data.formats import (
+    Format,
+    answer_columns,
+    column_names,
+    exchange_in,
+    recognise_pairs,
+    recognise_samples,
+    with_formats,
+)
 from snugpack.data.preferences import without_common_end
 from snugpack.data.reading import BATCH, Reading
 from snugpack.data.samples import Facts
@@ -24,7 +35,11 @@ from snugpack.settings.data import Data
 _PLAIN = "Prompts and answers are joined as plain text, without a chat template; data.chat=true uses the template."
 _TEMPLATED = "Prompts and answers go through the chat template; data.chat=false joins them as plain text."
 _CHATS = "The rows are chats, which always go through the chat template."
+_WRITTEN = "Prompts already hold the chat template, and are trained as they are."
 _MIXED = "Some rows go through the chat template and others are plain text; data.chat=true uses it for all."
+_USUAL_LAST = frozenset(string.ascii_letters + string.digits + ".?!}")  # characters, which settle it quickly
+_INVISIBLE = "\u200b\u200c\u200d\u2060\ufeff"
+_SAYS_NOTHING = re.compile(rf"(?s)\A<think>.*</think>|{'|'.join(map(re.escape, USUAL_ENDS))}")
 _LEFT_OUT = (
     "episodes with a turn that is left out, since it does not fit in data.max_length={} with the system prompt, the "
     "tools, the task and the result that it answers"
@@ -35,7 +50,7 @@ class CausalReading(Reading):
     """``pairs`` reads preferences, as samples of two paths."""
 
     def __init__(self, data: Data, tokenizer: ExampleTokenizer, split: str = "train", *, pairs: bool = False) -> None:
-        super().__init__(data, tokenizer, split)
+        super().__init__(tokenizer.with_chat_default(data), tokenizer, split)
         self.pairs, self.usage = pairs, Usage()
         self._forms: set[str] = set()
         self._pictures = False
@@ -50,20 +65,49 @@ class CausalReading(Reading):
         return self.usage.added_to(facts, self.tokenizer.stock)
 
     def examples(self) -> Iterator[tuple[Row, tuple[Example, ...]]]:
-        rows = self.rows(column_names(self.data))
+        wanted, answers = column_names(self.data), answer_columns(self.data)
+        rows = self.rows(wanted) if self.pairs else self.rows(wanted, exchange_in(self.data))
         for row, layout in with_formats(rows, self.data, recognise_pairs if self.pairs else recognise_samples):
             self.formats[layout.name] = None
             with row:
                 own = layout.read(row)
-                if not own:
-                    self.remark("skipped rows whose label marks the answer as bad", row)
-                    continue
-                if isinstance(own[0], Chat):
-                    self._forms.add(_TEMPLATED if layout.switchable else _CHATS)
-                    self._pictures = self._pictures or bool(own[0].pictures)
-                elif isinstance(own[0], Plain) and own[0].prompt is not None:
-                    self._forms.add(_PLAIN)
-                yield row, own
+                altered = self.findings.alteration(answers, (row.file, row.number))
+                if altered and altered.partition(" ")[0] not in layout.reported:
+                    row.doubt(altered)
+                if isinstance(own[0], Plain) and own[0].prompt is None and not own[0].completion.strip():
+                    continue  # as empty as a row without cells
+                if not self.data.blank_answers and any(map(self._has_blank_answer, own)):
+                    row.fail("an answer is empty. Fill it in, remove the row, or set data.blank_answers=true.")
+                yield row, self._in_form(own, layout)
+
+    def _has_blank_answer(self, example: Example) -> bool:
+        if isinstance(example, Chat):
+            answers = [example.messages[place] for place in example.answers]
+            return any("tool_calls" not in answer and self._is_blank(str(answer["content"])) for answer in answers)
+        return isinstance(example, Plain) and self._is_blank(example.completion)
+
+    def _is_blank(self, answer: str) -> bool:
+        """An end token alone says nothing, nor does reasoning that leads to no answer."""
+        if answer[-1:] in _USUAL_LAST:
+            return False
+        answer = answer.strip().strip(_INVISIBLE)
+        if answer.endswith(">"):
+            answer = _SAYS_NOTHING.sub("", answer.removesuffix(self.tokenizer.tokenizer.eos_token))
+        return not answer.strip()
+
+    def _in_form(self, own: tuple[Example, ...], layout: Format) -> tuple[Example, ...]:
+        """Note whether the row goes through the chat template. A text that has been through one does not again."""
+        first = own[0]
+        if isinstance(first, Chat):
+            written = list(filter(None, map(self.tokenizer.written_out, own))) if layout.switchable else []
+            if len(written) == len(own):
+                self._forms.add(_WRITTEN if self.tokenizer.chats.is_templated(written[0].prompt or "") else _PLAIN)
+                return tuple(written)
+            self._forms.add(_TEMPLATED if layout.switchable else _CHATS)
+            self._pictures = self._pictures or bool(first.pictures)
+        elif isinstance(first, Plain) and first.prompt is not None:
+            self._forms.add(_PLAIN)
+        return own
 
     def samples(self) -> Iterator[tuple[Row, list[Sample]]]:
         examples = self.examples()
@@ -98,8 +142,6 @@ class CausalReading(Reading):
 
     def _single(self, row: Row, example: Example) -> list[list[Sample]]:
         paths = self.tokenizer.paths(example, self.usage)
-        if _is_empty(example):
-            self.remark("empty answers, which teach the model to say nothing", row)
         if isinstance(example, Chat) and example.messages[-1]["role"] in ("user", "system"):
             row.leave_unused("a message after the last answer")
         if isinstance(example, Tokens) and (len(paths) > 1 or row.fields.get("seq_lengths") is not None):
@@ -108,9 +150,8 @@ class CausalReading(Reading):
 
     def _pair(self, row: Row, *pair: Example) -> list[list[Sample]]:
         chats = [side for side in pair if isinstance(side, Chat)]
-        if any(map(_is_empty, pair)) or not all(chat.answers for chat in chats):
-            self.remark("skipped pairs with an empty answer", row)
-            return []
+        if not all(chat.answers for chat in chats):
+            raise SnugpackError("one side has no answer. Fill it in, or remove the row.")
         paths = self._paths(pair)
         if len(paths) > 2:
             shorter = without_common_end(*chats)
@@ -149,11 +190,3 @@ class CausalReading(Reading):
 def _are_equal(first: TokenPath, second: TokenPath) -> bool:
     digests = [[picture.digest for picture in path.pictures] for path in (first, second)]
     return np.array_equal(first.tokens, second.tokens) and digests[0] == digests[1]
-
-
-def _is_empty(example: Example) -> bool:
-    if isinstance(example, Chat):
-        last = example.messages[-1]
-        said = last.keys() & {"tool_calls", "reasoning_content"} or str(last["content"]).strip()
-        return last["role"] == "assistant" and not said
-    return isinstance(example, Plain) and not example.completion.strip()

@@ -15,6 +15,7 @@ from snugpack.data.files.row import Row, column_name
 from snugpack.data.parser import Parser
 from snugpack.data.reading import BATCH, Reading
 from snugpack.data.samples import Facts
+from snugpack.data.side_texts import CONTEXT, INPUT, REASONING, SYSTEM, has_side_texts, take_texts
 from snugpack.data.token_rows import read_tokens
 from snugpack.data.tokens import ExampleTokenizer
 from snugpack.errors import BadFile, SnugpackError
@@ -84,6 +85,8 @@ class EncoderReading(Reading):
                     texts, given = [row.as_text(fields.need(name)) for name in names], None
                     if not "".join(texts).strip():
                         row.fail(f"{names[0]} is empty. Fill it in, or remove the row.")
+                    if has_side_texts(fields) and not self.data.columns.text:
+                        texts[0] = self._with_side_texts(fields, texts)
                     if self.tokenizer.stock is None:
                         row.fail_file("text needs a tokenizer, and the model has none.")
                     if max(map(len, texts)) > LONG and self.data.too_long != "split":
@@ -92,6 +95,15 @@ class EncoderReading(Reading):
                 if fields.left:
                     fields.close()
                 yield _Item(row, texts, given, label_text(row, label) if label else None)
+
+    def _with_side_texts(self, fields: Fields, texts: list[str]) -> str:
+        """Return the first text with those after it, where truncation cuts them first."""
+        explaining = next((name for name in REASONING if name in fields.rest()), None) if self.labelled else None
+        if explaining:
+            fields.row.fail(
+                f"{explaining} may give the label away. Write it into the text, or set data.ignore={explaining}."
+            )
+        return "\n\n".join([texts[0], *take_texts(fields, (*SYSTEM, *INPUT, *CONTEXT, *REASONING), texts)])
 
     def _columns(self, first: Row) -> tuple[list[str], str | None]:
         """A file's first row decides which columns hold the text, and which the label."""

@@ -9,7 +9,6 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from snugpack.data.usage import Usage
 from snugpack.errors import SnugpackError
 from snugpack.settings.data import Data
 
@@ -68,9 +67,14 @@ class TextEncoder:
             )
         return ids
 
-    def note_unknown(self, ids: list[int], text: str, usage: Usage) -> None:
-        if self._unknown is not None and self._unknown in ids and self.stock.unk_token not in text:
-            usage.remarks.add(f"characters that the tokenizer lacks, which are trained as {self.stock.unk_token}")
+    def lacks_characters(self, ids: list[int], text: str) -> bool:
+        return self._unknown is not None and self._unknown in ids and self.stock.unk_token not in text
+
+    def refuse_unknown(self, ids: list[int], answer: str) -> None:
+        if self.lacks_characters(ids, answer):
+            raise SnugpackError(
+                f"the answer has characters that the tokenizer lacks, so the model would learn {self.stock.unk_token}."
+            )
 
     def escaped(self, text: str, specials: re.Pattern[str]) -> str:
         """Disguise these special tokens, so that they are tokenised as the characters that they are spelt with."""

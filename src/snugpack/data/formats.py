@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from snugpack.data.answers import ALPACA, CHAT_COLUMNS, as_chat, as_reply, needs_chat, read_answered, read_turns
 from snugpack.data.chat.attachments import PICTURE_COLUMNS, holds_pictures, holds_recording, is_recording_column
+from snugpack.data.chat.markup import refuse_boxes
 from snugpack.data.chat.messages import is_messages, read_messages
 from snugpack.data.chat.parts import is_parts
 from snugpack.data.examples import Chat, Example, Plain, Tokens
@@ -12,6 +14,7 @@ from snugpack.data.fields import EMPTY, Fields, as_number
 from snugpack.data.files.row import Row, column_name
 from snugpack.data.parser import Parser
 from snugpack.data.preferences import read_pair
+from snugpack.data.side_texts import CONTEXT, INPUT, REASONING, SYSTEM, has_side_texts, take_texts
 from snugpack.data.token_rows import read_tokens
 from snugpack.settings.data import Data
 
@@ -26,8 +29,7 @@ _NAMES = {
 }
 _GEMINI = "contents"  # read like any other column of messages, when no usual layout fits
 _MEDIA = {"audio": "audio", "audios": "audio", "video": "video", "videos": "video"}
-_VERDICTS = ("label", "kto_tag")
-_GOOD = {"true": True, "false": False, "desirable": True, "undesirable": False}
+_CHOICES = ("choices", "options")
 _WEIGHTS = ("sample_weight", "loss_weight", "loss_scale")
 
 
@@ -39,14 +41,12 @@ class Format:
     reported: set[str] = field(default_factory=set)  # unused columns whose values do not matter
 
     def read(self, row: Row) -> tuple[Example, ...]:
-        """One example, or the chosen and the rejected one; or none, if the row is marked as a bad answer."""
+        """Return one example, or the chosen and the rejected one."""
         fields = Fields(row)
         examples = self.take(fields)
-        return (
-            examples
-            if fields.left.keys() <= self.reported or _account_for_rest(fields, examples, self.reported)
-            else ()
-        )
+        if not fields.left.keys() <= self.reported:
+            _account_for_rest(fields, examples, self.reported)
+        return examples
 
 
 def column_names(data: Data) -> set[str]:
@@ -55,11 +55,37 @@ def column_names(data: Data) -> set[str]:
     return {*usual, _GEMINI, *filter(None, asdict(data.columns).values())}
 
 
+def answer_columns(data: Data) -> set[str]:
+    """Return every name that could head a column that is learnt."""
+    roles = ("completion", "chosen", "rejected", "messages", "text")
+    own = (getattr(data.columns, role) for role in roles)
+    return {*(name for role in roles for name in _NAMES[role]), *map(column_name, filter(None, own)), *REASONING}
+
+
+def exchange_in(data: Data) -> Callable[[Row], tuple[Any, Any] | None]:
+    """Return a function that gives a row's prompt and its last answer, as the file has them."""
+    names = {role: (column_name(own),) if (own := getattr(data.columns, role)) else _NAMES[role] for role in _NAMES}
+
+    def exchange(row: Row) -> tuple[Any, Any] | None:
+        def first(*roles: str) -> Any:
+            values = (row.fields.get(name) for role in roles for name in names[role])
+            return next((value for value in values if value is not None), None)
+
+        answer, chat = first("completion"), first("messages") or next(filter(is_messages, row.fields.values()), None)
+        if answer is not None:
+            return [chat, *(row.fields.get(name) for name in (*names["prompt"], *CONTEXT))], answer
+        if isinstance(chat, list) and chat and isinstance(chat[-1], dict):
+            return chat[:-1], chat[-1].get("content", chat[-1].get("value", chat[-1]))
+        tokens = first("input_ids")
+        return None if tokens is None or "label" in row.fields else (tokens, tokens)
+
+    return exchange
+
+
 def with_answer(row: Row) -> Row:
-    """For a row that is wanted for its prompt: an empty answer if it has none, and no verdict on it."""
-    fields = {name: value for name, value in row.fields.items() if name not in _VERDICTS}
+    """For a row that is wanted for its prompt: an empty answer if it has none."""
     complete = row.fields.keys() & {*_NAMES["completion"], "text"}
-    return replace(row, fields=fields if complete else {**fields, "completion": ""})
+    return row if complete else replace(row, fields={**row.fields, "completion": ""})
 
 
 def with_formats(
@@ -172,7 +198,10 @@ def _text(fields: Fields, column: str, data: Data) -> Example:
             row.leave_unused(name)
     if is_parts(value) and not isinstance(value := read_turns(row, value, "user", column)[0]["content"], str):
         row.fail(f"the column {column} holds pictures, which need a prompt and a completion, or messages.")
-    return Plain(None, row.as_text(value))
+    text = row.as_text(value)
+    if has_side_texts(fields) and not data.columns.text and text.strip():
+        text = "\n\n".join([*take_texts(fields, (*SYSTEM, *CONTEXT, *INPUT, *REASONING), [text]), text])
+    return Plain(None, text)
 
 
 def _conversation(fields: Fields, column: str, data: Data) -> Chat:
@@ -182,17 +211,18 @@ def _conversation(fields: Fields, column: str, data: Data) -> Chat:
     return as_chat(fields, messages, data)
 
 
-def _account_for_rest(fields: Fields, examples: tuple[Example, ...], reported: set[str]) -> bool:
-    """Report the columns that were not taken, or stop where that is not enough. Returns whether to train the row."""
-    row, first, good = fields.row, examples[0], True
+def _account_for_rest(fields: Fields, examples: tuple[Example, ...], reported: set[str]) -> None:
+    """Report the columns that were not taken, or stop where the sample would be wrong without them."""
+    row, first = fields.row, examples[0]
     prompted = isinstance(first, Plain) and first.prompt is not None
-    answered = len(examples) == 1 and (prompted or isinstance(first, Chat))
+    is_asked = prompted or isinstance(first, Chat)
     for name, value in fields.rest().items():
+        ignore = f"or set data.ignore={name} to train without it."
         if name in _MEDIA and not isinstance(value, int | float):
             row.fail(f"the column {name} holds {_MEDIA[name]}, and only text and images can be trained.")
-        elif (prompted or isinstance(first, Chat)) and is_recording_column(name) and holds_recording(value):
+        elif is_asked and is_recording_column(name) and holds_recording(value):
             row.fail(f"the column {name} holds audio or video, and only text and images can be trained.")
-        elif name == "loss_mask" and answered:
+        elif name == "loss_mask" and is_asked and len(examples) == 1:
             row.fail('loss_mask cannot be used beside text. Give the turns that are not to be learnt "weight": 0.')
         elif name in PICTURE_COLUMNS and not isinstance(first, Chat) and holds_pictures(value):
             row.fail(
@@ -201,14 +231,27 @@ def _account_for_rest(fields: Fields, examples: tuple[Example, ...], reported: s
             )
         elif name in _WEIGHTS and as_number(value) != 1:
             row.fail(f"{name} is {value!r:.40}, but rows cannot be weighted. Remove the column, or repeat rows.")
-        elif name in _VERDICTS and answered and (name == "kto_tag" or str(value).lower() in _GOOD):
-            good = good and _GOOD.get(str(value).lower(), bool(as_number(value)))
-        elif name == "label" and answered and as_number(value) in (0, 1):
-            row.leave_unused("label, which leaves out bad answers only if it is true or false")
-        elif name in CHAT_COLUMNS and prompted:
-            row.leave_unused(f"{name}, which needs data.chat=true")
-        else:
+        elif name in CHAT_COLUMNS and prompted and value not in ("[]", "{}"):
+            row.fail(f"{name} has a place only in a chat. Remove data.chat=false, {ignore}")
+        elif name in REASONING and len(examples) == 2:
+            row.fail(f"{name} may be either answer's, or a judge's. Call it chosen_{name} or rejected_{name}, {ignore}")
+        elif name in _CHOICES and is_asked and not _shows(first, value):
+            row.fail(f"the prompt does not show the {name} that the answer picks from. Write them into it, {ignore}")
+        elif name == "objects" and isinstance(first, Plain):
+            refuse_boxes(fields, [first.prompt or "", first.completion])
+        elif name not in _CHOICES and not (name == "text" and ALPACA in row.fields):  # which repeats the rest
             row.leave_unused(name)
-            if name not in (*_WEIGHTS, *_VERDICTS, *PICTURE_COLUMNS) and not is_recording_column(name):
+            if name not in (*_WEIGHTS, *PICTURE_COLUMNS) and not is_recording_column(name):
                 reported.add(name)
-    return good
+
+
+def _shows(example: Example, choices: Any) -> bool:
+    """Whether a sample makes sense without a list of choices: its prompt has them, or its answer is one in full."""
+    if not isinstance(choices, list) or not all(isinstance(choice, str) for choice in choices):
+        return True
+    if isinstance(example, Chat):
+        *asked, answer = (str(message["content"]) for message in example.messages)
+    else:
+        assert isinstance(example, Plain)
+        asked, answer = [example.prompt or ""], example.completion
+    return all(choice in "".join(asked) for choice in choices) or len(answer.strip()) > 2 or answer.strip() in choices

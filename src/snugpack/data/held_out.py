@@ -5,24 +5,22 @@ from typing import TypeVar
 
 import numpy as np
 
+from snugpack.data.groups import GOES_ON, SHORTEST, common_end, prompt_of
 from snugpack.data.samples import Samples
 from snugpack.data.store import Store
 from snugpack.errors import SnugpackError
 from snugpack.notices import say_once
-from snugpack.plan.sample import TokenPath
-from snugpack.settings.data import Data
+from snugpack.settings.data import EACH_ROW, Data
 
 S = TypeVar("S", bound=Samples)
 _CHECKED, _LEAST_CHECKED = 256, 32  # held-out rows that are looked for among the training rows
 _LOOKUPS = 20_000_000  # those rows times the training paths
-_SHORTEST = 16  # tokens; shorter prompts meet by chance
-_GOES_ON = 4  # tokens by which a prompt has to be longer, so that "question 12" does not hold "question 1"
 _WORRYING = 0.2  # the share of rows from which a held-out loss misleads
 
 
 def hold_out(rows: S, data: Data, seed: int) -> tuple[S, dict[str, S]]:
     """Return the training rows, and ``data.eval_share`` of each source. A group stays on one side."""
-    groups, places = rows.groups(), rows.source_places()
+    groups, places = rows.groups(data.split_by), rows.source_places()
     held = np.zeros(groups.max() + 1, dtype=bool)
     for place, name in enumerate(rows.source_names or [""]):
         own = np.flatnonzero(places == place)
@@ -42,49 +40,41 @@ def _drawn(rows: Samples, own: np.ndarray, groups: np.ndarray, data: Data, seed:
     count = 1 + int(np.abs(np.cumsum(sizes[order]) - round(data.eval_share * len(firsts))).argmin())
     if count == len(order):
         what = f"values of data.split_by={data.split_by}" if data.split_by else rows.counted_as
-        where = f" in {source}" if source else ""
-        raise SnugpackError(f"data.eval_share={data.eval_share} of {count:,} {what}{where} leaves none to train on.")
+        where, remedy = f" in {source}" if source else "", ""
+        if count < len(firsts) and not data.split_by:
+            what, remedy = "groups of related rows", f" To hold rows out one by one, set data.split_by={EACH_ROW}."
+        raise SnugpackError(
+            f"data.eval_share={data.eval_share} of {count:,} {what}{where} leaves none to train on.{remedy}"
+        )
     return order[:count]
 
 
 def note_overlap(train: Store, held: Mapping[str, Store], data: Data) -> None:
-    """Say so if many held-out prompts open a training row, as a dialogue's earlier turns open its later ones."""
+    """Say so if many of the prompts that the user has held out open a training row."""
+    if data.eval_share and data.split_by in (None, EACH_ROW):
+        return
     tokens, starts, ends = train.flat()
     most = int(np.clip(_LOOKUPS // len(starts), _LEAST_CHECKED, _CHECKED))
     for name, rows in held.items():
         picked = np.linspace(0, len(rows) - 1, min(most, len(rows))).astype(int).tolist()
         paths = {index: max(rows.paths(index), key=len) for index in picked}
-        prompts = {index: _prompt(path) for index, path in paths.items() if not path.pictures}
-        cue = _common_end(list(prompts.values()))
+        prompts = {index: prompt_of(path) for index, path in paths.items() if not path.pictures}
+        cue = common_end(list(prompts.values()))
         inside = [index for index, prompt in prompts.items() if _is_inside(prompt, cue, tokens, starts, ends)]
         if len(inside) >= max(2, _WORRYING * len(picked)):
-            remedy = "another column in data.split_by" if data.split_by else "data.split_by=COLUMN"
+            remedy = "remove data.split_by" if data.split_by else "use data.eval_share"
             checked = " checked" if len(picked) < len(rows) else ""
             named = f" of {name}" if name else ""
             say_once(
                 f"{len(inside):,} of {len(picked):,} held-out rows{checked}{named} "
                 f"lie inside training rows, such as {rows.where(inside[0])}, so the "
-                "evaluation will look better than it is. To keep the rows of a dialogue or a document on one side, "
-                f"{'set' if data.eval_share else 'use data.eval_share with'} {remedy}."
+                f"evaluation will look better than it is. To keep related rows on one side, {remedy}."
             )
-
-
-def _prompt(path: TokenPath) -> np.ndarray:
-    """Return the tokens before the last answer, or all of a text."""
-    breaks = path.at[np.diff(path.at, prepend=-1) > 1]
-    return path.tokens[: breaks[-1] + 1] if len(breaks) else path.tokens
-
-
-def _common_end(prompts: list[np.ndarray]) -> int:
-    """Return the length of what closes every prompt, such as "Answer:". A longer row does not repeat it."""
-    size = min(map(len, prompts), default=0)
-    last = np.array([prompt[len(prompt) - size :][::-1] for prompt in prompts]).reshape(len(prompts), size)
-    return int(np.logical_and.accumulate((last == last[:1]).all(0)).sum())
 
 
 def _is_inside(prompt: np.ndarray, cue: int, tokens: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> bool:
     size = len(prompt) - cue
-    if size < _SHORTEST:
+    if size < SHORTEST:
         return False
     found = np.flatnonzero(ends - starts >= len(prompt))
     for place in (*range(size - 1, size - 5, -1), *np.linspace(size - 5, 0, 32).astype(int).tolist()):
@@ -94,7 +84,7 @@ def _is_inside(prompt: np.ndarray, cue: int, tokens: np.ndarray, starts: np.ndar
     for start, end in zip(starts[found[:64]].tolist(), ends[found[:64]].tolist(), strict=True):
         if np.array_equal(tokens[start : start + size], prompt[:size]):
             rest = tokens[start + size : end]
-            closes = (np.array_equal(rest[n : n + cue], prompt[size:]) for n in range(1, _GOES_ON) if cue)
+            closes = (np.array_equal(rest[n : n + cue], prompt[size:]) for n in range(1, GOES_ON) if cue)
             if np.array_equal(rest[:cue], prompt[size:]) or not any(closes):
                 return True
     return False

@@ -9,6 +9,7 @@ from typing import Any
 from snugpack.data.answers import (
     as_reply,
     needs_chat,
+    own_reasoning,
     plain_prompt,
     prompt_column,
     read_prompt,
@@ -19,8 +20,9 @@ from snugpack.data.answers import (
 )
 from snugpack.data.chat.messages import read_messages
 from snugpack.data.examples import Chat, Example, Message, Plain
-from snugpack.data.fields import Fields, remark
+from snugpack.data.fields import Fields
 from snugpack.data.files.row import Row
+from snugpack.data.side_texts import CONTEXT, SYSTEM, has_side_texts, plain_answer, take_texts
 from snugpack.settings.data import Data
 
 _SIDES = ("chosen_", "rejected_")  # ms-swift's rejected side may have pictures and tools of its own
@@ -36,16 +38,21 @@ def read_pair(fields: Fields, column: dict[str, str], answers: list[Any], data: 
     if listed or not isinstance(asked, str):
         answers = [as_reply(answer, data) for answer in answers]
     if any(isinstance(answer, list) and answer and isinstance(answer[0], str) for answer in answers):
-        remark(row, "pairs with a list of strings as an answer, which is trained as its JSON text")
+        row.doubt("an answer is a list of strings, which may be JSON or the turns of a dialogue")
     textual = not listed and not needs_chat(fields, asked, *answers)
     if textual and name and _repeat(asked := fields.need(name), answers):
-        remark(row, "pairs whose answers both begin with the prompt, which is read only once")
         answers = [answer.removeprefix(asked) for answer in answers]
-    if textual and not wants_chat(name, data):
+    are_whole_texts = name is None and not any(map(_transcript, answers))  # in which nobody asks anything
+    if textual and (are_whole_texts or not wants_chat(fields, name, data)):
         texts = [row.as_text(answer) for answer in answers]
         start = _common_start(row, *texts) if name is None else ""
         opening = start if name is None else plain_prompt(fields, name)
-        return tuple(Plain(opening, text[len(start) :]) for text in texts)
+        if name is None and has_side_texts(fields):
+            opening = "\n\n".join([*take_texts(fields, (*SYSTEM, *CONTEXT), [start]), start])
+        return tuple(
+            Plain(opening, plain_answer(fields, text[len(start) :], own_reasoning(side)))
+            for text, side in zip(texts, _SIDES, strict=True)
+        )
     if name is None:
         answers = [_transcript(answer) or answer for answer in answers]
     replies = [read_turns(row, answer, "assistant", "an answer") for answer in answers]

@@ -18,8 +18,11 @@ from snugpack.data.cache import cached
 from snugpack.data.files.find import source_of
 from snugpack.data.files.findings import Findings
 from snugpack.data.files.row import Row, column_name
+from snugpack.data.files.source import Source
+from snugpack.data.groups import NO_GROUP, group_column
 from snugpack.data.parser import as_row
 from snugpack.data.samples import Facts
+from snugpack.data.selection import Exchange, Selection
 from snugpack.data.store import Record, Store, write_store
 from snugpack.data.tokens import ExampleTokenizer
 from snugpack.data.too_long import LengthPolicy
@@ -44,6 +47,10 @@ class _FirstReading:
     watched: dict[str, str]  # the state of each picture's file that a bad row names
 
 
+def findings_for(source: Source, data: Data) -> Findings:
+    return Findings(source.name, source.files, skip=data.bad_rows == "skip", as_stored=data.as_stored)
+
+
 class Reading(ABC):
     """``split`` is ``train`` or ``eval``. A subclass turns the source's rows into samples."""
 
@@ -54,8 +61,8 @@ class Reading(ABC):
         self.data, self.tokenizer = data, tokenizer
         self.policy = LengthPolicy(data.max_length, data.too_long)
         self.formats: dict[str, None] = {}
-        self._split_by = column_name(data.split_by or "")
-        self.findings = Findings(self.source.name, self.files, used=self._split_by)
+        self._which = split
+        self.findings = findings_for(self.source, data)
 
     @abstractmethod
     def samples(self) -> Iterator[tuple[Row, list[Sample]]]:
@@ -77,27 +84,32 @@ class Reading(ABC):
     def _content(self) -> str:
         return self.source.digest(streaming=self.streaming)
 
-    def rows(self, wanted: Collection[str]) -> Iterator[Row]:
-        """The source's rows. Work on each inside ``with row:``, so that a bad one is noted and the next is read."""
-        for row in self.source.rows(wanted, self.data.sample_by, self.findings):
-            if not self._split_by:
+    def rows(self, wanted: Collection[str], exchange: Exchange = lambda row: None) -> Iterator[Row]:
+        """Yield the rows that are meant. Work on each inside ``with row:``, so that a bad one is noted."""
+        selection = Selection(self.source, self.data, self._which, wanted, exchange, streaming=self.streaming)
+        for row in selection.rows(self.findings):
+            if not self.data.split_by:
                 yield row
                 continue
             with row:
-                row.group(self._split_by)
+                self._group(row)
                 yield row
+
+    def _group(self, row: Row) -> int:
+        column = group_column(row, self.data.split_by)
+        if column is None:
+            return NO_GROUP
+        self.findings.used.add(column)
+        return row.group(column)
 
     def records(self) -> Iterator[Record]:
         self.policy = LengthPolicy(self.data.max_length, self.data.too_long)
-        skip = self.data.bad_rows == "skip"
-        self.findings = findings = Findings(self.source.name, self.files, skip=skip, used=self._split_by)
+        self.findings = findings = findings_for(self.source, self.data)
         places, empty, searched = {name: place for place, name in enumerate(self.files)}, True, 0
         for row, samples in self.samples():
             if findings.skip or not findings.bad:
                 empty = False
-                yield Record(
-                    samples, places[row.file], row.number, row.group(self._split_by) if self._split_by else None
-                )
+                yield Record(samples, places[row.file], row.number, self._group(row))
             elif self.streaming and (searched := searched + 1) > _STREAM_LOOKAHEAD:
                 raise findings.refusal(whole=False)
         if findings.bad and (empty or not findings.skip):
@@ -120,8 +132,8 @@ class Reading(ABC):
         stamps, self._content = self.source.stamps(), self.source.digest()
         arguments = dict(sorted(self.data.template_args.items()))
         unread: dict[str, Any] = {"train": None, "weights": None, "eval": None, "eval_share": 0.0, "split_by": None}
-        settings = replace(self.data, **unread, streaming=False, template_args=arguments), self._split_by
-        content = self._content, self.source.kinds()
+        settings = replace(self.data, **unread, streaming=False, template_args=arguments), self.data.split_by
+        content = self._content, self.source.kinds(), self._which
         key: object = (content, self.tokenizer.fingerprint(), settings, type(self).__name__, self.key())
         names = [self.source.name, *self.files]
         origin = [os.path.abspath(place) for place in (*self.files, "")]  # where a picture's path may start

@@ -55,7 +55,7 @@ class Samples(ABC):
     @abstractmethod
     def select(self, rows: np.ndarray) -> Self: ...
 
-    def groups(self) -> np.ndarray:
+    def groups(self, split_by: str | None = None) -> np.ndarray:
         """Return, for each row, a number from 0 that it shares with those that have to be held out with it."""
         return np.arange(len(self))
 

@@ -13,6 +13,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from snugpack.data.groups import NO_GROUP, found_groups
 from snugpack.data.parser import as_row
 from snugpack.data.samples import Facts, Samples
 from snugpack.data.too_long import Account
@@ -26,7 +27,7 @@ class Record(NamedTuple):
     samples: list[Sample]
     file: int
     number: int
-    group: int | None = None  # for its value in data.split_by
+    group: int = NO_GROUP  # for its value in the column that ties rows together
 
 
 class Store(Samples):
@@ -47,7 +48,7 @@ class Store(Samples):
         self.folder, self.files, self.extras, self._chosen = folder, files, extras or {}, chosen
         self._names = names
         stored = json.loads((folder / "facts.json").read_text())
-        self._shift, self._has_groups, facts = stored["shift"], stored["groups"], stored["facts"]
+        self._shift, facts = stored["shift"], stored["facts"]
         self.facts = Facts(**facts | {"too_long": Account(**facts["too_long"])})
         self._columns = {name: self._map(name, np.int32) for name in stored["columns"]}  # one value a token
         self._offsets = self._map("offsets", np.int64)  # where each path starts, and the last ends
@@ -115,11 +116,12 @@ class Store(Samples):
         """The pieces of a sample that was split count as one."""
         return (self.sources[:, 0] << 40) + self.sources[:, 1]
 
-    def groups(self) -> np.ndarray:
-        if not self._has_groups:
-            return np.unique(self.origins(), return_inverse=True)[1]
-        groups = self._map("groups", np.int64)
-        return np.unique(groups if self._chosen is None else groups[self._chosen], return_inverse=True)[1]
+    def groups(self, split_by: str | None = None) -> np.ndarray:
+        values = self._map("groups", np.int64)
+        values = values if self._chosen is None else values[self._chosen]
+        if split_by is None:
+            return found_groups(_LongestPaths(self), values, self.origins())
+        return np.unique(self.origins() if (values == NO_GROUP).all() else values, return_inverse=True)[1]
 
     def shuffled(self, groups: np.ndarray, seed: int) -> np.ndarray:
         return groups[np.argsort(np.random.default_rng(seed).permutation(len(groups)))]
@@ -153,6 +155,19 @@ class Store(Samples):
         return np.asarray(np.memmap(self.folder / name, dtype=dtype, mode="r"))
 
 
+class _LongestPaths(Sequence[TokenPath]):
+    """Each row's, read when it is asked for."""
+
+    def __init__(self, rows: Store) -> None:
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        return max(self._rows.paths(index), key=len)
+
+
 def write_store(folder: Path, records: Iterable[Record], facts: Callable[[], Facts]) -> None:
     """``facts`` is asked once all records have been read. A path that lacks a column of the others gets zeros."""
     offsets, supervised, rows, groups = array("q", [0]), array("q"), array("q"), array("q")
@@ -163,8 +178,7 @@ def write_store(folder: Path, records: Iterable[Record], facts: Callable[[], Fac
         for record in records:
             paths = [path for sample in record.samples for path in sample.paths]
             rows.extend((len(supervised), len(paths), len(record.samples), record.file, record.number))
-            if record.group is not None:
-                groups.append(record.group)
+            groups.append(record.group)
             for path in paths:
                 columns = {"tokens": path.tokens, **({"labels": path.labels} if len(path.labels) else {})}
                 for name, values in {**columns, **path.columns}.items():
@@ -184,7 +198,7 @@ def write_store(folder: Path, records: Iterable[Record], facts: Callable[[], Fac
     for name, numbers in ("offsets", offsets), ("supervised", supervised), ("rows", rows), ("groups", groups):
         (folder / name).write_bytes(numbers.tobytes())
     found = asdict(replace(facts(), pictures=pictures.close()))
-    stored = {"columns": list(streams), "shift": shift, "groups": bool(groups), "facts": found}
+    stored = {"columns": list(streams), "shift": shift, "facts": found}
     (folder / "facts.json").write_text(json.dumps(stored))
 
 

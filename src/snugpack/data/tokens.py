@@ -1,12 +1,15 @@
 """Examples into tokens and labels."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from snugpack.data.chat.endings import USUAL_ENDS
 from snugpack.data.chat.template import DEFAULT_TEMPLATE
 from snugpack.data.chat.tokens import ChatTokenizer
 from snugpack.data.encoding import LONG, TextEncoder
@@ -18,6 +21,7 @@ from snugpack.settings.data import Data
 from snugpack.vision.processor import PictureProcessor
 
 _DEFAULTS = Data()
+_OTHER_TEMPLATE = re.compile(r"\s*(<s>\s*)?(\[INST\]|<\|\w+\|>|<start_of_turn>)|(?s:.*)### (Response|Assistant):\s*\Z")
 
 
 class ExampleTokenizer:
@@ -37,6 +41,7 @@ class ExampleTokenizer:
     ) -> None:
         self.stock, self.vocabulary, self.processor = stock, vocabulary, processor
         self._data, self._stops = data, stops
+        self.has_template = bool(getattr(stock, "chat_template", None))  # before it may be given the default one
         self._ready: dict[str, list[int]] = {}
 
     @property
@@ -51,13 +56,11 @@ class ExampleTokenizer:
 
     @cached_property
     def chats(self) -> ChatTokenizer:
-        added = self.tokenizer.added_tokens_decoder
-        stops = [self.tokenizer.eos_token, *(added[stop].content for stop in self._stops if stop in added)]
         # A processor adds the start token where the template writes none, as LLaVA's does not. A tokenizer adds none,
         # but the default template that was first released relied on it.
         processed = self.processor is not None and self.processor.has_files
         start = self._start if processed or self.tokenizer.chat_template == DEFAULT_TEMPLATE else []
-        return ChatTokenizer(self.encoder, self._data.template_args, stops, start, self.processor)
+        return ChatTokenizer(self.encoder, self._data.template_args, self._stop_tokens, start, self.processor)
 
     def fingerprint(self) -> str:
         return self._fingerprint
@@ -133,13 +136,57 @@ class ExampleTokenizer:
         ids = self._ids(example.prompt or "")
         return self._opening(ids, no_prompt=not ids) + ids
 
+    def with_chat_default(self, data: Data) -> Data:
+        """Prompts go through the model's template if it has one, since every chat program will ask that way."""
+        return replace(data, chat=True) if data.chat is None and self.has_template else data
+
+    def written_out(self, example: Example) -> Plain | None:
+        """Return the plain form of a prompt and its answer, if the prompt has been through a template already."""
+        if not isinstance(example, Chat):
+            return None
+        messages = [message for message in example.messages if message["role"] != "system"]
+        prompt, *answer = (message["content"] for message in messages)
+        if not (isinstance(prompt, str) and len(answer) <= 1 and all(isinstance(one, str) for one in answer)):
+            return None
+        if self.chats.is_templated(prompt):
+            return Plain(prompt, "".join(self.chats.without_end(one) + self.chats.endings.after_text for one in answer))
+        return Plain(prompt, "".join(answer)) if _OTHER_TEMPLATE.match(prompt) else None
+
+    @cached_property
+    def _stop_tokens(self) -> list[str]:
+        added = self.tokenizer.added_tokens_decoder
+        return [self.tokenizer.eos_token, *(added[stop].content for stop in self._stops if stop in added)]
+
+    @cached_property
+    def _own_ends(self) -> tuple[str, ...]:
+        turn_ends = self.chats.endings.tokens if self.has_template else []
+        return tuple(dict.fromkeys([*self._stop_tokens, *turn_ends]))
+
+    def _without_foreign_end(self, example: Plain) -> Plain:
+        """A text in another model's template ends as that model's do. Only this model's end is learnt."""
+        written = example.completion.rstrip()
+        if not written.endswith(">") or written.endswith(self._own_ends):
+            return example
+        end = next(filter(written.endswith, ("</s>", *USUAL_ENDS)), None)
+        is_foreign = end is not None and _OTHER_TEMPLATE.match(example.prompt or written)
+        return replace(example, completion=written.removesuffix(str(end))) if is_foreign else example
+
     def _plain(self, example: Plain, usage: Usage) -> TokenPath:
+        if ">" in example.completion:
+            example = self._without_foreign_end(example)
         text = (example.prompt or "") + example.completion
         whole, prompt = self._ids(text), self._ids(example.prompt or "")
         if whole[: len(prompt)] != prompt:
             whole = prompt + self.encoder.apart(prompt, example.completion, whole)
-        self.encoder.note_unknown(whole, text, usage)
+        if self.encoder.lacks_characters(whole, text):
+            if example.prompt is not None:
+                self.encoder.refuse_unknown(whole[len(prompt) :], example.completion)
+            usage.remarks.add(f"characters that the tokenizer lacks, which are read as {self.stock.unk_token}")
         end = self._end
+        if example.completion.rstrip().endswith(self._own_ends):  # it was saved with an end, and gets no second one
+            ends = self.tokenizer.convert_tokens_to_ids(list(self._own_ends))
+            last = max((place for place in range(len(prompt), len(whole)) if whole[place] in ends), default=None)
+            whole, end = (whole, end) if last is None else (whole[: last + 1], whole[last])
         usage.end_tokens.add(end)
         ids = self._opening(whole, no_prompt=example.prompt is not None and not prompt) + whole
         context = len(ids) - len(whole) + len(prompt)

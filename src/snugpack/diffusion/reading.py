@@ -6,26 +6,27 @@ import os
 from dataclasses import replace
 from hashlib import sha256
 from itertools import cycle, islice
-from math import isqrt
+from math import prod
 from pathlib import Path
 
 from PIL import ImageColor
 
+from snugpack.data.files.splits import role_of
 from snugpack.data.held_out import hold_out
 from snugpack.data.samples import Facts, Splits
 from snugpack.diffusion.captions import captioned
 from snugpack.diffusion.examples import Example, Examples
 from snugpack.diffusion.images import kohya
-from snugpack.diffusion.images.folder import Photo, Rules, number_copies, read_folder
+from snugpack.diffusion.images.folder import Photo, Rules, files_in, number_copies, read_folder
 from snugpack.diffusion.pretrained import Pretrained
 from snugpack.diffusion.prompts import Prompts
 from snugpack.errors import SnugpackError
 from snugpack.notices import say_once
 from snugpack.settings.data import Data
 from snugpack.settings.recipe import Recipe
+from snugpack.vision.pixels import SUFFIXES
 
 _USUAL_SNAP = 8
-_LARGEST_SIDE = 2048  # that anyone would give for data.max_pixels
 _MOST_REPEATED = 1_000_000  # samples that repeats may add to an epoch
 
 
@@ -34,8 +35,8 @@ def read_examples(recipe: Recipe, source: Pretrained | None, prompts: Prompts | 
     data, rules = recipe.data, rules_for(recipe, source)
     if not data.train:
         raise SnugpackError("Set data.train to a folder of images.")
-    counted, prior_folders = data.folders == "kohya", regularisation_folders(data)
-    apart = [Path(os.path.abspath(folder)) for folder in prior_folders]
+    counted, prior_folders = has_repeats(data), regularisation_folders(data)
+    apart = [Path(os.path.abspath(folder)) for folder in (*prior_folders, *_other_splits(data))]
 
     def for_training(files: list[Path]) -> list[Path]:
         files = [path for path in files if not any(map(Path(os.path.abspath(path)).is_relative_to, apart))]
@@ -45,15 +46,13 @@ def read_examples(recipe: Recipe, source: Pretrained | None, prompts: Prompts | 
         photos = read_folder(
             folders, rules, data.columns.text, data.encoding, for_training if split == "train" else list
         )
-        if counted or split == "prior":
+        if split == "prior" or (counted and (data.folders or recipe.diffusion.caption is None)):
             photos = [replace(photo, caption=photo.caption or kohya.caption(photo.path)) for photo in photos]
         if prompts is None:
             return [Example(photo, prior=split == "prior") for photo in photos]
         return captioned(photos, recipe, prompts, prior=split == "prior")
 
     train = read(image_folders(data.paths("train")), "train")
-    if data.folders is None:
-        kohya.suggest({example.photo.path.parent: example.photo.path for example in train}.values())
     train, held = _apart(train, read(image_folders(data.paths("eval")), "eval") if data.eval else [], data, seed)
     if counted:
         train = _repeated(train)
@@ -87,17 +86,36 @@ def image_folders(names: list[str]) -> list[Path]:
     return list(map(Path, folders))
 
 
+def has_repeats(data: Data) -> bool:
+    """Whether the names of the training folders give their images' repeats."""
+    if data.folders:
+        return data.folders == "kohya"
+    apart = [Path(os.path.abspath(folder)) for folder in regularisation_folders(data)]
+    files = (file for folder in image_folders(data.paths("train")) for file in files_in(folder))
+    images = {file.parent: file for file in files if file.suffix.lower() in SUFFIXES}.values()
+    return kohya.is_laid_out(one for one in images if not any(map(Path(os.path.abspath(one)).is_relative_to, apart)))
+
+
 def regularisation_folders(data: Data) -> list[Path]:
-    """Return those that are named, and in kohya's layout any ``reg`` in ``data.train``."""
+    """Return those that are named, and any ``reg`` in ``data.train``; or without either, one beside it."""
     given, train = data.regularisation or [], image_folders(data.paths("train"))
     folders = image_folders([given] if isinstance(given, str) else given)
-    if data.folders != "kohya":
+    if data.folders == "plain":
         return folders
     folders = folders + [one for folder in train for one in kohya.regularisation_folders(folder)]
-    if not folders:
-        for beside in (one for folder in train for one in kohya.regularisation_folders(folder.absolute().parent)):
-            say_once(f"{beside} is not used. For prior preservation, set data.regularisation={beside}.")
+    if not folders and data.regularisation is None:
+        folders = [one for folder in train for one in kohya.regularisation_beside(folder)]
     return list({os.path.abspath(folder): folder for folder in folders}.values())
+
+
+def _other_splits(data: Data) -> list[Path]:
+    """Return the subfolders such as ``test`` that lie beside a ``train``."""
+    found = []
+    for folder in image_folders(data.paths("train")) if data.folders != "plain" and not data.every_file else ():
+        roles = {path: role_of(path.name) for path in folder.glob("*/")}
+        if "train" in roles.values():
+            found += [path for path, role in roles.items() if role == "eval"]
+    return found
 
 
 def rules_for(recipe: Recipe, source: Pretrained | None) -> Rules:
@@ -110,20 +128,9 @@ def rules_for(recipe: Recipe, source: Pretrained | None) -> Rules:
         raise SnugpackError(
             f"diffusion.background={recipe.diffusion.background} is not a colour, such as white or '#808080'."
         ) from error
-    _question_area(recipe.data.max_pixels, source)
+    recipe.data.check_area(prod(source.trained_at) if source and source.trained_at else 0)
     least = max(snap, source.least_side if source else 1)
     return Rules(snap=snap, max_pixels=recipe.data.max_pixels, least_side=least, background=(red, green, blue))
-
-
-def _question_area(area: int | None, source: Pretrained | None) -> None:
-    size = source.trained_at if source else None
-    own = size[0] * size[1] if size else 0
-    if area and area != own and (area <= _LARGEST_SIDE or 64 * area <= own):
-        advice = " The model was trained at {}x{}.".format(*size) if size else ""
-        say_once(
-            f"data.max_pixels={area} is an area, so images shrink to about {isqrt(area)}x{isqrt(area)}. "
-            f"Did you mean data.max_pixels={area}x{area}?{advice}"
-        )
 
 
 def _apart(train: list[Example], held: list[Example], data: Data, seed: int) -> tuple[list[Example], list[Example]]:

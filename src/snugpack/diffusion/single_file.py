@@ -67,6 +67,8 @@ class SingleFile:
         prefix = {"unet": UNET, "vae": _VAE}.get(part) or _FAMILIES[self.family][1][part.endswith("_2")]
         stored = self.file.read(key for key in self.file.shapes if key.startswith(prefix))
         tensors = {_SHORT_NAME.sub(r"\1text_model.", key): tensor for key, tensor in stored.items()}
+        if f"{prefix}text_projection.weight" in tensors:  # as a linear layer holds it, and not as OpenCLIP does
+            tensors.setdefault(f"{prefix}text_projection", tensors.pop(f"{prefix}text_projection.weight").T)
         options = {"config": str(self.configs), "subfolder": part, "torch_dtype": dtype}
         _CASTS.addFilter(_names_a_module)
         try:

@@ -14,6 +14,8 @@ from snugpack.notices import say_once
 from snugpack.settings.data import Data
 from snugpack.settings.recipe import Recipe
 
+_USUAL_AREA = 128 * 128  # below that of any tower
+
 
 @dataclass(frozen=True)
 class Opened:
@@ -38,6 +40,7 @@ def open_model(recipe: Recipe, *, causal: bool = True) -> Opened:
     if templated and data.chat is None:
         data = replace(data, chat=True)
     stops, processor = stop_ids(settings, config), picture_processor(settings, config)
+    data.check_area(_USUAL_AREA if processor else 0)
     vocabulary = max(vocabulary, len(tokenizer))  # the embeddings grow to hold added tokens
     return Opened(config, ExampleTokenizer(tokenizer, vocabulary, data, stops=stops, processor=processor), data)
 

@@ -1,7 +1,7 @@
-"""Private parts of transformers' models, PEFT, diffusers and datasets. Importing this loads none of them."""
+"""Private parts of transformers' models, PEFT, diffusers, datasets and openpyxl. Importing this loads none of them."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import IO, Any
 
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 """The attribute in which a layer of transformers or diffusers keeps the function that checkpoints it."""
@@ -66,3 +66,8 @@ def single_file_tools() -> Any:
     from diffusers.loaders import single_file_utils
 
     return single_file_utils
+
+
+def sheet_source(sheet: Any) -> IO[bytes]:
+    """Open the XML of a sheet that openpyxl has loaded as read-only."""
+    return sheet._get_source()

@@ -15,6 +15,7 @@ from snugpack.data.samples import Splits
 from snugpack.errors import SnugpackError
 from snugpack.notices import say_once
 from snugpack.run.content import model_content
+from snugpack.run.defaults import READING, SETTLING
 from snugpack.run.folder import as_fields
 from snugpack.run.note import Identity, Source
 from snugpack.settings.recipe import Recipe
@@ -59,6 +60,12 @@ def check_settings(first: Identity, recipe: Recipe, step_size: int, saved: Path)
     if then["data.too_long"] == "error" and (then["data.streaming"] or now["data.too_long"] == "error"):
         for key in "data.too_long", "data.max_length":  # no sample has been cut
             then[key] = now.get(key)
+    if "data.blank_answers" not in first.settings:  # it recorded no default, and could settle no doubt
+        free = (
+            *(f"data.{key}" for key in READING if then.get(f"data.{key}") is None),
+            *(f"data.{key}" for key in SETTLING),
+        )
+        then |= {key: value for key, value in now.items() if key.startswith(free)}
     changed = sorted(key for key in then | now if then.get(key) != now.get(key))
     for how, starts in _DIFFERENCES.items():
         keys = [key for key in changed if key.startswith(starts)]

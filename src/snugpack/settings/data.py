@@ -3,6 +3,7 @@
 import io
 import re
 from dataclasses import dataclass, field, replace
+from math import isqrt
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,7 +15,11 @@ from snugpack.settings.values import Count, Share
 TooLong = Literal["error", "truncate", "drop", "split"]
 Paths = str | list[str]
 
+SampleBy = Literal["line", "paragraph", "document"]
+EACH_ROW = "row"
+"""The value of ``data.split_by`` under which no rows are held out together."""
 _MOST_WEIGHT = 1000
+_LONGEST_SIDE = 2048  # that anyone would give for max_pixels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,13 +44,18 @@ class Data:
     weights: list[float] | dict[str, float] | None = None  # how often a source's samples come in an epoch
     eval: Paths | dict[str, Paths | None] | None = None  # a mapping names sets that are evaluated apart
     eval_share: Share = 0.0
-    split_by: str | None = None  # a column: rows with one value in it are held out together
+    split_by: str | None = None  # a column: rows with one value in it are held out together. None finds such rows
     streaming: bool = False
     config_name: str | None = None
     encoding: str = "utf-8"
     columns: Columns = field(default_factory=Columns)
-    sample_by: Literal["line", "paragraph", "document"] = "line"  # for plain text
-    chat: bool | None = None  # whether a prompt and its completion go through the chat template; None: Alpaca rows do
+    ignore: str | list[str] | None = None  # columns that are passed over, whatever their names say
+    at_least: dict[str, float] | None = None  # for a column that grades rows, the lowest grade that is trained
+    blank_answers: bool = False  # whether an answer may be blank
+    as_stored: bool = False  # whether to train a value that an export may have changed
+    every_file: bool = False  # whether to read a folder's or a glob's files, whatever their names say
+    sample_by: SampleBy | None = None  # for plain text; None goes by the file
+    chat: bool | None = None  # whether a prompt and its answer go through the chat template; None: if there is one
     chat_template: str | None = None  # a file, or the name of a model whose template to use
     template_args: dict[str, Any] = field(default_factory=dict)
     max_length: Annotated[int, Field(ge=2)] | None = None  # the model's limit
@@ -53,7 +63,7 @@ class Data:
     bad_rows: Literal["error", "skip"] = "error"
     snap: Count | None = None  # what the model needs
     max_pixels: Count | None = None
-    folders: Literal["plain", "kohya"] | None = None  # plain, with a notice if they look like kohya's
+    folders: Literal["plain", "kohya"] | None = None  # None goes by their names
     regularisation: str | list[str] | None = None  # folders of images for prior preservation
 
     def __post_init__(self) -> None:
@@ -70,6 +80,19 @@ class Data:
             io.TextIOWrapper(io.BytesIO(), self.encoding)
         except (LookupError, ValueError):
             raise SnugpackError(f"data.encoding={self.encoding} is no encoding, such as cp1252 or utf-16.") from None
+
+    @property
+    def ignored(self) -> list[str]:
+        return _listed(self.ignore)
+
+    def check_area(self, usual: int) -> None:
+        """Refuse a ``max_pixels`` that is surely a side. ``usual`` is the area of the pictures that the model knows."""
+        side = self.max_pixels
+        if side and side <= _LONGEST_SIDE and 16 * side <= usual:
+            raise SnugpackError(
+                f"data.max_pixels={side} is an area, so pictures would shrink to about {isqrt(side)}x{isqrt(side)}. "
+                f"Give both sides, as in {side}x{side}."
+            )
 
     def paths(self, split: str = "train") -> list[str]:
         """Return the files, folders, globs or data sets that ``data.train`` or ``data.eval`` names."""

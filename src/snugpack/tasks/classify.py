@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from transformers import AutoModelForSequenceClassification
 
-from snugpack.data.classes import NO_LABEL, as_classes, as_numbers, class_ids, find_classes, is_scale
+from snugpack.data.classes import NO_LABEL, as_classes, as_numbers, class_ids, find_classes, is_scale, may_mean_no_label
 from snugpack.data.samples import Splits
 from snugpack.data.store import Store
 from snugpack.errors import SnugpackError
@@ -58,10 +58,11 @@ class ClassifyTask(EncoderTask):
                 held = {
                     name: _labelled(held[name], data.name("eval")) for name, data in recipe.data.eval_sets().items()
                 }
-            elif not own and set(train.facts.labels) == {NO_LABEL, "0", "1"}:
-                say_once(
-                    "The label -1 is trained as a class, as on a scale of -1, 0, 1. If it marks rows without a label, "
-                    "set model.config.num_labels=2."
+            elif not own and may_mean_no_label(train.facts.labels):
+                count = len(set(train.facts.labels))
+                raise SnugpackError(
+                    f"{train.where(list(train.facts.labels).index(NO_LABEL))}: the label -1 may be a class, or mark a "
+                    f"row without one. Set model.config.num_labels={count} to train it, or {count - 1} to skip it."
                 )
             self.classes = _classes(recipe, own, train)
         elif _has_head(recipe, config) and config.num_labels != 1:
@@ -159,8 +160,6 @@ def _classes(recipe: Recipe, own: list[str], rows: Store) -> list[str]:
     if len(classes) < 2:
         raise SnugpackError(f"Every label in {recipe.data.name()} is {classes[0]}, so there is nothing to learn.")
     shown = ", ".join(classes if len(classes) <= 20 else [*classes[:20], "..."])
-    if classes == [NO_LABEL, "0", "1"]:
-        shown += ". If -1 marks rows that have no label, remove them."
     logger.info(f"{len(classes):,} classes: {shown}")
     return classes
 

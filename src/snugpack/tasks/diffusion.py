@@ -17,7 +17,7 @@ from snugpack.diffusion.painter import Painter
 from snugpack.diffusion.planner import ImagePlanner
 from snugpack.diffusion.pretrained import Pretrained
 from snugpack.diffusion.prompts import Prompts
-from snugpack.diffusion.reading import image_folders, read_examples, regularisation_folders
+from snugpack.diffusion.reading import has_repeats, image_folders, read_examples, regularisation_folders
 from snugpack.diffusion.snapshots import ImageTrainer, Snapshots
 from snugpack.diffusion.survey import survey
 from snugpack.errors import SnugpackError
@@ -165,7 +165,7 @@ def _refuse_for_training(recipe: Recipe, args: TrainingArguments) -> None:
     if recipe.model.lora.merge and recipe.diffusion.token:
         raise SnugpackError("model.lora.merge cannot merge diffusion.token. Load the two files into the base model.")
     data = recipe.data
-    train = [] if data.folders == "kohya" else data.paths("train")  # there, pictures/ is not a folder that is read
+    train = [] if has_repeats(data) else data.paths("train")  # there, pictures/ is not a folder that is read
     for folder in [*image_folders([*train, *data.paths("eval")]), *regularisation_folders(data)]:
         if Path(args.output_dir).resolve().is_relative_to(folder.resolve()):
             raise SnugpackError(

@@ -21,7 +21,7 @@ _TOOLS = r"""{#- Tools, calls and results are written into the messages. #}
     {%- elif content %}{% for part in content %}{{ part.text }}{% endfor %}
     {%- endif %}
 {%- endmacro %}
-{%- set inlined = namespace(messages=[], lines=[]) %}
+{%- set inlined = namespace(messages=[], lines=[], parts=[]) %}
 {%- if tools %}
     {%- if messages[0].role == 'system' %}
         {%- set inlined.lines = [content_text(messages[0].content), ''] %}
@@ -36,11 +36,16 @@ _TOOLS = r"""{#- Tools, calls and results are written into the messages. #}
 {%- endif %}
 {%- for message in messages %}
     {%- if message.role == 'tool' %}
-        {%- set result = content_text(message.content) %}
-        {%- set inlined.lines = inlined.lines + ['<tool_response>', result, '</tool_response>'] %}
+        {%- set first = loop.first or messages[loop.index0 - 1].role != 'tool' %}
+        {%- set listed = message.content is not string and message.content is not mapping and message.content %}
+        {%- set inlined.parts = ([] if first else inlined.parts + [{'type': 'text', 'text': '\n'}])
+            + [{'type': 'text', 'text': '<tool_response>\n'}]
+            + (listed or [{'type': 'text', 'text': content_text(message.content)}])
+            + [{'type': 'text', 'text': '\n</tool_response>'}] %}
         {%- if loop.last or messages[loop.index].role != 'tool' %}
-            {%- set inlined.messages = inlined.messages + [{'role': 'user', 'content': inlined.lines | join('\n')}] %}
-            {%- set inlined.lines = [] %}
+            {%- set shows = inlined.parts | selectattr('type', 'in', ['image', 'image_url']) | list %}
+            {%- set results = inlined.parts if shows else content_text(inlined.parts) %}
+            {%- set inlined.messages = inlined.messages + [{'role': 'user', 'content': results}] %}
         {%- endif %}
     {%- elif message.tool_calls %}
         {%- set inlined.lines = [content_text(message.content)] if content_text(message.content) else [] %}

@@ -103,7 +103,7 @@ def with_pictures(fields: Fields, messages: list[Message], own: list[str]) -> li
 
     ``own`` columns come before the row's usual ones. Pictures that have no place at all open the first user turn.
     """
-    row, parts = fields.row, [part for message in messages for part in _parts(message)]
+    row, parts = fields.row, [part for message in messages for part in parts_of(message)]
     images = [part for part in parts if part["type"] == "image"]
     empty = [part for part in images if "image" not in part]
     markers = 0 if images else sum(part["text"].count(MARKER) for part in parts)
@@ -133,15 +133,15 @@ def _with_places(row: Row, messages: list[Message], count: int) -> list[Message]
     first = next((n for n, message in enumerate(messages) if message["role"] == "user"), None)
     if first is None:
         row.fail(f"the images have no place in the chat. Mark it with {MARKER}, or add a user's message.")
-    opened = {**messages[first], "content": [{"type": "image"}] * count + _parts(messages[first])}
+    opened = {**messages[first], "content": [{"type": "image"}] * count + parts_of(messages[first])}
     return [*messages[:first], opened, *messages[first + 1 :]]
 
 
 def _filled(message: Message, pictures: Iterator[str | bytes], *, at_markers: bool) -> Message:
-    parts = [piece for part in _parts(message) for piece in (_unmarked(part["text"]) if at_markers else [part])]
+    parts = [piece for part in parts_of(message) for piece in (_unmarked(part["text"]) if at_markers else [part])]
     if all(part["type"] == "text" for part in parts):
         return message
-    filled = [part if part.keys() & {"text", "image"} else {"type": "image", "image": next(pictures)} for part in parts]
+    filled = [part if part.keys() & {"text", "image"} else {**part, "image": next(pictures)} for part in parts]
     return {**message, "content": filled}
 
 
@@ -172,7 +172,7 @@ def _places(row: Row, path: str) -> list[str]:
     return [os.path.abspath(os.path.join(start, os.path.expanduser(path))) for start in (folder, "")]
 
 
-def _parts(message: Message) -> list[dict[str, Any]]:
+def parts_of(message: Message) -> list[dict[str, Any]]:
     content = message["content"]
     return content if isinstance(content, list) else [{"type": "text", "text": content}] if content else []
 

@@ -8,6 +8,9 @@ from os.path import commonprefix
 from snugpack.data.chat.template import ANSWER, ANSWERED, ARGUMENT, ASKED, CALLED, RETURNED, Template
 from snugpack.data.encoding import any_of
 
+USUAL_ENDS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|end_of_text|>", "<|end|>", "<end_of_turn>")
+"""With these, other models' answers end in files. ``</s>`` is not among them, since it also closes a tag of HTML."""
+
 
 class Endings:
     """``stops`` are the tokens at which the model's generation stops, the end token first."""

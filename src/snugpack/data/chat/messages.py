@@ -128,7 +128,7 @@ def _parts(fields: Fields, role: str, speaker: Any) -> list[Part]:
     if content is listed and isinstance(content, list):
         parts += [read_part(row, item) for item in content]
     else:
-        parts += read_parts(row, content, may_be_json=role == "tool")
+        parts += read_parts(row, content, may_be_json=role == "tool", is_answer=role in ("assistant", "call"))
     if role == "assistant" and fields.values.get("channel") == "analysis" and fields.take("channel"):  # gpt-oss
         parts = [Part("reasoning", part.value) if part.kind == "text" else part for part in parts]
     return [*parts, Part("call", read_calls(row, calls))] if calls else parts or [Part("text", "")]

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from snugpack.data.chat.attachments import read_picture, take_source
 from snugpack.data.chat.calls import CALL_IDS, read_call, read_calls
+from snugpack.data.chat.scaling import take_sizes
 from snugpack.data.chat.weights import take_weight
-from snugpack.data.fields import Fields, remark, snake_case
+from snugpack.data.fields import Fields, snake_case
 from snugpack.data.files.row import Row
 
 _SPELLINGS = {
@@ -45,14 +46,17 @@ def is_parts(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(part_kind(item) and _is_filled(item) for item in value)
 
 
-def read_parts(row: Row, content: Any, *, may_be_json: bool = False, nested: bool = False) -> list[Part]:
+def read_parts(
+    row: Row, content: Any, *, may_be_json: bool = False, is_answer: bool = False, nested: bool = False
+) -> list[Part]:
+    """A tool's result ``may_be_json``. So may an answer, unless it looks like parts."""
     if isinstance(content, str) and not may_be_json and _SPELT_PARTS.match(content):
-        remark(row, "messages whose content is a string that spells a list of parts, which is trained as that text")
+        row.doubt("a message's content is a string that spells a list of parts")
     if isinstance(content, dict) and not may_be_json and is_parts([content]):
         content = [content]
     if not isinstance(content, list) or not (is_parts(content) if may_be_json else _has_parts(content)):
-        if isinstance(content, list) and not may_be_json and all(isinstance(item, str) for item in content):
-            remark(row, "messages whose content is a list of strings, which is trained as its JSON text")
+        if isinstance(content, list) and not (may_be_json or is_answer) and all(type(one) is str for one in content):
+            row.doubt("a message's content is a list of strings, which may be JSON or the parts of a text")
         return [] if content is None else [Part("text", row.as_text(content))]
     return [read_part(row, item, nested=nested) for item in content]
 
@@ -80,6 +84,7 @@ def read_part(row: Row, given: Any, *, nested: bool = False) -> Part:
     if kind == "image":
         source, index = fields.take(spelling) or take_source(fields), fields.take("index")
         value: Any = {"type": "image", **({"image": read_picture(row, source)} if source else {"index": index})}
+        value |= take_sizes(fields)
     else:
         value = _text(fields, kind, spelling)
         kind = "reasoning" if fields.take("thought") else kind
@@ -101,7 +106,7 @@ def _text(fields: Fields, kind: str, spelling: str) -> str:
         fields.row.fail(f"a part of the kind {spelling} has no text.")
     if kind == "text":
         return fields.row.as_text(value)
-    pieces = read_parts(fields.row, value, nested=True)
+    pieces = read_parts(fields.row, value, is_answer=True, nested=True)
     if any(piece.kind != "text" for piece in pieces):
         fields.row.fail("reasoning must be text.")
     return ("\n\n" if spelling == "reasoning" else "").join(piece.value for piece in pieces)  # summaries are paragraphs

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from snugpack.data.chat.amendments import NOTICES
-from snugpack.data.chat.endings import Endings
+from snugpack.data.chat.endings import USUAL_ENDS, Endings
 from snugpack.data.chat.omissions import note_unread
 from snugpack.data.chat.reasoning import CLOSE, OPEN, ReasoningBlock, reasoning_block, with_reasoning_apart
-from snugpack.data.chat.template import Template
+from snugpack.data.chat.template import ASKED, QUESTION, Template
 from snugpack.data.chat.turns import Turn, Turns
 from snugpack.data.encoding import LONG, TextEncoder, any_of
 from snugpack.data.examples import Chat, Message
@@ -50,6 +50,7 @@ class ChatTokenizer:
         # tokens, such as those that a user added, are read as they would be at inference.
         self._in_answers = any_of(named | self.template.written(encoder.specials - marks, tools=False))
         self._control = any_of(named | self.template.written(encoder.specials - marks, tools=True))
+        self._ends = tuple(self.endings.tokens)
         self._tail_ids = lru_cache(64)(encoder.opening)
 
     def prompt(self, chat: Chat) -> list[int]:
@@ -85,7 +86,7 @@ class ChatTokenizer:
             apart = joined[: len(before)] != before
             target = encoder.apart(before, answer, joined) if apart else joined[len(before) :]
             self._check_end(target, usage)
-            encoder.note_unknown(target, answer, usage)
+            encoder.refuse_unknown(target, answer)
             spans.append(slice(len(ids), len(ids) + len(target)))
             if apart:
                 paths += self._path(ids + target, spans, pictures)
@@ -93,6 +94,23 @@ class ChatTokenizer:
             ids[len(ids) - len(before) :] = joined
             text, stop, shown = prompt + answer, self.endings.tokens[self.end_ids.index(target[-1])], pictures
         return paths + self._path(ids, spans, shown)
+
+    def without_end(self, answer: str) -> str:
+        """An answer that was saved with its end token gets it from the template, and must not have it twice."""
+        ends = (*self._ends, *USUAL_ENDS)
+        while answer.rstrip().endswith(ends):
+            answer = answer.rstrip()
+            answer = answer.removesuffix(next(filter(answer.endswith, ends)))
+        return answer
+
+    def is_templated(self, prompt: str) -> bool:
+        """Whether a text already opens as the template's prompts do."""
+        return prompt.lstrip().startswith(self._openings)
+
+    @cached_property
+    def _openings(self) -> tuple[str, ...]:
+        written = self.template.plain.attempt([ASKED], ask=True).partition(QUESTION)[0]
+        return (*self._control.findall(written), *written.strip().splitlines()[-1:])
 
     def _turns(self, chat: Chat, usage: Usage) -> Iterator[tuple[Turn, list[str | bytes]]]:
         """Each turn that is learnt, with the pictures before it."""
@@ -162,6 +180,8 @@ class ChatTokenizer:
                 if self._processor is None:
                     raise SnugpackError(_NO_PICTURES)
                 message = {**message, "content": [{"type": "image"} if "image" in part else part for part in parts]}
+            elif message["role"] == "assistant":
+                message = {**message, "content": self.without_end(parts)}
             message = with_reasoning_apart(message) if self._block.needs_field else message
             return escaped(message, self._in_answers if message["role"] == "assistant" else self._control)
 

@@ -76,7 +76,7 @@ class Turns:
             answer = self.endings.cut(self._composed(history, message if as_typed else apart, prompt), calls=calls)
         omissions.check_answer(answer, apart)
         if apart["content"].lstrip().startswith(OPEN) and CLOSE not in apart["content"]:
-            self.remarks.add(f"answers that open {OPEN} and never close it")
+            raise SnugpackError(f"an answer opens {OPEN} and never closes it, so it has been cut short.")
         return Turn(prompt, answer)
 
     def _composed(self, history: list[Message], message: Message, prompt: str) -> str:
@@ -97,7 +97,6 @@ class Turns:
             return reasoning + block.closer + body
         lead = header[len(asked) :] if header.startswith(asked) else ""
         if not reasoning:
-            self.remarks.add("answers that the chat template records after another opening than it asks with")
             return lead + body
         if block.is_closed(prompt):
             raise SnugpackError(

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from snugpack.data.files.findings import Altered
 from snugpack.data.files.reprs import from_repr
 from snugpack.data.files.row import DECODER, MOST_NESTING
 
@@ -11,8 +12,7 @@ Doubt = Callable[[str, str], None]
 """Told a column, and what cannot be known of its value."""
 
 NULLS = "has objects that were given each other's keys, so their nulls are dropped and their keys may be reordered"
-_PRINTED = "holds objects as Python prints them, which are trained so and not as JSON"
-_QUOTED = "has every message's content written as JSON, whose outer quotes are taken off"
+_PRINTED = Altered("holds an object as Python prints it, which is not JSON")
 _TOOLS = ("tools", "functions")
 _STRUCTURED = {*_TOOLS, "messages", "conversations", "conversation", "history", "chat_template_kwargs"}
 _STRUCTURED |= {"images", "image", "systeminstruction", "system_instruction"}
@@ -40,8 +40,8 @@ def from_cell(column: str, text: str, doubt: Doubt) -> Any:
             content = message.get("content")
             if isinstance(content, list):
                 message["content"] = list(map(_decoded, content))
-        if printed and _NUMPY.search(text) and _unquote_content(items):
-            doubt(column, _QUOTED)
+        if printed and _NUMPY.search(text):
+            _unquote_content(items)
         return items if isinstance(value, list) else value
     if printed and (column in _STRUCTURED or _NUMPY.search(text)):
         return value
@@ -100,15 +100,14 @@ def _decoded(value: Any, starts: tuple[str, ...] = _JSON) -> Any:
         return value
 
 
-def _unquote_content(messages: list[dict[str, Any]]) -> bool:
+def _unquote_content(messages: list[dict[str, Any]]) -> None:
     """Where some content is a list of parts, ``datasets`` stores all content as JSON, and strings get quotes."""
     spoken = [message for message in messages if message.get("content") is not None]
     decoded = [_decoded(message["content"], ('"', '[{"')) for message in spoken]
     if not spoken or any(content is message["content"] for message, content in zip(spoken, decoded, strict=True)):
-        return False
+        return
     for message, content in zip(spoken, decoded, strict=True):
         message["content"] = content
-    return True
 
 
 def _schema(value: Any, depth: int = 0) -> Any:

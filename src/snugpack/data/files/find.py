@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from snugpack.data.files.folder import folder_files, glob_matches
+from snugpack.data.files.folder import folder_files, glob_files, glob_matches
 from snugpack.data.files.parse import ENDINGS, File, kind_of
-from snugpack.data.files.row import Row
+from snugpack.data.files.row import Row, column_name
 from snugpack.data.files.source import Source, Table
 from snugpack.data.files.splits import choose, some
 from snugpack.errors import SnugpackError, nearest
@@ -33,18 +33,22 @@ def source_of(data: Data, split: str = "train", *, streaming: bool = False) -> S
     named = data.sources() if split == "train" else {}
     for owner, names in (named or {"": data.paths(split)}).items():
         for name in map(os.path.expanduser, names):
-            found = _parts(name, data, split, streaming)
-            for part in _without_evaluation(found, name, data) if split == "train" else found:
-                if isinstance(part, File):
-                    part = replace(part, encoding=data.encoding, split=split, sheet=data.config_name)
-                first = owners.setdefault(real := os.path.realpath(part.name), owner)
+            for part in (
+                part for found in _parts(name, data, split, streaming) for part in _sheets(found, data, split)
+            ):
+                real = os.path.realpath(part.label)
+                first = owners.setdefault(real, owner)
                 if first != owner:
                     raise SnugpackError(f"{part.name} is in two sources, {first} and {owner}. Keep it in one.")
-                if parts.setdefault(real, part) is not part:
-                    say_once(f"data.{split} names {part.name} more than once, and it is read once.")
+                parts.setdefault(real, part)
     if split == "eval":
         _check_held_out(data, parts)
-    return Source(data.name(split), list(parts.values()), list(owners.values()) if named else [])
+    return Source(
+        data.name(split),
+        list(parts.values()),
+        list(owners.values()) if named else [],
+        [*map(column_name, data.ignored)],
+    )
 
 
 def _check_held_out(data: Data, parts: dict[str, File | Table]) -> None:
@@ -58,7 +62,7 @@ def _check_held_out(data: Data, parts: dict[str, File | Table]) -> None:
         trained = {os.path.realpath(file) for file in source_of(replace(data, train=local, weights=None)).files}
     except SnugpackError:  # a command that only evaluates does not need the training data
         return
-    both = [parts[real].name for real in unnamed if real in trained and kind_of(real) != "workbook"]
+    both = [parts[real].name for real in unnamed if real in trained and kind_of(parts[real].name) != "workbook"]
     if both:
         raise SnugpackError(
             f"data.eval={data.name('eval')} includes {some(both)}, which data.train trains on. "
@@ -66,33 +70,47 @@ def _check_held_out(data: Data, parts: dict[str, File | Table]) -> None:
         )
 
 
-def _without_evaluation(parts: list[File | Table], name: str, data: Data) -> list[File | Table]:
-    """A folder or a glob does not mean what ``data.eval`` names inside it."""
-    held = {Path(path).resolve() for given in data.paths("eval") for path in _local(os.path.expanduser(given))}
-    held -= {Path(name).resolve(), *Path(name).resolve().parents}
-    if not held:
-        return parts
-    kept = [part for part in parts if held.isdisjoint((real := Path(part.name).resolve(), *real.parents))]
-    if 0 < len(kept) < len(parts):
-        say_once(f"{name}: {len(parts) - len(kept):,} of its files are in data.eval, and are left out of training.")
-    return kept or parts
+class _Evaluated:
+    """What ``data.eval`` names. A folder or a glob in ``data.train`` does not mean that, unless it lies inside it."""
+
+    def __init__(self, data: Data, name: str) -> None:
+        paths = {Path(path).resolve() for given in data.paths("eval") for path in _local(os.path.expanduser(given))}
+        self._paths = paths - {Path(name).resolve(), *Path(name).resolve().parents}
+
+    def __contains__(self, path: object) -> bool:
+        real = Path(str(path)).resolve()
+        return bool(self._paths) and not self._paths.isdisjoint((real, *real.parents))
+
+
+def _sheets(part: File | Table, data: Data, split: str) -> list[File | Table]:
+    """Return a file with its encoding; or for a workbook, one part for each sheet that is read."""
+    if isinstance(part, Table):
+        return [part]
+    part = replace(part, encoding=data.encoding)
+    if kind_of(part.name) != "workbook":
+        return [part]
+    from snugpack.data.files.workbook import sheets_to_read
+
+    with part.open() as binary:
+        titles = sheets_to_read(binary, part.name, split, data.config_name)
+    return [replace(part, sheet=title, has_other_sheets=len(titles) > 1) for title in titles]
 
 
 def _local(name: str) -> list[str]:
-    return [name] if os.path.exists(name) else glob_matches(name, "eval") if re.search(r"[*?[]", name) else []
+    return [name] if os.path.exists(name) else glob_matches(name) if re.search(r"[*?[]", name) else []
 
 
 def _parts(name: str, data: Data, split: str, streaming: bool) -> list[File | Table]:
-    path = Path(name)
+    path, held = Path(name), _Evaluated(data, name) if split == "train" else ()
     if os.path.isdir(name):
         if (path / "dataset_dict.json").is_file() or ((path / "state.json").is_file() and any(path.glob("*.arrow"))):
             return [_saved(name, split)]
-        return [File(file, file) for file in folder_files(name, split)]
+        return [File(file, file) for file in folder_files(name, split, data, held)]
     if os.path.exists(name):
         if not kind_of(name):
             raise SnugpackError(f"{name} does not end in one of {ENDINGS}. Save it as one of those.")
         return [File(name, name)]
-    matches = "://" not in name and _local(name) and glob_matches(name, split)
+    matches = "://" not in name and _local(name) and glob_files(name, split, data, held)
     if matches:
         return [part for match in matches for part in _parts(_existing(match), data, split, streaming)]
     if kind_of(name) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or os.path.isdir(path.parent):
@@ -149,7 +167,8 @@ def _on_hub(name: str, data: Data, split: str, streaming: bool) -> list[File | T
 
 def _choose_split(name: str, available: Collection[str], split: str) -> str:
     names = [str(part) for part in available]
-    first, *others = choose(names, split, name)
+    chosen = choose(names, split, name)
+    first, *others = sorted(chosen, key=lambda one: "train" not in one) if split == "train" else chosen
     if (
         others
         and len(others) == len(names) - 1

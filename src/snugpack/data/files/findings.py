@@ -14,7 +14,13 @@ _MOST_BAD_AT_START = 256  # or after so many without a good one
 _LONGEST_PROBLEM = 600  # characters
 _PARTICULARS = re.compile(r"\d[\d,.]*|'[^']*'")
 
+# Columns that nobody expects to be trained.
+_BOOKKEEPING = re.compile(r"(\w+[_ ])?(id|uid|uuid|idx|index)|turn|source|dataset|url|timestamp|created_at|updated_at")
 Place = tuple[str, int]
+
+
+class Altered(str):
+    """A doubt about a value that must not be learnt as an answer unless the user says so."""
 
 
 class BadRow(SnugpackError):
@@ -52,11 +58,12 @@ class _Group:
 class Findings:
     """``name`` and ``files`` are the source's. With ``skip``, bad rows are counted and do not stop the reading.
 
-    ``used`` is a column that serves a purpose whether or not it is trained.
+    With ``as_stored``, a value that an export may have changed is trained as it is.
     """
 
-    def __init__(self, name: str, files: Sequence[str], *, skip: bool = False, used: str = "") -> None:
-        self.name, self.skip, self._with_files, self._used = name, skip, len(files) > 1, used
+    def __init__(self, name: str, files: Sequence[str], *, skip: bool = False, as_stored: bool = False) -> None:
+        self.name, self.skip, self.as_stored, self._with_files = name, skip, as_stored, len(files) > 1
+        self.used: set[str] = set()  # columns that serve a purpose, whether or not they are trained
         self.rows = self.bad = 0
         self.watched: set[str] = set()  # files, such as a missing picture, whose change may mend a bad row
         self._causes: dict[str, tuple[BadRow, _Group]] = {}  # the first row, and the others
@@ -82,8 +89,15 @@ class Findings:
         """The file cannot tell what a value was before it was saved. That matters only if the column is trained."""
         self._doubts.setdefault((column, loss), _Group()).add(place)
 
+    def alteration(self, columns: Collection[str], place: Place) -> str | None:
+        """Return how one of these columns may have been changed in the row that was read last, if that is so."""
+        for (column, loss), group in self._doubts.items():
+            if isinstance(loss, Altered) and column in columns and group.last == place:
+                return f"{column} {loss}"
+        return None
+
     def leave_unused(self, what: str, place: Place) -> None:
-        if len(self._unused) <= _MOST_NAMED and what != self._used:
+        if len(self._unused) <= _MOST_NAMED and what not in self.used and not _BOOKKEEPING.fullmatch(what):
             self._unused.setdefault(what, place)
 
     def refusal(self, *, whole: bool = True) -> BadFile:
@@ -108,7 +122,8 @@ class Findings:
         notices += [
             f"{self.name}: {column} {loss} ({group.count:,}, first in {self._named(group.runs[0][:2])})."
             for (column, loss), group in self._doubts.items()
-            if column not in self._unused and column not in (*labels, self._used)
+            if not (column in self._unused or column in (*labels, *self.used) or _BOOKKEEPING.fullmatch(column))
+            and not (self.as_stored and isinstance(loss, Altered))
         ]
         unused = self.unused()
         if unused:
@@ -142,7 +157,7 @@ class Findings:
     def unused(self) -> str:
         """One line, or nothing."""
         by_place: dict[Place, list[str]] = {}
-        for what, place in list(self._unused.items())[:_MOST_NAMED]:
+        for what, place in [entry for entry in self._unused.items() if entry[0] not in self.used][:_MOST_NAMED]:
             by_place.setdefault(place, []).append(what[:80])
         groups = [f"{', '.join(names)} (first in {self._named(place)})" for place, names in by_place.items()]
         more = "; and more" * (len(self._unused) > _MOST_NAMED)

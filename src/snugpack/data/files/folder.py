@@ -3,16 +3,17 @@
 import glob
 import os
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import cache
 from pathlib import Path
 
-from snugpack.data.files.parse import ENDINGS, PICTURE_ENDING, kind_of, suffixes
-from snugpack.data.files.splits import choose, is_held_out, some
+from snugpack.data.files.meant import meant_files
+from snugpack.data.files.parse import ENDINGS, PICTURE_ENDING, kind_of
+from snugpack.data.files.splits import is_split, some
 from snugpack.errors import SnugpackError
 from snugpack.files import cache_folder
 from snugpack.notices import say_once
+from snugpack.settings.data import Data
 
 _HIDDEN = (".", "__MACOSX", "~$")  # the last is Excel's lock
 _NOT_DATA = re.compile(
@@ -36,20 +37,31 @@ _OF_A_RUN = re.compile(
 )
 
 
-def folder_files(folder: str, split: str) -> list[str]:
-    """In order of name. A notice names what is left out."""
+def folder_files(folder: str, split: str, data: Data, held: Container[str] = ()) -> list[str]:
+    """In order of name. A notice names what is left out. ``held`` are the files that ``data.eval`` names."""
     visible, outputs = _walk(folder)
-    files = _data_files(folder, visible)
+    others = [name for name in visible if os.path.join(folder, name) not in held] or visible
+    files = _data_files(folder, others) or _data_files(folder, visible)
     if not files:
         saved = f" Name a folder inside it, such as {os.path.join(folder, outputs[0])}." if outputs else ""
         raise SnugpackError(f"{folder} holds no data file that ends in one of {ENDINGS}.{saved}")
-    files = choose(files, split, folder)
-    _tell_unread(folder, files, [*visible, *(f"{output}/" for output in outputs)])
-    _tell_doubtful(folder, files)
+    files = meant_files(folder, files, split, folder, data)
+    _tell_unread(folder, files, [*others, *(f"{output}/" for output in outputs)])
     return [os.path.join(folder, file) for file in files]
 
 
-def glob_matches(pattern: str, split: str) -> list[str]:
+def glob_files(pattern: str, split: str, data: Data, held: Container[str] = ()) -> list[str]:
+    """Return the files and folders that a glob is meant to match. One that matches only held-out files means those."""
+    matches = glob_matches(pattern)
+    matches = [path for path in matches if path not in held] or matches
+    start = os.path.dirname(re.split(r"[*?[]", pattern)[0])
+    names = {Path(os.path.relpath(path, start or ".")).as_posix(): path for path in matches}
+    meant = [names[name] for name in meant_files(start, list(names), split, pattern, data, named=True)]
+    _tell_unread(pattern, meant, matches)
+    return meant
+
+
+def glob_matches(pattern: str) -> list[str]:
     """Files and folders. If nothing matches, brackets are taken to be part of a name, as in ``[v2] rows/*.csv``."""
     found = glob.glob(pattern, recursive=True) or glob.glob(pattern.replace("[", "[[]"), recursive=True)
     fixed = len(Path(os.path.dirname(re.split(r"[*?[]", pattern)[0])).parts)
@@ -65,12 +77,6 @@ def glob_matches(pattern: str, split: str) -> list[str]:
     matches = sorted([*_data_files("", [path for path in visible if not os.path.isdir(path)]), *folders])
     if not matches:
         raise SnugpackError(f"No file or folder is called {pattern}, and no data file matches it.")
-    _tell_unread(
-        pattern, matches, [path for path in found if os.path.isfile(path) and _is_visible(os.path.basename(path))]
-    )
-    held = [path for path in matches if is_held_out("/".join(Path(path).parts[fixed:]))]
-    if split == "train" and 0 < len(held) < len(matches):
-        say_once(f"{pattern} also matches {some(held)}, which will be trained on. Name the folder to leave that out.")
     return matches
 
 
@@ -120,19 +126,8 @@ def _data_files(folder: str, names: Sequence[str]) -> list[str]:
 
 
 def _tell_unread(whole: str, read: Sequence[str], present: Sequence[str]) -> None:
-    """Pictures are not among them, since rows may name them."""
-    others = (name for name in set(present) - set(read) if not PICTURE_ENDING.search(name))
+    """Other splits go without saying, and so do pictures, which rows may name."""
+    others = (name for name in set(present) - set(read) if not PICTURE_ENDING.search(name) and not is_split(name))
     unread = sorted(others, key=lambda name: (not kind_of(name), name))
     if unread:
         say_once(f"{whole}: reading {some(read)}, and not {some(unread)}.")
-
-
-def _tell_doubtful(folder: str, files: Sequence[str]) -> None:
-    notes = [file for file in files if kind_of(file) == "text"]
-    if 0 < len(notes) < len(files):
-        say_once(f"{folder}: plain text is read too, from {some(notes)}. A glob, such as *.jsonl, leaves it out.")
-    stems = [file.lower().rpartition(suffixes(file)[0])[0] for file in files]
-    counts = Counter(stems)
-    twins = [file for file, stem in zip(files, stems, strict=True) if counts[stem] > 1]
-    if twins:
-        say_once(f"{folder}: {some(twins)} are all read, though they may be the same data in several formats.")

@@ -7,8 +7,6 @@ import zlib
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from itertools import groupby
 from pathlib import PurePosixPath
 from typing import IO, Any
 
@@ -16,12 +14,15 @@ import fsspec
 
 from snugpack.data.files.findings import Findings
 from snugpack.data.files.json_rows import read_json
-from snugpack.data.files.row import MOST_CHARACTERS, TOO_LONG, ZERO_BYTE, Entry
+from snugpack.data.files.row import MOST_CHARACTERS, Entry
 from snugpack.data.files.tables import read_csv
+from snugpack.data.files.text import read_text
 from snugpack.errors import BadFile, SnugpackError
+from snugpack.settings.data import SampleBy
 
+_MARKDOWN = (".md", ".markdown")
 _KINDS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv", ".xlsx": "workbook"}
-_KINDS |= {".txt": "text", ".text": "text", ".md": "text", ".parquet": "parquet"}
+_KINDS |= {".txt": "text", ".text": "text", ".parquet": "parquet", **dict.fromkeys(_MARKDOWN, "text")}
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
 _DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError)
 ENDINGS = ", ".join(_KINDS)
@@ -41,19 +42,24 @@ def kind_of(name: str) -> str | None:
 
 @dataclass(frozen=True)
 class File:
-    """``location`` is a path or a URL. ``sheet``, or else ``split``, chooses within a workbook."""
+    """``location`` is a path or a URL. ``sheet`` chooses within a workbook."""
 
     name: str
     location: str
     encoding: str = "utf-8"
-    split: str = "train"
     sheet: str | None = None
+    has_other_sheets: bool = False  # that are read too
+
+    @property
+    def label(self) -> str:
+        """What messages call it."""
+        return f"{self.name} (sheet {self.sheet})" if self.has_other_sheets else self.name
 
     @property
     def remote(self) -> bool:
         return "://" in self.location
 
-    def entries(self, wanted: Collection[str], sample_by: str, findings: Findings) -> Iterator[Entry]:
+    def entries(self, wanted: Collection[str], sample_by: SampleBy | None, findings: Findings) -> Iterator[Entry]:
         """Damage to a compressed file may first show as nonsense, so the first fault has the whole file checked."""
         unchecked = suffixes(self.name)[1] is not None
         try:
@@ -76,7 +82,7 @@ class File:
         system, path = fsspec.url_to_fs(self.location) if self.remote else (fsspec.filesystem("file"), self.location)
         return system.open(path, mode, compression=suffixes(self.name)[1], **options)
 
-    def _entries(self, wanted: Collection[str], sample_by: str, findings: Findings) -> Iterator[Entry]:
+    def _entries(self, wanted: Collection[str], sample_by: SampleBy | None, findings: Findings) -> Iterator[Entry]:
         kind, name = kind_of(self.name), self.name
         if kind == "parquet":
             from snugpack.data.files.arrow import read_parquet
@@ -87,14 +93,14 @@ class File:
             with self.open() as binary:
                 yield from read_parquet(binary, name, findings)
         elif kind == "workbook":
-            from snugpack.data.files.workbook import read_workbook
+            from snugpack.data.files.workbook import read_sheet
 
             with self.open() as binary:
-                yield from read_workbook(binary, name, wanted, findings, split=self.split, sheet=self.sheet)
+                yield from read_sheet(binary, self.label, self.sheet, wanted, findings, alone=not self.has_other_sheets)
         else:
             with self._text(newline="" if kind == "csv" else None) as stream:
                 if kind == "text":
-                    yield from _read_text(stream, name, sample_by)
+                    yield from read_text(stream, name, sample_by, markdown=suffixes(name)[0] in _MARKDOWN)
                 else:
                     yield from (read_json if kind == "json" else read_csv)(stream, name, wanted, findings)
 
@@ -120,37 +126,3 @@ class File:
                 f"or name its encoding, as in data.encoding={example}."
             )
         return BadFile(f"{self.name}, row {number}: not {self.encoding} text. Correct data.encoding.")
-
-
-def _read_text(stream: IO[str], name: str, sample_by: str) -> Iterator[Entry]:
-    lines = _lines(stream, name)
-    if sample_by == "line":
-        for number, line in lines:
-            if len(line) > MOST_CHARACTERS:
-                yield number, SnugpackError(TOO_LONG)
-            elif line.strip():
-                yield number, {"text": line.removesuffix("\n")}
-        return
-    for _, group in groupby(lines, key=lambda item: sample_by == "document" or bool(item[1].strip())):
-        texts, size = [], 0
-        for number, line in group:
-            texts.append(line)
-            size = size + len(line)
-            if size > MOST_CHARACTERS:
-                yield number + 1 - len(texts), SnugpackError(f"{TOO_LONG} Set data.sample_by=line.")
-                break
-        else:
-            text = "".join(texts).strip("\n")
-            if text.strip():
-                yield number + 1 - len(texts), {"text": text}
-
-
-def _lines(stream: IO[str], name: str) -> Iterator[tuple[int, str]]:
-    """Of a line over the limit, only enough to tell."""
-    read = partial(stream.readline, MOST_CHARACTERS + 1)
-    for number, line in enumerate(iter(read, ""), 1):
-        if "\0" in line:
-            raise BadFile(f"{name}, row {number}: {ZERO_BYTE}")
-        yield number, line.removeprefix("\ufeff")
-        while len(line) > MOST_CHARACTERS and not line.endswith("\n"):
-            line = read()

@@ -118,6 +118,11 @@ class Row:
         if self.findings is not None:
             self.findings.leave_unused(what, (self.file, self.number))
 
+    def doubt(self, problem: str) -> None:
+        """Fail, unless values that an export may have changed are to be trained as they are stored."""
+        if self.findings is not None and not self.findings.as_stored:
+            self.fail(f"{problem}. Store it as it is to be learnt, or set data.as_stored=true to train it so.")
+
     def __enter__(self) -> None:
         pass
 

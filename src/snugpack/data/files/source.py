@@ -13,6 +13,7 @@ from snugpack.data.files.parse import File, kind_of, suffixes
 from snugpack.data.files.row import Entry, Row, column_name
 from snugpack.errors import SnugpackError
 from snugpack.private.models import dataset_fingerprint
+from snugpack.settings.data import SampleBy
 
 _END = 1 << 20  # bytes at each end of a streamed file that stand for all of it
 
@@ -24,7 +25,11 @@ class Table:
     name: str
     dataset: Any
 
-    def entries(self, wanted: Collection[str], sample_by: str, findings: Findings) -> Iterator[Entry]:
+    @property
+    def label(self) -> str:
+        return self.name
+
+    def entries(self, wanted: Collection[str], sample_by: SampleBy | None, findings: Findings) -> Iterator[Entry]:
         from snugpack.data.files.arrow import BATCH, read_batches
 
         return read_batches(self.dataset.with_format("arrow").iter(BATCH), self.name, findings)
@@ -37,13 +42,14 @@ class Source:
     names: list[str] = field(
         default_factory=list
     )  # for each part, the named source that it belongs to, if there are any
+    ignored: Collection[str] = ()  # columns that no row shows
 
     @property
     def files(self) -> list[str]:
-        return [part.name for part in self.parts]
+        return [part.label for part in self.parts]
 
     def rows(
-        self, wanted: Collection[str] = (), sample_by: str = "line", findings: Findings | None = None
+        self, wanted: Collection[str] = (), sample_by: SampleBy | None = None, findings: Findings | None = None
     ) -> Iterator[Row]:
         """``wanted`` holds the column names that the caller could use, by which a table's header is found.
 
@@ -53,16 +59,18 @@ class Source:
         for part in self.parts:
             for number, fields in part.entries(names, sample_by, noted):
                 try:
-                    row = Row.of(fields, part.name, number)
+                    row = Row.of(fields, part.label, number)
                 except BadRow as error:
                     if findings is None:
                         raise
                     findings.rows += 1
                     findings.reject(error)
                     continue
+                for name in self.ignored:
+                    row.fields.pop(name, None)
                 values = list(row.fields.values())
                 if list in map(type, values):
-                    restore(row.fields, partial(noted.doubt, place=(part.name, number)))
+                    restore(row.fields, partial(noted.doubt, place=(part.label, number)))
                 if values.count(None) + values.count("") < len(values):
                     noted.rows += 1
                     row.findings = findings
@@ -87,9 +95,7 @@ class Source:
     def kinds(self) -> list[object]:
         """What decides, beside the bytes and the settings, how they are read."""
         return [
-            dataset_fingerprint(part.dataset)
-            if isinstance(part, Table)
-            else (suffixes(part.name), part.split if kind_of(part.name) == "workbook" else None)
+            dataset_fingerprint(part.dataset) if isinstance(part, Table) else (suffixes(part.name), part.sheet)
             for part in self.parts
         ]
 

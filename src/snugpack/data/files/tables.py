@@ -10,14 +10,15 @@ from itertools import chain, islice
 from typing import IO, Any
 
 from snugpack.data.files.exported import from_cell
-from snugpack.data.files.findings import Findings
+from snugpack.data.files.findings import Altered, Findings
+from snugpack.data.files.quoting import literal_unless_quoted
 from snugpack.data.files.row import MOST_CHARACTERS, TOO_LONG, ZERO_BYTE, Entry, column_name
 from snugpack.errors import BadFile, SnugpackError
-from snugpack.notices import say_once
 
 TOP = 30  # records among which the header is looked for
-_TOTALS = {"total", "totals", "grand total", "sum"}
-_FIGURES = re.compile(r"[\d\s.,%-]+")
+_TOTALS = re.compile(r"((grand|sub)[ -]?)?totals?( \(.*\))?:?|(sum|average):?|(zwischen|gesamt)?summe:?|gesamt:?")
+_FIGURES = re.compile(r"[\W\d]*\d[\W\d]*")
+_ERRORS = ("#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#ERROR!")  # of a spreadsheet
 _HEADING = re.compile(r"([^\W\d]|#)[\w .()/?#-]{0,59}")
 
 
@@ -49,32 +50,37 @@ def find_header(top: Sequence[Sequence[str]], wanted: Collection[str]) -> int | 
 class Header:
     """The headings on one line of a table, which give names to the cells below."""
 
-    def __init__(
-        self, cells: Sequence[str], above: Iterable[Sequence[str]], name: str, number: int, findings: Findings
-    ):
+    def __init__(self, cells: Sequence[str], name: str, number: int, findings: Findings) -> None:
         self.columns, self.file, self.findings = [column_name(cell) for cell in cells], name, findings
         while not self.columns[-1]:
             self.columns.pop()
         self.named = [column for column in self.columns if column]
         if len(set(self.named)) < len(self.named):
             raise BadFile(f"{name}, row {number}: two columns have the same name. Rename one.")
-        if any(cell.strip() and not cell.startswith("sep=") for record in above for cell in record):
-            say_once(f"{name}: the header is on line {number}; what stands above it is not data.")
 
-    def fields(self, cells: Sequence[str], number: int) -> dict[str, Any]:
-        """Nothing for an empty row, or for the header again."""
-        if not any(map(str.strip, cells)):
+    def fields(self, cells: Sequence[str], number: int) -> dict[str, Any] | SnugpackError:
+        """Return nothing for an empty row or for the header again, and the fault of a line of totals."""
+        filled = [cell for cell in cells if cell.strip()]
+        if not filled:
             return {}
-        first = column_name(cells[0].lstrip("\ufeff"))
-        if first in _TOTALS and _FIGURES.fullmatch("".join(cells[1:])):
-            self.findings.remark("rows that look like a table's totals, and are read as data", (self.file, number))
-        if len(self.named) > 1 and first == self.columns[0] and self._is_repeated(cells):
-            say_once(f"{self.file}: the header appears again further down, and is skipped there.")
+        if (
+            len(filled[0]) < 30
+            and _TOTALS.fullmatch(column_name(filled[0]))
+            and _FIGURES.fullmatch("".join(filled[1:]))
+        ):
+            return SnugpackError("this is a line of totals, not a sample. Remove it.")
+        if (
+            len(self.named) > 1
+            and column_name(cells[0].lstrip("\ufeff")) == self.columns[0]
+            and self._is_repeated(cells)
+        ):
             return {}
         fields, doubt = {}, partial(self.findings.doubt, place=(self.file, number))
         for place, cell in enumerate(cells):
             column = self.columns[place] if place < len(self.columns) else ""
             if column:
+                if cell.startswith("#") and cell in _ERRORS:
+                    doubt(column, Altered(f"holds the error {cell}"))
                 fields[column] = from_cell(column, cell, doubt) if cell.startswith(("[", "{")) else cell
             elif cell.strip() and not (place == 0 and cell.isdecimal()):  # pandas writes its index with no heading
                 self.findings.leave_unused(f"column {place + 1}, which has no heading", (self.file, number))
@@ -95,10 +101,13 @@ def read_csv(stream: IO[str], name: str, wanted: Collection[str], findings: Find
     if index is None:
         return
     end = ends[index]
-    header = Header(records[index], records[:index], name, end, findings)
+    header = Header(records[index], name, end, findings)
     rest: Iterable[str] = chain(top[end:], lines)
     if top[end - 1].endswith(("\r", "\r\n")):  # what changed the ends of the rows has changed those in the cells too
         rest = (line.rstrip("\r\n") + "\n" for line in rest)
+    width = len(header.columns)
+    if separator == "\t" and '"' not in top[end - 1]:
+        rest = literal_unless_quoted(rest, top[end - 1].count("\t") + 1)
     reader = csv.reader(rest, delimiter=separator, skipinitialspace=f"{separator} " in top[end - 1], strict=True)
     while True:
         number = end + 1 + reader.line_num
@@ -112,7 +121,6 @@ def read_csv(stream: IO[str], name: str, wanted: Collection[str], findings: Find
             continue
         if cells is None:
             return
-        width = len(header.columns)
         if (len(cells) < width or any(cells[width:])) and any(map(str.strip, cells)):
             problem = f"{len(cells)} cells under {width} headings ({', '.join(header.named)})."
             yield number, SnugpackError(f"{problem} Put quotes around a cell that holds {separator!r} or a line break.")

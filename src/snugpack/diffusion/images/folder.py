@@ -69,7 +69,7 @@ def read_folder(
     ``select`` is given all the files, and returns those to read.
     """
     folders = [folder] if isinstance(folder, Path) else folder
-    files = select(sorted({file for one in folders for file in _files(one)}))
+    files = select(sorted({file for one in folders for file in files_in(one)}))
     images = [path for path in files if path.suffix.lower() in pixels.SUFFIXES | _UNREADABLE]
     others = sorted(set(files) - set(images))
     texts = captions.read_captions(images, others, caption_column, encoding) if images else {}
@@ -84,9 +84,7 @@ def read_folder(
         raise SnugpackError(
             f"{', '.join(map(str, folders))} holds no images. These are read: {' '.join(sorted(pixels.SUFFIXES))}."
         )
-    skipped = [
-        p for p in others if p.suffix.lower() not in captions.SUFFIXES and p.name.lower() not in captions.METADATA
-    ]
+    skipped = [p for p in others if p.suffix.lower() not in captions.SUFFIXES and not captions.is_metadata(p)]
     if skipped:
         kinds = Counter(path.suffix.lower() or path.name for path in skipped).most_common(_MOST_NAMED)
         say_once(
@@ -117,7 +115,7 @@ def refuse(faults: Sequence[str], remedy: str) -> None:
         raise SnugpackError(f"{len(faults):,} image(s) cannot be used:{listed}\n{remedy}")
 
 
-def _files(folder: Path) -> list[Path]:
+def files_in(folder: Path) -> list[Path]:
     if not folder.is_dir():
         raise SnugpackError(f"{folder} is not a folder. task=diffusion reads a folder of images.")
 

@@ -11,7 +11,9 @@ from snugpack.notices import say_once
 from snugpack.vision import pixels
 
 _NAME = re.compile(r"([0-9]{1,18})(?:_(.*))?", re.DOTALL)
-_LIKELY = re.compile(r"[1-9][0-9]{0,2}_.*[^\W\d_].*")  # unlike 01_intro and 2024_holiday
+_LIKELY = re.compile(r"[1-9][0-9]{0,2}_(?!p(x|ixels?)?$).*[^\W\d_].*")  # unlike 01_intro, 2024_holiday and 512_px
+_TRAINING = re.compile(r"(train(ing)?|instance)([-_ ]?(images?|imgs?|data|dir))?|images?|imgs?", re.IGNORECASE)
+_OUTPUTS = {"model", "models", "log", "logs", "output", "sample", "samples"}  # which kohya's scripts write to
 _REGULARISATION = re.compile(r"(reg|regulari[sz]ation|class(?=[-_ ]))([-_ ]?(images?|imgs?|data|dir))?", re.IGNORECASE)
 
 
@@ -33,14 +35,14 @@ def in_counted_folders(files: Sequence[Path]) -> list[Path]:
     if outside and len(outside) == len(images):
         raise SnugpackError(
             f"data.folders=kohya reads folders named REPEATS_CAPTION, such as '10_zwx cat', and {outside[0].parent} is "
-            "not one. Move the images into such a folder, or remove data.folders."
+            "not one. Move the images into such a folder, or set data.folders=plain."
         )
     if outside:
         say_once(
             f"{len(outside):,} image(s) are not directly in a folder with repeats, such as '10_zwx cat', and are left "
             f"out, such as {outside[0]}."
         )
-    return [path for path in files if repeats(path) or path.name.lower() in captions.METADATA]
+    return [path for path in files if repeats(path) or captions.is_metadata(path)]
 
 
 def regularisation_folders(parent: Path) -> list[Path]:
@@ -49,13 +51,29 @@ def regularisation_folders(parent: Path) -> list[Path]:
     return [path for path in named if any(file.suffix.lower() in pixels.SUFFIXES for file in path.rglob("*"))]
 
 
-def suggest(images: Iterable[Path]) -> None:
-    likely = min((path.parent for path in images if _LIKELY.fullmatch(_folder_name(path))), default=None)
-    if likely:
-        say_once(
-            f"{likely} is named as for kohya's scripts, but its images are used once in an epoch. Set "
-            "data.folders=kohya to take repeats and captions from such names, or data.folders=plain to ignore them."
+def is_laid_out(images: Iterable[Path]) -> bool:
+    """Whether these training images' folders are named for their repeats. Stop if that cannot be told."""
+    folders = {_folder_name(path): path for path in images}
+    likely = sorted(name for name in folders if _LIKELY.fullmatch(name))
+    if not likely:
+        return False
+    numbers = sorted(repeats(folders[name]) or 0 for name in likely)
+    are_in_order = len(numbers) > 1 and numbers == list(range(1, len(numbers) + 1))
+    others = [path for path in folders.values() if repeats(path) is None and _OUTPUTS.isdisjoint(path.parts[-3:-1])]
+    if are_in_order or others:
+        raise SnugpackError(
+            f"The number in {folders[likely[-1]].parent} may be its images' repeats, as for kohya's scripts. "
+            "Set data.folders=kohya if so, or data.folders=plain if not."
         )
+    return True
+
+
+def regularisation_beside(folder: Path) -> list[Path]:
+    """Return the folders named like ``reg`` beside one that is named like ``img``."""
+    absolute = Path(os.path.abspath(folder))
+    if _LIKELY.fullmatch(absolute.name):  # one of the folders in it
+        absolute = absolute.parent
+    return regularisation_folders(absolute.parent) if _TRAINING.fullmatch(absolute.name) else []
 
 
 def _folder_name(image: Path) -> str:

@@ -13,9 +13,13 @@ from snugpack.data.chat import calls
 from snugpack.data.chat.messages import read_messages
 from snugpack.data.fields import Fields
 from snugpack.data.files.find import source_of
-from snugpack.data.files.findings import Findings
 from snugpack.data.files.row import Row, column_name
+from snugpack.data.formats import exchange_in
+from snugpack.data.groups import group_column
+from snugpack.data.reading import findings_for
 from snugpack.data.samples import InMemory
+from snugpack.data.selection import Selection
+from snugpack.data.side_texts import with_side_texts
 from snugpack.errors import SnugpackError
 from snugpack.gist.data.case import Case
 from snugpack.gist.data.conversations import called, is_learnt, read_conversation, read_question, with_tagged_calls
@@ -64,15 +68,20 @@ def read_cases(name: str | list[str], data: Data, *, split: str, seed: int, gist
     cases: list[Case] = []
     silent = 0
     data = replace(data, train=name) if split == "train" else replace(data, eval=name, eval_share=0, split_by=None)
-    source, split_by = source_of(data, split), column_name(data.split_by or "")
-    findings = Findings(source.name, source.files, skip=data.bad_rows == "skip", used=split_by)
-    for row in source.rows([*columns, tools, "instruction", "input", "output"], findings=findings):
+    source = source_of(data, split)
+    findings, wanted = findings_for(source, data), [*columns, tools, "instruction", "input", "output"]
+    for row in Selection(source, data, split, wanted, exchange_in(data), streaming=False).rows(findings):
         with row:
             try:
                 made, without_call = _cases(row, columns, tools, findings.rows, seed, gist)
             except RecursionError:
                 row.fail("it is nested too deeply.")
-            cases += [replace(case, group=row.group(split_by)) for case in made] if split_by else made
+            is_named = "uid" in row.fields and not data.split_by  # a record's own name tells its dialogue
+            together = None if is_named else group_column(row, data.split_by)
+            if together:
+                findings.used.add(together)
+                made = [replace(case, group=row.group(together)) for case in made]
+            cases += made
             silent += without_call
     if findings.bad and not (findings.skip and cases):
         raise findings.refusal()
@@ -102,7 +111,7 @@ def _cases(row: Row, columns: list[str], tools: str, number: int, seed: int, gis
             f"this row has {', '.join(row.fields)}."
         )
     fields = Fields(row)
-    messages = read_messages(row, fields.need(column), column)
+    messages = with_side_texts(fields, read_messages(row, fields.need(column), column))
     if keep_names:
         messages = [with_tagged_calls(row, message) for message in messages]
     functions = listed(calls.read_tools(row, fields.take(tools, "functions")))
@@ -143,7 +152,7 @@ class Cases(InMemory[Case]):
     def where(self, index: int) -> str:
         return self.rows[index].where
 
-    def groups(self) -> np.ndarray:
+    def groups(self, split_by: str | None = None) -> np.ndarray:
         numbers = {name: number for number, name in enumerate(self._group_names())}
         return np.array([numbers[_group(case)] for case in self.rows])
 
