@@ -40,13 +40,15 @@ OWNERS = {
         "_prepare_inputs _prepare_input _get_num_items_in_batch _save_checkpoint _get_output_dir _load_from_checkpoint "
         "_load_best_model _init_training_state _run_epoch _set_signature_columns_if_needed _signature_columns "
         "_push_from_checkpoint _tr_loss _total_loss_scalar _globalstep_last_logged _loss_shifts_labels "
-        "_get_collator_with_removed_columns"
+        "_get_collator_with_removed_columns _save"
     ),
     "transformers:TrainingArguments": "_n_gpu",
     "transformers:PreTrainedConfig": "_attn_implementation",
     "transformers:PreTrainedModel": (
-        "_gradient_checkpointing_func _no_split_modules _can_record_outputs _keys_to_ignore_on_load_unexpected"
+        "_gradient_checkpointing_func _no_split_modules _can_record_outputs _keys_to_ignore_on_load_unexpected "
+        "_keys_to_ignore_on_load_missing"
     ),
+    "transformers.core_model_loading": "_weight_conversions",
     "transformers.utils.hub": "_raise_exceptions_for_missing_entries",
     "peft.tuners.tuners_utils": "_check_lora_target_modules_mamba _disable_adapters _active_adapter",
     "openpyxl.worksheet._read_only:ReadOnlyWorksheet": "_get_source",

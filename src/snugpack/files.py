@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -22,6 +22,18 @@ _SHORT_WRITE = re.compile(r"PytorchStreamWriter failed writing|unexpected pos \d
 
 def cache_folder() -> Path:
     return Path(os.environ.get("SNUGPACK_CACHE") or user_cache_path("snugpack")).expanduser()
+
+
+def private_cache(name: str) -> Path:
+    """Return a folder of the cache that its owner alone can open. Whoever writes there reports a failure to make it."""
+    folder = cache_folder() / name
+    with suppress(OSError):  # a cache may be read-only
+        folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+        folder.mkdir(0o700, exist_ok=True)
+        mode = folder.stat().st_mode
+        if mode & 0o077:
+            folder.chmod(mode & 0o700)
+    return folder
 
 
 def check_version(found: int | str, supported: int, what: object) -> None:
@@ -63,7 +75,7 @@ def needing_room(path: Path, remedy: str = "") -> Iterator[None]:
 def flush_to_disk(path: Path) -> None:
     """A file, or all below a folder. Without this, a power cut can leave a renamed file empty."""
     for file in path.rglob("*") if path.is_dir() else [path]:
-        if file.is_file():
+        if file.is_file() and file.stat().st_nlink == 1:  # a link's content is not ours, and may be read-only
             with open(file, "r+b") as stream:
                 os.fsync(stream.fileno())
 

@@ -29,6 +29,7 @@ def words(tmp_path, monkeypatch):
         "task=dpo",
         "model.name=base",
         "data.train=pairs.jsonl",
+        "data.chat=false",  # as TRL reads plain strings
         *(f"training.{s}" for s in settings.split()),
     ]
 
@@ -106,13 +107,14 @@ def test_the_reference_is_scored_once_from_the_original_weights_however_the_run_
     assert "other data" in refusal(*words, "training.output_dir=parts", "training.resume_from_checkpoint=true")
 
 
-def test_identical_and_empty_answers_are_skipped_and_reported_by_row(words, tmp_path):
+def test_identical_answers_are_skipped_and_an_empty_one_is_a_bad_row(words, tmp_path):
     bad = [{"prompt": "a", "chosen": "b", "rejected": "b"}, {"prompt": "a", "chosen": " ", "rejected": "b"}]
     write_rows(tmp_path / "pairs.jsonl", [*PAIRS[:2], *bad])
-    result = command("plan", *words[1:], "--json")
+    assert "row 4: an answer is empty" in command("plan", *words[1:]).stderr
+    result = command("plan", *words[1:], "data.bad_rows=skip", "--json")
     assert '"samples": 2' in result.stdout
     assert "identical, or cut off by data.max_length (1): row 3." in result.stderr
-    assert "empty answer (1): row 4." in result.stderr
+    assert "row 4" in result.stderr
 
 
 def test_the_gap_between_long_answers_is_not_rounded_away():

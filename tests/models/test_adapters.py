@@ -95,11 +95,12 @@ def test_a_run_that_began_without_rows_resumes_without_them(monkeypatch):
     assert logged(Path("again")) == pytest.approx(logged(Path("out")))
 
 
-def test_rows_can_be_declined_and_going_on_then_says_what_it_cannot_learn():
+def test_rows_can_be_declined_and_going_on_then_stops_at_what_it_cannot_learn():
     unlearnt_base(tied=True)
     train("base", "out", LORA, "model.lora.tokens=[]")
     assert adapter_config("out")["trainable_token_indices"] is None
-    assert "never learnt <|stop|>, and out cannot" in train("out", "next")
+    assert "never learnt <|stop|>, and out cannot" in refusal(*words("out", "next"))
+    train("out", "next", "model.lora.tokens=[]")
 
 
 @pytest.mark.parametrize(

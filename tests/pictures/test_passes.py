@@ -68,7 +68,7 @@ def test_steps_and_calls_have_the_stock_gradient(base, name, caplog):
     model, rows = load_model(base(name)), stock_rows(base(name))
     loss, expected = stock_step(model, rows)
     model.activation_checkpointing_enable()
-    with caplog.at_level("INFO", "snugpack"):
+    with caplog.at_level("DEBUG", "snugpack"):
         assert snugpack.backward(model, map(as_row, rows)).item() == pytest.approx(loss, rel=1e-5)
     assert distance(take_gradient(model), expected) < 1e-4
     assert caplog.messages[-1].startswith("Layout: rows" if name == "gemma3" else "Layout: forest")

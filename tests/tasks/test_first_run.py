@@ -65,14 +65,14 @@ def test_train_does_what_plan_said_and_a_resumed_run_keeps_it(words):
     adapter = AutoModelForCausalLM.from_pretrained(out)
     trained = sum(weight.numel() for name, weight in adapter.named_parameters() if "lora_" in name)
     assert plan["trained_parameters"] == trained
-    lines = "Device: cpu", "Precision: float32", "Layout: forest", "Learning rate: 0.001", "Step size: 2"
-    for line in *lines, "Total steps: 20", f"Trained parameters: {trained:,}":
-        assert f"{line}.\n" in said.partition("step 1/20")[0]
+    shown = said.partition("step 1/20")[0]
+    assert f"Training a LoRA: {trained:,} parameters, in float32, on the CPU.\n" in shown
+    assert "Plan: 20 steps of 2 samples (10 epochs), at a learning rate of 0.001.\n" in shown
     assert figures("plan", *words[1:3], "model.name=out")["learning_rate"] == 1e-3
 
     shutil.rmtree(out / "checkpoint-20")
     (out / "results.json").unlink()
-    assert "Learning rate: 0.001." in command("train", *words, "training.resume_from_checkpoint=true").stderr
+    assert "learning rate of 0.001." in command("train", *words, "training.resume_from_checkpoint=true").stderr
     assert logged(out) == pytest.approx(losses, rel=1e-6)
 
 
@@ -83,7 +83,7 @@ def test_a_run_begun_with_other_defaults_resumes_with_those(words):
     losses = logged(Path("out"))
     shutil.rmtree("out/checkpoint-6")
     os.remove("out/results.json")
-    assert "Learning rate: 5e-05." in command(*words, "training.resume_from_checkpoint=true").stderr
+    assert "learning rate of 5e-05." in command(*words, "training.resume_from_checkpoint=true").stderr
     assert logged(Path("out")) == pytest.approx(losses, rel=1e-6)
 
 
@@ -100,7 +100,8 @@ def test_answers_are_the_stock_models_and_leave_the_run_alone(words, held_out):
     result = figures("train", *words, "training.output_dir=out")
     assert logged(Path("out")) == logged(Path("plain")) and "answers" not in plain
     assert ("held-out" if held_out else "trained on") in result["answers_to"]
-    assert result == json.loads(Path("out/results.json").read_text())
+    stored = json.loads(Path("out/results.json").read_text())
+    assert stored == {key: value for key, value in result.items() if key not in ("answers", "answers_to", "next")}
     assert imread(result["loss_curve"]).std() > 0 and "too short" in result["hint"]
 
     tokenizer = AutoTokenizer.from_pretrained("base")
@@ -139,7 +140,7 @@ def falling(steps, first, last, rate):
         (falling(24, 2, 1, 0.5), {0: 2, 24: 1.1}, 3, None),
         (falling(64, 2, 0, 0.9), {0: 2, 64: 0.2}, 8, None),
         (falling(500, 2.5, 2.4, 0.99), {0: 2.5, 500: 2.45}, 1, None),
-        (falling(64, 3, 0, 0.9), {0: 3, 64: 2.5}, 8, "overfitted.*on held-out ones"),
+        (falling(64, 3, 0, 0.9), {0: 3, 64: 2.5}, 8, "overfitted.*in evaluation"),
         (falling(64, 1, 0.3, 0.9), {0: 1, 32: 0.5, 64: 0.7}, 8, "overfitted.*at step 32"),
     ],
 )

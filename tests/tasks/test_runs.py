@@ -8,6 +8,7 @@ import shutil
 import signal
 import sys
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -16,7 +17,8 @@ from safetensors.torch import load_file, save_file
 
 from snugpack.cli.streams import outliving_readers
 from snugpack.recipe import read_recipe
-from snugpack.run.folder import LOCK, holding, trained_weights
+from snugpack.run.finding import trained_weights
+from snugpack.run.folder import LOCK, holding
 from snugpack.runner import Runner
 from tests.tasks.every_task import RUNS, prepare, words
 from tests.words import command, figures, logged, questions, refusal, write_rows
@@ -109,7 +111,7 @@ def test_a_run_that_meets_a_signal_and_then_a_full_disk_ends_as_the_unbroken_one
 def test_resuming_a_finished_run_changes_nothing_and_more_steps_go_on(run):
     before = contents("out")
     for resume in RESUME, "training.resume_from_checkpoint=out/checkpoint-4":
-        assert figures(*run, resume) == json.loads(Path("out/results.json").read_text())
+        assert figures(*run, resume) == json.loads(Path("out/results.json").read_text()) | {"next": ANY}
     assert contents("out") == before
     assert figures(*run, RESUME, "training.max_steps=5")["steps"] == len(logged(Path("out"))) == 5
 
@@ -172,7 +174,8 @@ def test_a_new_checkpoint_outlives_later_damaged_ones(run, monkeypatch):
         stream.write(bytes(512))
     before_step(monkeypatch, 1, lambda runner: signal.raise_signal(signal.SIGINT))
     assert "optimizer.pt is cut short or damaged" in command(*run, RESUME, "training.save_total_limit=1").stderr
-    assert [one.name for one in sorted(Path("out").glob("checkpoint-*"))] == ["checkpoint-3", "checkpoint-4"]
+    assert [one.name for one in sorted(Path("out").glob("checkpoint-*"))] == ["checkpoint-3"]
+    assert Path("out/set-aside/checkpoint-4").is_dir()
 
 
 def test_a_damaged_result_is_made_again_from_the_last_checkpoint(run):
@@ -199,13 +202,18 @@ def test_a_runs_own_recipe_follows_its_folder(run):
     shutil.copy("out/recipe.yaml", "recipe.yaml")
     shutil.move("out", "moved")
     assert figures("eval", "moved/recipe.yaml")["model"] == "moved"
-    assert "No run has trained in out, so this uses llama" in command("eval", "recipe.yaml").stderr
+    refused = command("eval", "recipe.yaml")
+    assert refused.exit_code == 1 and "No run has trained in out. Train it, or add model.name=llama" in refused.stderr
 
 
-def test_going_back_names_what_it_leaves_out_of_date(run):
+def test_going_back_leaves_nothing_out_of_date(run):
     Path("out/merged").mkdir()
-    said = command(*run, "training.resume_from_checkpoint=out/checkpoint-2").stderr
-    assert f"would take {Path('out/checkpoint-4')}" in said and "merged keeps the earlier weights" in said
+    back = *run, "training.resume_from_checkpoint=out/checkpoint-2"
+    assert "merged would keep the earlier weights" in command(*back).stderr
+    Path("out/merged").rmdir()
+    before = contents("out/checkpoint-4")
+    assert f"are now in {Path('out/set-aside')}" in command(*back).stderr
+    assert sorted(contents("out/set-aside/checkpoint-4").values()) == sorted(before.values())
 
 
 def test_a_rate_that_is_given_on_resuming_applies_and_one_that_is_not_is_kept(run):

@@ -59,6 +59,7 @@ def test_dpo_behind_a_long_prompt_makes_the_run_of_one_large_pass(tmp_path, monk
     pairs = [{"prompt": one, "chosen": " yes" * 9, "rejected": " no" * (6 + n)} for n, one in enumerate(prompts)]
     write_rows(tmp_path / "pairs.jsonl", pairs)
     words = "train task=dpo model.name=base data.train=pairs.jsonl training.max_steps=3 training.learning_rate=1e-3"
+    words += " data.chat=false"
     figures(*words.split(), "packing.mode=off", "training.output_dir=stock")
     assert not kept
     figures(*words.split(), f"packing.budget={budget}", "training.output_dir=kept")

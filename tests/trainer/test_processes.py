@@ -19,7 +19,7 @@ def commands(folder):
     common = ["training.learning_rate=1e-3", "training.lr_scheduler_type=constant", "training.max_steps=4"]
     text = [f"model.name={folder / 'base'}", *common]
     return {
-        "dpo": [*text, "task=dpo", f"data.train={folder / 'pairs.jsonl'}", "packing.budget=17"],
+        "dpo": [*text, "task=dpo", f"data.train={folder / 'pairs.jsonl'}", "data.chat=false", "packing.budget=17"],
         "grouped": [*text, f"data.train={folder / 'rows.jsonl'}", "packing.order=grouped"],
         "gist": [*text, "task=gist", "gist.toy=true", "gist.reconstruct=0.5"],
     }

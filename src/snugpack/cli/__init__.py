@@ -17,6 +17,7 @@ from snugpack.cli.common import (
     DASHED_OVERRIDES,
     AsJson,
     Overrides,
+    Verbose,
     command,
     expanded,
     fail,
@@ -71,14 +72,19 @@ def plan(
 
 
 @app.command(context_settings=DASHED_OVERRIDES)
-def train(overrides: Overrides = None, as_json: AsJson = False) -> None:
+def train(overrides: Overrides = None, as_json: AsJson = False, verbose: Verbose = False) -> None:
     """Fine-tune a model, as in: snugpack train model.name=HuggingFaceTB/SmolLM2-135M data.train=rows.jsonl"""
-    with outliving_readers(), command(as_json) as output:
+    with outliving_readers(), command(as_json, verbose) as output:
         recipe = read_recipe(overrides or [])
         from snugpack.commands import train
+        from snugpack.report.screens import next_command, result_screen
 
         summary = train.run(recipe)
-        output.show(summary)
+        if summary.get("interrupted"):
+            output.show(summary, result_screen(summary))
+        else:
+            following = next_command(recipe, summary["output_dir"])
+            output.show(summary | {"next": following}, result_screen(summary), f"\nNext:\n  {printable(following)}")
     if summary.get("interrupted"):
         raise typer.Exit(128 + signal.Signals[summary["signal"]])
 
@@ -130,12 +136,13 @@ def bench(
 
 
 @app.command(context_settings=DASHED_OVERRIDES)
-def generate(overrides: Overrides = None, as_json: AsJson = False) -> None:
+def generate(overrides: Overrides = None, as_json: AsJson = False, verbose: Verbose = False) -> None:
     """Answer or draw prompt="...", or answer the first prompts of data.eval or data.train, with a trained model."""
-    with command(as_json) as output:
+    with command(as_json, verbose) as output:
         recipe, named = recipe_after_training(overrides), is_typed("model.name", overrides)
         from snugpack.commands.generate import answers
-        from snugpack.run.trained import draws_pictures, with_trained_model
+        from snugpack.run.finding import with_trained_model
+        from snugpack.run.trained import draws_pictures
 
         if draws_pictures(recipe):
             from snugpack.commands.draw import draw
@@ -152,24 +159,24 @@ def generate(overrides: Overrides = None, as_json: AsJson = False) -> None:
 
 
 @app.command("eval", context_settings=DASHED_OVERRIDES)
-def evaluate(overrides: Overrides = None, as_json: AsJson = False) -> None:
+def evaluate(overrides: Overrides = None, as_json: AsJson = False, verbose: Verbose = False) -> None:
     """Give a saved model's loss and exact matches, as in: snugpack eval model.name=runs/units data.eval=test.csv"""
-    with command(as_json) as output:
+    with command(as_json, verbose) as output:
         recipe = recipe_after_training(overrides)
         from snugpack.commands import evaluate
-        from snugpack.run.trained import with_trained_model
+        from snugpack.run.finding import with_trained_model
 
         summary = evaluate.evaluate(with_trained_model(recipe, named=is_typed("model.name", overrides)))
         output.show(summary, evaluate.screen(summary))
 
 
 @app.command(context_settings=DASHED_OVERRIDES)
-def merge(overrides: Overrides = None, as_json: AsJson = False) -> None:
+def merge(overrides: Overrides = None, as_json: AsJson = False, verbose: Verbose = False) -> None:
     """Merge an adapter into its base model, as in: snugpack merge model.name=runs/units"""
-    with command(as_json) as output:
+    with command(as_json, verbose) as output:
         recipe = recipe_after_training(overrides)
         from snugpack.commands import merge
-        from snugpack.run.trained import with_trained_model
+        from snugpack.run.finding import with_trained_model
 
         # Without model.name, and in a recipe's file, training.output_dir is where the adapter is.
         named = is_typed("model.name", overrides)

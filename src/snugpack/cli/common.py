@@ -15,6 +15,7 @@ from typing import Annotated, Any, NoReturn, TextIO
 import typer
 from rich.console import Console, RenderableType
 
+from snugpack.cli.quiet import quiet_libraries
 from snugpack.errors import SnugpackError
 from snugpack.notices import logger, notice_scope
 from snugpack.recipe import read_recipe
@@ -29,6 +30,7 @@ Overrides = Annotated[
     typer.Argument(metavar="[RECIPE.yaml] [KEY=VALUE]...", help="Settings; see docs/settings.md.", show_default=False),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object; all else goes to standard error.")]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Also show other libraries' messages, and how passes run.")]
 
 
 def expanded(path: Path | None) -> Path | None:
@@ -64,16 +66,16 @@ class Output:
     stream: TextIO
     as_json: bool
 
-    def show(self, summary: dict[str, Any], screen: RenderableType | None = None) -> None:
-        """Print the command's result, from the first process alone. Without a ``screen``, it is a table."""
+    def show(self, summary: dict[str, Any], *screens: RenderableType) -> None:
+        """Print the command's result, from the first process alone. Without ``screens``, it is a table."""
         if not _is_first_process():
             return
         if self.as_json:
             print(json.dumps(_finite(summary)), file=self.stream)
-        else:
-            Console(file=self.stream, markup=False, highlight=False, emoji=False).print(
-                summary_table(summary) if screen is None else screen, soft_wrap=isinstance(screen, str)
-            )
+            return
+        console = Console(file=self.stream, markup=False, highlight=False, emoji=False)
+        for screen in screens or [summary_table(summary)]:
+            console.print(screen, soft_wrap=isinstance(screen, str))
 
 
 class _Notices(logging.Handler):
@@ -82,22 +84,23 @@ class _Notices(logging.Handler):
 
 
 @contextmanager
-def command(as_json: bool = False) -> Iterator[Output]:
+def command(as_json: bool = False, verbose: bool = False) -> Iterator[Output]:
     """Run a command's body: notices go to standard error, and a user's mistake ends it with one message."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # or transformers asks the hub to convert pickles
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it warns of a kernel that is not used
     handler, level = _Notices(), logger.level
     logger.addHandler(handler)
-    logger.setLevel(logging.INFO if _is_first_process() else logging.ERROR)
+    own_level = logging.DEBUG if verbose else logging.INFO
+    logger.setLevel(own_level if _is_first_process() else logging.ERROR)
     output = Output(sys.stdout, as_json)
     try:
         with notice_scope(), warnings.catch_warnings(), redirect_stdout(sys.stderr) if as_json else nullcontext():
             # Pillow warns from 89 megapixels, without naming the file. Our own limit names it.
             warnings.filterwarnings("ignore", "Image size .* exceeds limit")
-            yield output
+            with nullcontext() if verbose else quiet_libraries():
+                yield output
     except (SnugpackError, OSError) as error:
         fail(error)
     finally:

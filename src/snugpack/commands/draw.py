@@ -20,7 +20,8 @@ from snugpack.files import replacing
 from snugpack.models.precision import inference_dtype
 from snugpack.notices import logger
 from snugpack.recipe import read_recipe
-from snugpack.run.folder import RECIPE, trained_weights
+from snugpack.run.finding import trained_weights
+from snugpack.run.folder import RECIPE
 from snugpack.run.trained import image_run
 from snugpack.settings.diffusion import MOST_TOKENS, parse_size
 from snugpack.settings.model import Lora

@@ -8,13 +8,19 @@ from typing import Any
 from rich.console import RenderableType
 
 from snugpack import models
+from snugpack.data.files.find import source_of
 from snugpack.data.held_out import hold_out
 from snugpack.data.store import Store
 from snugpack.errors import SnugpackError
+from snugpack.models.source import given_name
 from snugpack.notices import logger
+from snugpack.recipe import read_recipe
 from snugpack.report.progress import progress_bar
 from snugpack.report.terminal import summary_table
+from snugpack.run.checkpoint import checkpoints
 from snugpack.run.defaults import as_begun
+from snugpack.run.folder import MERGED, RECIPE, as_fields, stored_recipe
+from snugpack.run.note import read_note
 from snugpack.run.trained import saved_task
 from snugpack.runner import Runner, TokenPlanner
 from snugpack.runner.scoring import score_rows
@@ -23,7 +29,8 @@ from snugpack.tasks.base import task_class
 from snugpack.tasks.text import TextTask
 from snugpack.trainer.order import order_seed
 
-_KEPT = ("seed", "data_seed", "use_cpu")  # of training.*; the others are of no use without training
+_SEEDS = ("seed", "data_seed")
+_KEPT = (*_SEEDS, "use_cpu")  # of training.*; the others are of no use without training
 
 
 def evaluate(recipe: Recipe) -> dict[str, Any]:
@@ -35,13 +42,14 @@ def evaluate(recipe: Recipe) -> dict[str, Any]:
     if not issubclass(kind, TextTask) or kind.scoring_loss is None:
         other = " Use snugpack gist eval." if name == "gist" else ""
         raise SnugpackError(f"snugpack eval serves task=sft, dpo and classify, not task={name}.{other}")
-    if recipe.data.eval_share:  # the rows that the model's own run held out
-        model = Path(recipe.model.name or "")
-        begun = as_begun(recipe, model.parent if model.name.startswith("checkpoint-") else model)
-        recipe = replace(recipe, data=replace(recipe.data, split_by=begun.data.split_by))
+    run = _run_of(recipe) if recipe.data.eval_share and not recipe.data.eval else None
+    if run is not None and not _is_its_data(recipe, run):
+        run = None
+    if run is not None:
+        recipe = _as_held_out(recipe, run)
     training = {key: value for key, value in recipe.training.items() if key in _KEPT}
     task = kind(replace(recipe, task=name, training=training, early_stopping=EarlyStopping()))
-    sets = _rows_to_score(task)
+    sets = _rows_to_score(task, is_held_out=run is not None)
     planner = TokenPlanner(kind.scoring_loss(), replace(recipe.packing, order="trainer"), task.processor)
     for rows in sets.values():
         planner.bounds(rows, task.args.device.type)  # which refuses a sample that is over the budget
@@ -69,11 +77,53 @@ def screen(summary: dict[str, Any]) -> RenderableType:
     return summary_table(shown(summary))
 
 
-def _rows_to_score(task: TextTask) -> dict[str, Store]:
+def _rows_to_score(task: TextTask, *, is_held_out: bool) -> dict[str, Store]:
     data = replace(task.opened.data, streaming=False)
-    which = "data.eval" if data.eval else "the held-out rows of data.train" if data.eval_share else "data.train"
+    share = "the held-out rows of data.train" if is_held_out else "a share of data.train"
+    which = "data.eval" if data.eval else share if data.eval_share else "data.train"
     logger.info(f"Evaluating {task.recipe.model.name} on {which}.")
     if data.eval:
         return {name: task.read_for_trained_model(own, "eval") for name, own in data.eval_sets().items()}
     rows = task.read_for_trained_model(data, "train")
     return hold_out(rows, data, order_seed(task.args))[1] if data.eval_share else rows.by_source()
+
+
+def _run_of(recipe: Recipe) -> Path | None:
+    """Return the folder of the run that made the model: its result, a checkpoint, or either of those merged."""
+    folder = Path(given_name(recipe.model)).absolute()
+    while folder.name == MERGED or folder.name.startswith("checkpoint-"):
+        if stored_recipe(folder) is not None:
+            break
+        folder = folder.parent
+    return folder if stored_recipe(folder) is not None else None
+
+
+def _is_its_data(recipe: Recipe, run: Path) -> bool:
+    """Whether ``data.train`` is what the run trained on. If that has changed, nobody knows which rows it held out."""
+    begun = next(filter(None, (read_note(folder).run for folder in (run, *checkpoints(run)))), None)
+    if begun is None or begun.data.content is None:
+        return as_fields(recipe)["data"]["train"] == (stored_recipe(run) or {})["data"].get("train")
+    if begun.data.content == source_of(recipe.data, "train").digest():
+        return True
+    if begun.data.name == recipe.data.name():
+        raise SnugpackError(
+            f"{begun.data.name} has changed since the run in {run}, so its held-out rows cannot be found again. "
+            "Give rows that it has not seen as data.eval."
+        )
+    return False
+
+
+def _as_held_out(recipe: Recipe, run: Path) -> Recipe:
+    """The rows are drawn as the run drew them, since any other draw takes rows that it trained on."""
+    stored = read_recipe([str(run / RECIPE)])
+    share = stored.data.eval_share
+    if share != recipe.data.eval_share:
+        held = f"held out data.eval_share={share}. Use that" if share else "trained on all of those rows. Remove it"
+        raise SnugpackError(
+            f"data.eval_share={recipe.data.eval_share} would take rows that were trained on: the run in {run} {held}, "
+            "or give other rows as data.eval."
+        )
+    seeds = {key: value for key, value in stored.training.items() if key in _SEEDS}
+    training = {key: value for key, value in recipe.training.items() if key not in _SEEDS} | seeds
+    data = replace(as_begun(stored, run).data, train=recipe.data.train, eval=None)
+    return replace(recipe, data=replace(data, chat_template=None), training=training)

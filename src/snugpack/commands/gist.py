@@ -21,7 +21,7 @@ from snugpack.gist.inference.store import Gists
 from snugpack.gist.training import TokenizedCases, find_limit
 from snugpack.notices import logger
 from snugpack.report.progress import progress_bar
-from snugpack.run.folder import trained_weights
+from snugpack.run.finding import trained_weights
 from snugpack.settings.recipe import Recipe
 from snugpack.tasks.gist import GistTask
 from snugpack.trainer.arguments import wants_cpu

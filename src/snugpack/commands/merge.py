@@ -8,7 +8,7 @@ from snugpack.errors import SnugpackError
 from snugpack.files import move_entries, replacing
 from snugpack.models.opening import open_model
 from snugpack.models.source import given_name, refuse_unfinished
-from snugpack.run.folder import is_used
+from snugpack.run.folder import MERGED, is_used
 from snugpack.run.trained import as_trained
 from snugpack.settings.recipe import Recipe
 
@@ -24,13 +24,13 @@ def merge(recipe: Recipe, out: str | None) -> dict[str, Any]:
             f"{recipe.model.name} is not an adapter's folder, so there is nothing to merge. "
             "Give the recipe of a LoRA run that has been trained, or its folder as model.name."
         )
-    folder = Path(out) if out else adapter / "merged"
+    folder = Path(out) if out else adapter / MERGED
     if is_used(folder):
         raise SnugpackError(
             f"{folder} already exists and is not empty. Remove it, or add model.name={adapter} training.output_dir=NEW."
         )
     # An empty folder is filled, not replaced: it may be a link, a mount point or the working folder.
-    target = folder / "merged" if folder.exists() else folder
+    target = folder / MERGED if folder.exists() else folder
     with replacing(target) as draft:
         summary = models.save_merged(recipe.model, adapter, draft, _turn_ends(recipe))
     if target != folder:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from snugpack.data.files.packs import Member, write_packs
+from snugpack.data.files.packs import Member, Wording, write_packs
 from snugpack.data.store import Store
 from snugpack.errors import SnugpackError
-from snugpack.notices import logger, say_once
+from snugpack.notices import logger
 from snugpack.plan.packs import advice, pack
 from snugpack.settings.recipe import Recipe
 from snugpack.tasks.sft import SftTask
@@ -30,8 +30,7 @@ def export(recipe: Recipe) -> dict[str, Any]:
     if capacity is None:
         raise SnugpackError("The model states no length limit. Give the length of a pack, as in data.max_length=2048.")
     rows = task.read(replace(data, streaming=False), "train")
-    if rows.facts.amendments or (rows.facts.chat and (data.chat_template or data.template_args)):
-        say_once("Packs hold only tokens: a model that is trained on them does not get the template that wrote these.")
+    chat = Wording(task.trained_template(rows.facts), list(rows.facts.end_tokens)) if rows.facts.chat else None
     paths = _paths(rows)
     settings = recipe.pack
     packs = pack(
@@ -45,7 +44,7 @@ def export(recipe: Recipe) -> dict[str, Any]:
 
     fillings = (getattr(task.tokenizer, "pad_token_id", None), getattr(task.tokenizer, "eos_token_id", None), 0)
     pad_id = next(token for token in fillings if token is not None) if settings.pad else None
-    write_packs(path, map(members, packs), capacity=capacity, pad_id=pad_id, files=rows.files)
+    write_packs(path, map(members, packs), capacity=capacity, pad_id=pad_id, files=rows.files, chat=chat)
     logger.info(advice(len(paths), len(packs), step_size(args), (args.adam_beta1, args.adam_beta2)))
     return {
         "file": str(path),

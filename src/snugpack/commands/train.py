@@ -1,6 +1,5 @@
 """``snugpack train``, for any task."""
 
-import json
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -11,17 +10,19 @@ from transformers import PrinterCallback, ProgressCallback, TrainerCallback, Tra
 
 from snugpack.commands.heap import prepare_process, tuned_heap
 from snugpack.errors import SnugpackError
-from snugpack.files import needing_room, replacing
+from snugpack.files import needing_room
 from snugpack.notices import logger, notice_scope
 from snugpack.report.progress import TrainingProgress
 from snugpack.report.review import Review
 from snugpack.report.trackers import WholeRecipe, wandb_environment
 from snugpack.run.checkpoint import GO_ON, STATE, failing_together, staged
 from snugpack.run.defaults import as_begun
-from snugpack.run.folder import RESULTS, as_fields, clear, write_recipe
+from snugpack.run.folder import MERGED, RESULTS, as_fields, clear, set_aside, write_recipe
 from snugpack.run.identity import check_data, check_settings, identity
 from snugpack.run.note import Note, write_note
+from snugpack.run.results import write_results
 from snugpack.run.start import Start, starting
+from snugpack.run.upload import Upload
 from snugpack.settings.recipe import Recipe
 from snugpack.tasks.base import Task, find_task, weights_must_fit
 from snugpack.trainer import Trainer
@@ -67,24 +68,31 @@ def _run(recipe: Recipe) -> dict[str, Any]:
 def _train(task: Task, start: Start, begun: TrainerCallback) -> dict[str, Any]:
     recipe, args, folder = task.recipe, task.args, start.folder
     trainer = _load(task, start)
+    with failing_together():
+        upload = (
+            Upload(recipe.training, folder) if recipe.training.get("push_to_hub") and args.process_index == 0 else None
+        )
     if start.results is not None:
         if trainer.set_initial_training_values(args, trainer.get_train_dataloader())[-1] <= start.planned:
             logger.info(f"The run in {folder} has finished, so nothing changes. To train on, ask for more steps.")
-            return start.results
+            return _uploaded(start.results, upload, folder)
         if start.checkpoint is None:
             raise SnugpackError(
                 f"The run in {folder} has finished, and has no checkpoint to train on from. "
                 f"A new run can begin from its weights with model.name={folder}."
             )
-    if (folder / "merged").is_dir() and not recipe.model.lora.merge:
-        logger.warning(f"{folder / 'merged'} keeps the earlier weights. After this run, remove it and merge again.")
+    if (folder / MERGED).is_dir() and not recipe.model.lora.merge:
+        raise SnugpackError(
+            f"{folder / MERGED} would keep the earlier weights. "
+            "Move it away, or set model.lora.merge=true to replace it."
+        )
     with failing_together():
         if args.should_save:
             write_recipe(folder, recipe)
     bar, interrupt = TrainingProgress(), Interrupt()
     early = [EarlyStop(recipe.early_stopping)] if recipe.early_stopping.patience else []
     tracked = WholeRecipe(trainer, as_fields(recipe))
-    for callback in tracked, NewRate(), bar, *early, interrupt, Divergence(trainer), begun:
+    for callback in tracked, NewRate(), bar, *early, interrupt, Divergence(trainer), begun, *filter(None, [upload]):
         trainer.add_callback(callback)
     review = Review(recipe, task.data, trainer, answers=task.answers_prompts, hints=task.has_telling_loss)
     with interrupt.listening():  # a signal after the last step lets the run end
@@ -101,8 +109,15 @@ def _train(task: Task, start: Start, begun: TrainerCallback) -> dict[str, Any]:
         summary |= _finish(task, trainer, folder) | review.after(folder)
         with failing_together():
             if args.should_save:
-                with replacing(folder / RESULTS, remedy=GO_ON) as draft:
-                    draft.write_text(json.dumps(summary, indent=2, default=str))
+                write_results(folder, summary)
+    return _uploaded(summary, upload, folder)
+
+
+def _uploaded(summary: dict[str, Any], upload: Upload | None, folder: Path) -> dict[str, Any]:
+    with failing_together():
+        if upload is not None:
+            write_results(folder, summary)  # an earlier release has left the sample answers in it
+            summary = summary | {"uploaded": upload.finish()}
     return summary
 
 
@@ -157,7 +172,7 @@ def _evaluation(trainer: Trainer) -> dict[str, Any]:
 
 
 class _Begun(TrainerCallback):
-    """From its first step on, the folder is this run's, and an earlier result there is out of date."""
+    """From its first step on, the folder is this run's, and an earlier result or a later checkpoint is out of date."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self.stepped = folder, False
@@ -165,4 +180,5 @@ class _Begun(TrainerCallback):
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: Any, **_: Any) -> None:
         if not self.stepped and args.should_save:
             (self._folder / RESULTS).unlink(missing_ok=True)
+            set_aside(self._folder, since=state.global_step)
         self.stepped = True

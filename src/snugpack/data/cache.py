@@ -9,7 +9,7 @@ import xxhash
 from filelock import FileLock
 
 from snugpack.errors import SnugpackError
-from snugpack.files import cache_folder, replacing
+from snugpack.files import private_cache, replacing
 from snugpack.notices import say_once
 
 FORMAT = 7
@@ -24,7 +24,7 @@ def cached(key: object, write: Callable[[Path], None]) -> Path:
     Every byte of a hit is checked, and nothing is written for one, so the cache may be read-only.
     """
     name = hashlib.sha256(repr((FORMAT, key)).encode()).hexdigest()[:32]
-    folder = cache_folder() / "text" / name
+    folder = private_cache("text") / name
     if _is_whole(folder):
         return folder
     try:

@@ -6,12 +6,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
 from snugpack.data.chat.endings import USUAL_ENDS
 from snugpack.data.chat.splitting import Episode, halves, is_episode
 from snugpack.data.examples import Chat, Example, Plain, Tokens
+from snugpack.data.files.parse import File
 from snugpack.data.files.row import Row
 from snugpack.data.formats import (
     Format,
@@ -36,6 +38,8 @@ _PLAIN = "Prompts and answers are joined as plain text, without a chat template;
 _TEMPLATED = "Prompts and answers go through the chat template; data.chat=false joins them as plain text."
 _CHATS = "The rows are chats, which always go through the chat template."
 _WRITTEN = "Prompts already hold the chat template, and are trained as they are."
+_WHOLE = "The rows are chats that have been through the chat template already."
+_LOOKED_AT = 100
 _MIXED = "Some rows go through the chat template and others are plain text; data.chat=true uses it for all."
 _USUAL_LAST = frozenset(string.ascii_letters + string.digits + ".?!}")  # characters, which settle it quickly
 _INVISIBLE = "\u200b\u200c\u200d\u2060\ufeff"
@@ -53,7 +57,7 @@ class CausalReading(Reading):
         super().__init__(tokenizer.with_chat_default(data), tokenizer, split)
         self.pairs, self.usage = pairs, Usage()
         self._forms: set[str] = set()
-        self._pictures = False
+        self._pictures, self._looked_at = False, 0
 
     def key(self) -> object:
         return self.pairs
@@ -62,7 +66,30 @@ class CausalReading(Reading):
         chat = bool(self._forms - {_PLAIN})
         form = _MIXED if chat and _PLAIN in self._forms else min(self._forms, default=None)
         facts = replace(super().facts(), chat=chat, form=form, pictures=self._pictures)
-        return self.usage.added_to(facts, self.tokenizer.stock)
+        facts = self.usage.added_to(facts, self.tokenizer.stock)
+        wording = self._wording() if "packs" in self.formats else None
+        if wording:
+            ends = sorted({*facts.end_tokens, *wording.end_tokens})
+            return replace(facts, chat=True, form=_WHOLE, end_tokens=ends, chat_template=wording.chat_template)
+        if _WHOLE in self._forms:
+            ends = sorted({*facts.end_tokens, *self.usage.supervised.intersection(self.tokenizer.chats.end_ids)})
+            return replace(facts, end_tokens=ends)
+        return facts
+
+    def _wording(self) -> Any:
+        """Return what the packs say of their chats, if anything."""
+        from snugpack.data.files.packs import wording_of
+
+        files = [part for part in self.source.parts if isinstance(part, File) and not part.remote]
+        found = [(file.name, wording_of(file.location)) for file in files]
+        stated = [(name, wording) for name, wording in found if wording]
+        for name, wording in stated:
+            if wording.chat_template != stated[0][1].chat_template:
+                raise SnugpackError(
+                    f"{stated[0][0]} and {name} were written by different chat templates, and a model can keep only "
+                    "one. Pack their sources together."
+                )
+        return stated[0][1] if stated else None
 
     def examples(self) -> Iterator[tuple[Row, tuple[Example, ...]]]:
         wanted, answers = column_names(self.data), answer_columns(self.data)
@@ -107,7 +134,19 @@ class CausalReading(Reading):
             self._pictures = self._pictures or bool(first.pictures)
         elif isinstance(first, Plain) and first.prompt is not None:
             self._forms.add(_PLAIN)
+        elif self._is_written_chat(first):
+            self._forms.add(_WHOLE)
         return own
+
+    def _is_written_chat(self, example: Plain | Tokens) -> bool:
+        """Only the first rows are looked at, since tokens have to be decoded for it."""
+        self._looked_at += 1
+        if self._looked_at > _LOOKED_AT or not self.tokenizer.has_template:
+            return False
+        if isinstance(example, Plain):
+            return self.tokenizer.chats.holds_turn(example.completion)
+        self.tokenizer.check_ids(example.paths[0].tokens)
+        return self.tokenizer.chats.holds_turn(self.tokenizer.stock.decode(example.paths[0].tokens))
 
     def samples(self) -> Iterator[tuple[Row, list[Sample]]]:
         examples = self.examples()

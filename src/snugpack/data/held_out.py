@@ -49,6 +49,22 @@ def _drawn(rows: Samples, own: np.ndarray, groups: np.ndarray, data: Data, seed:
     return order[:count]
 
 
+def trained_too(train: Store, held: Mapping[str, Store]) -> dict[str, list[int]]:
+    """Return the rows of each evaluation set that are training rows as well, if it has any."""
+    if not held:
+        return {}
+    own = {name: [_known_by(rows, index) for index in range(len(rows))] for name, rows in held.items()}
+    lengths = np.concatenate([rows.lengths for rows in held.values()])
+    trained = {_known_by(train, index) for index in np.flatnonzero(np.isin(train.lengths, lengths)).tolist()}
+    found = {name: [index for index, key in enumerate(keys) if key in trained] for name, keys in own.items()}
+    return {name: rows for name, rows in found.items() if rows}
+
+
+def _known_by(rows: Store, index: int) -> int:
+    paths = rows.paths(index)
+    return hash(tuple((path.tokens.tobytes(), *(picture.digest for picture in path.pictures)) for path in paths))
+
+
 def note_overlap(train: Store, held: Mapping[str, Store], data: Data) -> None:
     """Say so if many of the prompts that the user has held out open a training row."""
     if data.eval_share and data.split_by in (None, EACH_ROW):

@@ -30,6 +30,7 @@ class Facts:
     largest_id: int = 0
     amendments: Sequence[str] = ()  # what the saved template needs, to write what was trained
     template_args: dict[str, Any] = field(default_factory=dict)  # those that every chat has
+    chat_template: Any = None  # the one that wrote the rows, if they are packs that name it
     # For a classifier.
     labels: Sequence[str] = ()  # each row's, as it is written
     class_label: bool = False  # whether the file declares its labels as classes
@@ -115,6 +116,7 @@ class Splits:
     train: Any  # Samples, or a stream
     held: dict[str, Any] = field(default_factory=dict)
     sources: list[dict[str, Any]] = field(default_factory=list)  # figures on each named source, for the summary
+    trained_too: dict[str, list[int]] = field(default_factory=dict)  # of each set, the rows that are not held out
 
     @property
     def facts(self) -> Facts:

@@ -26,6 +26,7 @@ from snugpack.models.multimodal import in_towers, is_multimodal, language_model,
 from snugpack.models.precision import widen_trained_weights
 from snugpack.models.source import base_name, explained, given_name
 from snugpack.notices import say_once
+from snugpack.private.conversions import Conversions
 from snugpack.settings.model import Model
 
 _CLASSES = {
@@ -33,6 +34,8 @@ _CLASSES = {
     "SEQ_CLS": AutoModelForSequenceClassification,
     "MASKED_LM": AutoModelForMaskedLM,
 }
+_ADAPTER_PART = re.compile(r"\.((lora_|base_layer\.|token_adapter\.).*|\w+)$")  # what follows a layer's name
+_APPLY = ("merge", "with_base", "dropout")  # the keys of model.lora that an adapter which goes on can take
 _PEFT_NAMES = {"rank": "r", "alpha": "lora_alpha", "targets": "target_modules"}
 
 
@@ -80,9 +83,10 @@ def load_adapter(model: Any, settings: Model, *, trainable: bool) -> Any:
             config.lora_dropout = settings.lora.dropout
         if is_multimodal(model.config) and is_text_only_adapter(folder, model.config):
             return _load_renamed(model, folder, config, trainable)
+        options = _follow_renaming(model, folder, config)
         warnings.filterwarnings("error", "(?s).*Found missing adapter keys")
         try:
-            return _load(model, folder, config, trainable)
+            return _load(model, folder, config, trainable, **options)
         except (RuntimeError, KeyError, UserWarning) as error:
             if isinstance(error, RuntimeError) and "size mismatch" not in str(error):
                 raise
@@ -97,9 +101,9 @@ def report_unused_keys(settings: Model, adapted: Any) -> None:
         own = getattr(config, _PEFT_NAMES.get(name, name), None)
         if isinstance(value, list) and isinstance(own, list | set):
             value, own = ({layer.rpartition(".")[2] for layer in layers} for layers in (value, own))
-        if name not in ("merge", "dropout") and value != own:
+        if name not in _APPLY and value not in (own, []):
             shown = ",".join(sorted(own)) if isinstance(own, set) else str(own).lower()
-            unused.append(f"model.lora.{name}" + f" (it has {shown})" * (own is not None))
+            unused.append(f"model.lora.{name}" if own is None else f"model.lora.{name} (it has {shown})")
     if settings.init == "random":
         unused.append("model.init")
     if unused:
@@ -128,6 +132,35 @@ def _load(model: Any, folder: Path, config: Any, trainable: bool, **options: Any
     if trainable and widen_trained_weights(adapted):  # the first reading rounded them
         adapted.load_adapter(str(folder), adapted.active_adapter, is_trainable=True, **options)
     return adapted
+
+
+def _follow_renaming(model: Any, folder: Path, config: Any) -> dict[str, Any]:
+    """Fit ``config`` to layers that transformers has renamed since, and return PEFT's options for loading them.
+
+    Experts that have been fused since are left to PEFT, which converts their tensors too.
+    """
+    from peft.utils.other import get_pattern_key
+
+    layers, conversions = dict(model.named_modules()), Conversions(model)
+    holders = {name: _ADAPTER_PART.sub("", name) for name in adapted_shapes(folder)}
+    new = {old: conversions.renamed(f"{old}.weight").removesuffix(".weight") for old in holders.values()}
+    new = {old: old if old in layers else name for old, name in new.items()}
+    moved = {old: name for old, name in new.items() if name != old}
+    if not moved or getattr(config, "target_parameters", None) or not all(name in layers for name in new.values()):
+        return {}
+    if config.peft_type == "LORA":
+        config.target_modules = {new[old] for name, old in holders.items() if ".lora_" in name}
+        config.exclude_modules = config.layers_to_transform = config.layers_pattern = None
+        for field in "rank_pattern", "alpha_pattern":
+            patterns = getattr(config, field)
+            values = {name: patterns.get(get_pattern_key(list(patterns), old)) for old, name in new.items()}
+            setattr(config, field, {name: value for name, value in values.items() if value is not None})
+    if config.modules_to_save:
+        today = (conversions.renamed(f"{name}.weight").removesuffix(".weight") for name in config.modules_to_save)
+        config.modules_to_save = [
+            name if name in layers else old for name, old in zip(today, config.modules_to_save, strict=True)
+        ]
+    return {"key_mapping": {f"^{re.escape(old)}\\.": f"{name}." for old, name in moved.items()}}
 
 
 def _load_renamed(model: Any, folder: Path, config: Any, trainable: bool) -> Any:

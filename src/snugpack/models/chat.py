@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -35,6 +36,12 @@ def stop_ids(settings: Model, config: Any) -> list[int]:
     ids = _stored(settings, "generation_config.json").get("eos_token_id")
     ids = getattr(config.get_text_config(), "eos_token_id", None) if ids is None else ids
     return [] if ids is None else np.atleast_1d(ids).tolist()
+
+
+def processor_template_follows(adapter: Path, folder: Path) -> None:
+    """A processor prefers its own file to the tokenizer's, so a merged model takes the adapter's if it has one."""
+    if (adapter / _PROCESSOR_TEMPLATE).exists():
+        shutil.copyfile(adapter / _PROCESSOR_TEMPLATE, folder / _PROCESSOR_TEMPLATE)
 
 
 def _named_template(name: str, settings: Model) -> Any:

@@ -4,7 +4,12 @@ import os
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM, TrainingArguments
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
+    AutoModelForSequenceClassification,
+    TrainingArguments,
+)
 
 from snugpack.attach.hub_kernels import goes_without_kernels
 from snugpack.attach.trial import never_repack
@@ -63,22 +68,61 @@ def load_weights(
     device: torch.device = _CPU,
 ) -> Any:
     """The base model, without any adapter. A multimodal one has its towers."""
-    if auto is AutoModelForCausalLM and is_multimodal(config):
-        if began_text_only(config, args):
-            say_once("The checkpoint holds the language model without its towers, so the run goes on and saves it so.")
-        else:
-            auto = AutoModelForMultimodalLM
+    if _is_random(settings):
+        return empty_model(settings, config, auto, dtype, args)
+    auto = _with_towers(auto, config, args)
     with explained(settings):
-        if _is_random(settings):
-            return auto.from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code)
         options = {**hub_options(settings), **quantisation(settings, dtype, device)}
-        options |= {"config": config, "dtype": dtype, "use_safetensors": True}
+        options |= {"config": config, "dtype": dtype, "use_safetensors": True, "output_loading_info": True}
+        options["ignore_mismatched_sizes"] = True  # they are refused below, by name
         try:
-            return auto.from_pretrained(base_name(settings), **options)
+            model, report = auto.from_pretrained(base_name(settings), **options)
         except Exception as error:
             if not goes_without_kernels(error):  # a model that loads straight onto a card fetches them here
                 raise
-        return auto.from_pretrained(base_name(settings), use_kernels=False, **options)
+            model, report = auto.from_pretrained(base_name(settings), use_kernels=False, **options)
+    _check_loaded(model, report, settings, auto, training=args is not None)
+    return model
+
+
+def empty_model(settings: Model, config: Any, auto: Any, dtype: Any, args: TrainingArguments | None = None) -> Any:
+    """The base model, with random weights."""
+    with explained(settings):
+        auto = _with_towers(auto, config, args)
+        return auto.from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code)
+
+
+def _with_towers(auto: Any, config: Any, args: TrainingArguments | None) -> Any:
+    if auto is not AutoModelForCausalLM or not is_multimodal(config):
+        return auto
+    if began_text_only(config, args):
+        say_once("The checkpoint holds the language model without its towers, so the run goes on and saves it so.")
+        return auto
+    return AutoModelForMultimodalLM
+
+
+def _check_loaded(model: Any, report: dict[str, Any], settings: Model, auto: Any, *, training: bool) -> None:
+    """transformers fills what a checkpoint lacks at random. That is right only for a head that is about to train."""
+    if report["mismatched_keys"]:
+        name, stored, needed = min(report["mismatched_keys"])
+        remedy = " Remove model.config.*, or set model.init=random." if settings.config else ""
+        raise SnugpackError(
+            f"{base_name(settings)} stores {name} as {list(stored)}, and the model needs {list(needed)}.{remedy}"
+        )
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    missing = sorted(name for name in report["missing_keys"] if name in weights)
+    is_classifier = auto is AutoModelForSequenceClassification
+    if (is_classifier and settings.is_adapter) or (training and (is_classifier or not settings.uses_lora)):
+        body = f"{model.base_model_prefix}."
+        missing = [name for name in missing if name.startswith(body) and not name.startswith(f"{body}pooler.")]
+    if training and settings.config and not settings.is_adapter:  # the user has added layers, and those are saved
+        return
+    if missing:
+        more = f" and {len(missing) - 1:,} more" if len(missing) > 1 else ""
+        raise SnugpackError(
+            f"{base_name(settings)} lacks weights that {type(model).__name__} needs: {missing[0]}{more}. "
+            "They would be random. Name a model that was saved whole, and for this task."
+        )
 
 
 def _is_random(settings: Model) -> bool:

@@ -30,6 +30,11 @@ def base_name(settings: Model) -> str:
     return os.path.abspath(name) if os.path.exists(name) else name
 
 
+def as_stored(settings: Model) -> Model:
+    """Return the settings of the base model, with no adapter and no change to its configuration."""
+    return Model(name=base_name(settings), cache_dir=settings.cache_dir, trust_remote_code=settings.trust_remote_code)
+
+
 def hub_options(settings: Model) -> dict[str, Any]:
     return {"cache_dir": settings.cache_dir, "trust_remote_code": settings.trust_remote_code}
 
@@ -55,6 +60,19 @@ def weight_files(folder: Path) -> dict[str, Path]:
     if single.exists() or not index.exists():
         return dict.fromkeys(tensor_names(single), single)
     return {name: folder / file for name, file in json.loads(index.read_text())["weight_map"].items()}
+
+
+def base_weight_files(settings: Model) -> dict[str, Path]:
+    """Return the file that holds each tensor of the base model. Those on the hub are downloaded."""
+    found = base_file(settings, SAFE_WEIGHTS_NAME) or base_file(settings, SAFE_WEIGHTS_INDEX_NAME)
+    with explained(settings):
+        if found is None:
+            raise OSError(f"it has no {SAFE_WEIGHTS_NAME}.")
+        files = weight_files(found.parent)
+        for file in set(files.values()):
+            if not file.exists() and base_file(settings, file.relative_to(found.parent).as_posix()) is None:
+                raise OSError(f"its {file.name} is missing.")
+    return files
 
 
 def refuse_unfinished(settings: Model) -> None:

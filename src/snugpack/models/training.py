@@ -12,6 +12,7 @@ from snugpack.errors import SnugpackError
 from snugpack.files import replacing
 from snugpack.models.adapter_files import trained_tokens
 from snugpack.models.adapters import report_unused_keys
+from snugpack.models.beside import BASE
 from snugpack.models.embeddings import grow, named_tokens, spelt_tokens, trainable_rows, unlearnt
 from snugpack.models.loading import load_base
 from snugpack.models.lora import add_lora
@@ -75,12 +76,7 @@ def load_trainable(
             options["trainable_token_indices"] = trainable_rows(model, settings.lora, sorted(tokens)) or None
             model = add_lora(model, settings.lora, frozen=frozen, **options)
             widen_trained_weights(model)
-    added = stop_at(model, ends)
-    if added and settings.uses_lora:
-        logger.info(
-            f"Answers end in {spelt_tokens(added, tokenizer)}, at which the base model does not stop. Outside "
-            "snugpack, load the adapter's generation_config.json with it, or use snugpack merge."
-        )
+    stop_at(model, ends)
     return model
 
 
@@ -103,11 +99,18 @@ def _check_tokens(adapted: Any, settings: Model, tokenizer: Any, learnt: list[in
     if largest >= embedding_rows(adapted):
         raise SnugpackError(f"{settings.name} has no embedding for {spelt_tokens([largest], tokenizer)}. {remedy}")
     own, head = trained_tokens(Path(given_name(settings))), adapted.get_output_embeddings()
-    if not learnt or (not own and any(weight.requires_grad for weight in head.parameters())):
+    if (
+        not learnt
+        or settings.lora.tokens == []
+        or (not own and any(weight.requires_grad for weight in head.parameters()))
+    ):
         return
     lacking = unlearnt(adapted, [token for token in learnt if token not in own])
     if lacking:
-        say_once(f"The base never learnt {spelt_tokens(lacking, tokenizer)}, and {settings.name} cannot. {remedy}")
+        raise SnugpackError(
+            f"The base never learnt {spelt_tokens(lacking, tokenizer)}, and {settings.name} cannot, so the model would "
+            f"never write that. {remedy} To train on regardless, set model.lora.tokens=[]."
+        )
 
 
 def _freeze_towers(model: Any, settings: Model, args: TrainingArguments, pictures: bool) -> list[str]:
@@ -134,7 +137,7 @@ def _keep_unnamed_base(model: Any, settings: Model, args: TrainingArguments) -> 
     """An adapter finds its base by name, and no name leads to random or reshaped weights unless they are saved."""
     if not settings.lora.rank or settings.is_adapter or not (settings.init == "random" or settings.config):
         return
-    folder = Path(args.output_dir, "base").absolute()
+    folder = Path(args.output_dir, BASE).absolute()
     model.name_or_path = str(folder)
     if args.should_save and not (args.resume_from_checkpoint and folder.exists()):
         with replacing(folder, locked=True) as draft:

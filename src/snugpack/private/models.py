@@ -42,6 +42,11 @@ def skipped_tensor_patterns(model: Any) -> list[str]:
     return list(model._keys_to_ignore_on_load_unexpected or ())
 
 
+def optional_tensor_patterns(model: Any) -> list[str]:
+    """Return patterns of a model's tensors that a checkpoint need not hold."""
+    return list(model._keys_to_ignore_on_load_missing or ())
+
+
 def optional_file(name: str, file: str, cache_dir: str | None) -> str | None:
     """Return the path of a model's file, or ``None`` if the model has none of that name."""
     from transformers.utils import cached_file
@@ -71,3 +76,10 @@ def single_file_tools() -> Any:
 def sheet_source(sheet: Any) -> IO[bytes]:
     """Open the XML of a sheet that openpyxl has loaded as read-only."""
     return sheet._get_source()
+
+
+def hub_errors() -> tuple[type[Exception], ...]:
+    """Return what a call to the hub raises offline or refused. Its HTTP library changes with its version."""
+    from huggingface_hub.errors import HTTPError
+
+    return OSError, HTTPError, ValueError

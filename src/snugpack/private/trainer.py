@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -48,6 +49,11 @@ class HookedTrainer(transformers.Trainer):
                 self._staging = None
 
         self._write_checkpoint(Path(self._get_output_dir(trial)), write_into)
+
+    def _save(self, *args: Any, **kwargs: Any) -> None:
+        """The stock method pickles the arguments, and with them the token for the hub."""
+        with patch.object(self.args, "hub_token", None):
+            super()._save(*args, **kwargs)
 
     def _get_output_dir(self, trial: Any) -> str:
         return super()._get_output_dir(trial) if self._staging is None else str(self._staging)

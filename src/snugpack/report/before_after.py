@@ -35,9 +35,14 @@ class BeforeAndAfter:
 
     def __init__(self, data: Splits, trainer: Trainer, count: int) -> None:
         self._trainer, self._tokenizer = trainer, trainer.processing_class
-        self.held_out = bool(data.held)
         self._limit = length_limit(stock_model(trainer.model).config) or _LONGEST_PROMPT + _LONGEST_ANSWER
-        stores = [rows for rows in data.held.values() or [data.train] if isinstance(rows, Store)]  # no stream
+        unseen = (
+            rows.select(np.setdiff1d(np.arange(len(rows)), data.trained_too.get(name, [])))
+            for name, rows in data.held.items()
+        )
+        held = [rows for rows in unseen if len(rows)]
+        self.held_out = bool(held)
+        stores = [rows for rows in held or data.held.values() or [data.train] if isinstance(rows, Store)]  # no stream
         distinct: dict[tuple[object, ...], _Question] = {}
         for question in filter(None, chain(*zip_longest(*map(self._candidates, stores)))):  # the sets take turns
             digests = (picture.digest for picture in question.prompt.pictures)

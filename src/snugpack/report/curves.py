@@ -47,9 +47,11 @@ class Curves:
         marker = "." if len(self.training) < _FEW_STEPS else ""
         axes.plot(list(self.training), list(self.training.values()), marker + "-", label="training", color="#4a7fc1")
         if self.held_out and not self.sets:
-            axes.plot(list(self.held_out), list(self.held_out.values()), "o:", label="held out", color="#d9600a")
+            axes.plot(list(self.held_out), list(self.held_out.values()), "o:", label="evaluation", color="#d9600a")
         for number, (name, losses) in enumerate(self.sets.items()):
-            axes.plot(list(losses), list(losses.values()), "o:", label=f"held out: {name}", color=f"C{1 + number % 9}")
+            axes.plot(
+                list(losses), list(losses.values()), "o:", label=f"evaluation: {name}", color=f"C{1 + number % 9}"
+            )
         axes.set(xlabel="step", ylabel="loss", ylim=(0, None))
         axes.locator_params(axis="x", integer=True)
         axes.spines[["top", "right"]].set_visible(False)
@@ -80,7 +82,7 @@ class Curves:
             return None
         step, best = min(self.held_out.items(), key=lambda entry: entry[1])
         if last > _ROSE * best + _NOISE and end < last:
-            return f"the held-out loss rose from {best:.3g} at step {step} to {last:.3g}"
+            return f"the evaluation loss rose from {best:.3g} at step {step} to {last:.3g}"
         if last > max(2 * end, end + _GAP):
-            return f"the loss is {end:.3g} on the training rows, but {last:.3g} on held-out ones"
+            return f"the loss is {end:.3g} on the training rows, but {last:.3g} in evaluation"
         return None

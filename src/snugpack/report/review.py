@@ -13,7 +13,8 @@ from snugpack.notices import logger
 from snugpack.report.before_after import BeforeAndAfter
 from snugpack.report.curves import Curves
 from snugpack.report.overview import data_overview, overview
-from snugpack.report.terminal import first_line, spelt
+from snugpack.report.screens import plan_lines
+from snugpack.report.terminal import first_line
 from snugpack.settings.recipe import Recipe
 from snugpack.trainer import Trainer
 from snugpack.trainer.resuming import is_sharded
@@ -42,13 +43,15 @@ class Review(TrainerCallback):
                 self._answers = BeforeAndAfter(data, trainer, count)
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: Any, **_: Any) -> None:
-        shown = data_overview(self._data) | overview(self._recipe, args, state.max_steps, self._trained)
-        for name, value in shown.items():
-            logger.info(f"{name.replace('_', ' ').capitalize()}: {spelt(value).removesuffix('.')}.")
+        course = overview(self._recipe, args, state.max_steps, self._trained)
+        for line in plan_lines(self._recipe, self._data, course):
+            logger.info(line)
 
     def after(self, folder: Path) -> dict[str, Any]:
         """Draw the loss into ``folder``, and return what joins the run's summary."""
         summary = {name: value for name, value in data_overview(self._data).items() if name in _SUMMED_UP}
+        if self._data.trained_too:
+            summary["eval_rows_trained_on"] = sum(map(len, self._data.trained_too.values()))
         if not self._trainer.is_world_process_zero():
             return summary
         curves = Curves.of(

@@ -16,12 +16,12 @@ from filelock import FileLock, Timeout
 from snugpack.errors import SnugpackError
 from snugpack.files import replacing
 from snugpack.notices import say_once
-from snugpack.run.checkpoint import checkpoints, first_whole
+from snugpack.run.checkpoint import checkpoints, step_of
 from snugpack.settings.recipe import Recipe
 from snugpack.settings.yaml_values import as_yaml
 
 RECIPE, RESULTS = "recipe.yaml", "results.json"  # written when training begins, and last of all
-LOCK = ".snugpack.lock"
+MERGED, SET_ASIDE, LOCK = "merged", "set-aside", ".snugpack.lock"
 _WHILE_LOADING = re.compile(rf"{LOCK}|base|\.(base|{RECIPE})\.\w+")
 
 
@@ -41,15 +41,9 @@ def default_folder(recipe: Recipe) -> Path:
     return Path("runs", "-".join(filter(None, (recipe.data.stem, recipe.task))))
 
 
-def output_folder(recipe: Recipe, *, fresh: bool) -> Path:
-    """Return the folder that the recipe names; or else the next free default one, or without ``fresh`` the latest."""
-    return named_folder(recipe) or numbered(default_folder(recipe), fresh=fresh)
-
-
-def numbered(base: Path, *, fresh: bool = True) -> Path:
-    """Return the first unused of ``base``, ``base-2``, ...; or without ``fresh``, the one before it."""
-    used = [base, *itertools.takewhile(is_used, in_turn(base))]
-    return next(itertools.filterfalse(is_used, in_turn(base))) if fresh else used[-1]
+def numbered(base: Path) -> Path:
+    """Return the first unused of ``base``, ``base-2``, ..."""
+    return next(itertools.filterfalse(is_used, in_turn(base)))
 
 
 def in_turn(base: Path) -> Iterator[Path]:
@@ -71,22 +65,6 @@ def run_around(file: Path) -> Path | None:
     if file.name != RECIPE or stored_recipe(folder) is None:
         return None
     return folder if (folder / RESULTS).exists() or checkpoints(folder) else None
-
-
-def trained_weights(recipe: Recipe) -> Path | None:
-    """Return the result of the recipe's run, or else its last checkpoint, or ``None`` if it never began."""
-    folder = output_folder(recipe, fresh=False)
-    if (folder / RESULTS).exists():
-        return folder
-    if stored_recipe(folder) is None:
-        if recipe.model.name and named_folder(recipe):
-            say_once(f"No run has trained in {folder}, so this uses {recipe.model.name} as it is.")
-        return None
-    last = first_whole(checkpoints(folder), weights_only=True)
-    if last:
-        say_once(f"The run in {folder} has not finished, so this uses {last}.")
-        return last
-    raise SnugpackError(f"The run in {folder} has not finished, and has no checkpoint. Train it, or set model.name.")
 
 
 @contextmanager
@@ -123,6 +101,17 @@ def clear(folder: Path) -> None:
             entry.unlink()
 
 
+def set_aside(folder: Path, *, since: int) -> None:
+    """Move away the checkpoints from that step on, which a run that has gone back would otherwise resume from."""
+    later = [checkpoint for checkpoint in checkpoints(folder) if step_of(checkpoint) >= since]
+    if later:
+        aside = numbered(folder / SET_ASIDE)
+        aside.mkdir(exist_ok=True)
+        for checkpoint in later:
+            checkpoint.rename(aside / checkpoint.name)
+        say_once(f"The run goes on from before {later[-1].name}, so that and any later ones are now in {aside}.")
+
+
 def as_fields(recipe: Recipe) -> dict[str, Any]:
     """Return the recipe as plain values, without the keys that are unset or secret."""
 
@@ -135,6 +124,12 @@ def as_fields(recipe: Recipe) -> dict[str, Any]:
         if given:
             fields[section][name] = given
     return fields
+
+
+def flat(fields: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each value of nested sections under its dotted key."""
+    for name, value in fields.items():
+        yield from flat(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
 
 
 def write_recipe(folder: Path, recipe: Recipe) -> None:

@@ -4,7 +4,6 @@ Data and models are known by content, so they may move. Tokens are not compared,
 """
 
 import json
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from snugpack.errors import SnugpackError
 from snugpack.notices import say_once
 from snugpack.run.content import model_content
 from snugpack.run.defaults import READING, SETTLING
-from snugpack.run.folder import as_fields
+from snugpack.run.folder import as_fields, flat
 from snugpack.run.note import Identity, Source
 from snugpack.settings.recipe import Recipe
 
@@ -35,7 +34,7 @@ _DIFFERENCES = {
 }
 """The keys that a resumed run must keep, by their first words."""
 _WITH_MASKS = "all files "  # starts a stored hash of images that covers masks and thumbnails too
-_FREE = {"model.name", "model.cache_dir", "model.trust_remote_code", "model.lora.merge"}
+_FREE = {"model.name", "model.cache_dir", "model.trust_remote_code", "model.lora.merge", "model.lora.with_base"}
 _FREE |= {"data.train", "data.eval", "data.bad_rows", "data.chat_template", "data.regularisation", "model.pipeline"}
 
 
@@ -119,17 +118,12 @@ def _settings(fields: dict[str, Any]) -> dict[str, Any]:
     training = {name: getattr(TrainingArguments, name) for name in _TRAINING} | fields.get("training", {})
     training["optim"] = str(getattr(training["optim"], "value", training["optim"])).removesuffix("_fused")
     starts = sum(_DIFFERENCES.values(), ())
-    every = _flat(fields | {"training": {name: training[name] for name in _TRAINING}})
+    every = flat(fields | {"training": {name: training[name] for name in _TRAINING}})
     return {key: value for key, value in every if key.startswith(starts) and not _is_free(key)}
 
 
 def _is_free(key: str) -> bool:
     return key in _FREE or key.startswith(("data.train.", "data.eval."))
-
-
-def _flat(fields: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in fields.items():
-        yield from _flat(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
 
 
 def _spelt(value: Any) -> str:

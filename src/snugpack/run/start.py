@@ -13,8 +13,11 @@ from snugpack.files import read_json
 from snugpack.notices import say_once
 from snugpack.run import folder as folders
 from snugpack.run.checkpoint import STATE, checkpoints, first_whole, opens, up_to
+from snugpack.run.defaults import begun_course
+from snugpack.run.finding import folder_to_resume
 from snugpack.run.folder import RESULTS, InUseError, holding, is_used
 from snugpack.run.note import Identity, read_note
+from snugpack.run.results import read_results
 from snugpack.settings.recipe import Recipe
 
 _ANOTHER = "Choose another training.output_dir"
@@ -44,7 +47,7 @@ def starting(recipe: Recipe) -> Iterator[Start]:
     if asked is not None:
         _check_is_checkpoint(asked)
     named = recipe.training.get("output_dir")
-    folder = asked.parent if asked and not named else folders.output_folder(recipe, fresh=False)
+    folder = asked.parent if asked and not named else folder_to_resume(recipe)
     _refuse_foreign(folder, asked)
     with holding(folder):
         _refuse_foreign(folder, asked)  # a run may have ended there in between
@@ -118,7 +121,7 @@ def _results(folder: Path, checkpoint: Path | None) -> dict[str, Any] | None:
                 raise SnugpackError(f"{file} is missing or damaged, and no checkpoint can make it again. {_ANOTHER}.")
             say_once(f"{file} is missing or damaged, so the run goes on from {checkpoint}.")
             return None
-    return read_json(folder / RESULTS)
+    return read_results(folder)
 
 
 def _going_on(recipe: Recipe, folder: Path, asked: Path | None) -> Start:
@@ -135,9 +138,6 @@ def _going_on(recipe: Recipe, folder: Path, asked: Path | None) -> Start:
             )
         missing = "whole checkpoint" if candidates else "checkpoint"
         say_once(f"{folder} has no {missing} yet, so the run starts from the beginning.")
-    later = checkpoints(folder)[:1]
-    if asked and not new and later and later[0].name != asked.name:
-        say_once(f"Later checkpoints remain, and resume_from_checkpoint=true would take {later[0]}. Remove those.")
     saved = checkpoint or (folder if results else None)
     first = read_note(saved).run if saved else None
     if checkpoint and first is None:
@@ -145,7 +145,8 @@ def _going_on(recipe: Recipe, folder: Path, asked: Path | None) -> Start:
             f"{checkpoint} does not say which data, model and settings it was trained with, so those are not checked. "
             "The run goes on with the samples and the order that this release gives."
         )
-    kept = dict(first.kept) if first else {}
+    kept = begun_course(saved if saved == folder else saved.parent) if saved else {}
+    kept |= first.kept if first else {}
     if checkpoint and (checkpoint / "scheduler.pt").exists():
         rates = torch.load(checkpoint / "scheduler.pt", weights_only=True).get("base_lrs")
         kept |= {"learning_rate": rates[0]} if rates else {}

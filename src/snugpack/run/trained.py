@@ -8,20 +8,12 @@ from typing import Any
 from snugpack import models
 from snugpack.errors import SnugpackError
 from snugpack.files import check_version
-from snugpack.run.folder import named_folder, stored_recipe, trained_weights
+from snugpack.run.folder import named_folder, stored_recipe
 from snugpack.settings.data import Data
 from snugpack.settings.recipe import Recipe
 
 PROMPT_STYLE = "snugpack_prompt"
 """The entry of a saved ``tokenizer_config.json`` that tells ``snugpack generate`` how prompts were trained."""
-
-
-def with_trained_model(recipe: Recipe, *, named: bool) -> Recipe:
-    """Return the recipe with what its run has made as the model, unless the command line has ``named`` another."""
-    name = recipe.model.name if named else trained_weights(recipe)
-    if not name:
-        return recipe
-    return replace(recipe, model=replace(recipe.model, name=str(name), init="pretrained"))
 
 
 def image_run(path: Path) -> Path | None:

@@ -53,7 +53,7 @@ def choose_budget(runner: Runner, bounds: BudgetBounds, optimiser: Any, step: St
     if on is not None:
         chosen += f", {'with' if on else 'without'} gradient checkpointing"
     if on in (None, is_checkpointing(model)):
-        logger.info(f"{chosen}.")
+        logger.debug(f"{chosen}.")
     else:
         say_once(f"{chosen}, since {reason}. The result is the same. With a given budget your own setting holds.")
 

@@ -167,7 +167,7 @@ class TokenPlanner(Planner):
                 f"It trains in {passes} instead, with the same result."
             )
         elif layout.name != self._announced:
-            logger.info(f"Layout: {layout.name}{f', since {layout.obstacle}' if layout.obstacle else ''}.")
+            logger.debug(f"Layout: {layout.name}{f', since {layout.obstacle}' if layout.obstacle else ''}.")
         self._announced = layout.name
 
     # The passes.

@@ -18,6 +18,7 @@ class Lora:
     alpha: Annotated[float, Field(gt=0, description="It scales what the LoRA learns.")] | None = None  # twice the rank
     targets: list[str] | None = None  # every linear layer of the language model but the head
     merge: bool = False
+    with_base: bool = True  # whether the base joins an adapter that transformers would not load rightly alone
     weights: str | None = None  # for images: the LoRA to go on from
     dropout: Share | None = None  # none, or that of the adapter that goes on
     use_rslora: bool = False

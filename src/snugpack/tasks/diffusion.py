@@ -21,12 +21,13 @@ from snugpack.diffusion.reading import has_repeats, image_folders, read_examples
 from snugpack.diffusion.snapshots import ImageTrainer, Snapshots
 from snugpack.diffusion.survey import survey
 from snugpack.errors import SnugpackError
-from snugpack.files import cache_folder
+from snugpack.files import private_cache
 from snugpack.models import compute_dtype
 from snugpack.notices import say_once
 from snugpack.report.page import Preview
 from snugpack.report.progress import progress_bar
 from snugpack.run.checkpoint import staged
+from snugpack.run.folder import MERGED
 from snugpack.settings.recipe import Recipe
 from snugpack.tasks.base import Task
 from snugpack.trainer import Trainer
@@ -63,7 +64,7 @@ class DiffusionTask(Task):
         """The images are encoded first, while the UNet takes no memory."""
         args, settings = self.args, self._settings
         self._vae = self._source.vae()
-        self._latents = Latents(cache_folder() / "latents", self._vae, self._source.unet_config["in_channels"])
+        self._latents = Latents(private_cache("latents"), self._vae, self._source.unet_config["in_channels"])
         photos = self._latents.missing({row.photo.digest: row.photo for row in _all_images(self.data)}.values())
         if photos:
             # Each process starts at its own place, and skips what the others have done by the time it gets there.
@@ -104,7 +105,7 @@ class DiffusionTask(Task):
             if self.args.process_index == 0:
                 save_additions(self.model, token, staging)
                 if model.lora.merge:
-                    save_pipeline(self.model, self._source, self._vae, staging / "merged")
+                    save_pipeline(self.model, self._source, self._vae, staging / MERGED)
                 elif not model.uses_lora and not token:
                     save_pipeline(self.model, self._source, self._vae, staging)
         return {}

@@ -27,6 +27,7 @@ from snugpack.tasks.tokens import TokenTask
 
 class GistTask(TokenTask):
     takes_liger = True
+    runs_in_stock = False  # its tools have to be hidden behind their gists
     formatter: Formatter  # once the data has been read
     _has_new_tokens: bool  # whether the model has yet to get its gist tokens
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from snugpack.data.causal_reading import CausalReading
 from snugpack.data.encoder_reading import EncoderReading
-from snugpack.data.held_out import hold_out, note_overlap
+from snugpack.data.held_out import hold_out, note_overlap, trained_too
 from snugpack.data.mixing import mixed
 from snugpack.data.reading import Stream
-from snugpack.data.samples import Splits
+from snugpack.data.samples import Facts, Splits
 from snugpack.data.store import Store
 from snugpack.errors import SnugpackError
 from snugpack.losses.base import Loss
@@ -68,7 +68,7 @@ class TextTask(TokenTask):
             train, held = hold_out(train, data, seed)
         train, sources = mixed(train, data, seed)
         note_overlap(train, held, data)
-        return Splits(train, held, sources)
+        return Splits(train, held, sources, trained_too(train, held))
 
     def _require_data(self) -> None:
         if not self.recipe.data.train:
@@ -110,15 +110,20 @@ class CausalTask(TextTask):
             self._fit_tokenizer(splits)
         return splits
 
+    def trained_template(self, facts: Facts, *, streaming: bool = False) -> Any:
+        """Return the chat template that writes what is trained."""
+        if facts.chat_template is not None and not self.opened.data.chat_template:
+            return facts.chat_template
+        template = self.opened.tokenizing.chats.template
+        if streaming:  # rows that have not been read yet may need any amendment
+            return template.amended(template.possible_needs, {})
+        return template.amended(facts.amendments, facts.template_args)
+
     def _fit_tokenizer(self, splits: Splits) -> None:
         """Make the tokenizer that will be saved write what is trained."""
         data, facts, tokenizer = self.opened.data, splits.facts, self.tokenizer
         if facts.chat or data.template_args:
-            template = self.opened.tokenizing.chats.template
-            if data.streaming:  # rows that have not been read yet may need any amendment
-                tokenizer.chat_template = template.amended(template.possible_needs, {})
-            else:
-                tokenizer.chat_template = template.amended(facts.amendments, facts.template_args)
+            tokenizer.chat_template = self.trained_template(facts, streaming=data.streaming)
         if data.chat_template:
             foreign = self.opened.tokenizing.chats.template.markers - tokenizer.get_vocab().keys()
             if foreign:

@@ -6,12 +6,18 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from snugpack import models
+from snugpack.attach.model import stock_model
 from snugpack.data.reading import Stream
 from snugpack.losses.base import Loss
+from snugpack.models.base_folder import restore_tokenizer
+from snugpack.models.beside import reason_for_base, save_base, saved_adapter
+from snugpack.notices import logger
 from snugpack.report.page import Preview
 from snugpack.report.preview import token_preview
 from snugpack.run.checkpoint import staged
+from snugpack.run.folder import MERGED
 from snugpack.runner import TokenPlanner
+from snugpack.settings.model import Model
 from snugpack.tasks.base import Task
 from snugpack.trainer import Trainer
 from snugpack.vision.processor import PictureProcessor
@@ -19,6 +25,7 @@ from snugpack.vision.processor import PictureProcessor
 
 class TokenTask(Task):
     auto: ClassVar[Any] = None  # the auto class of transformers that loads the model, unless it is a language model
+    runs_in_stock: ClassVar[bool] = True  # whether transformers alone gives the trained model's answers
     planner: TokenPlanner
 
     @abstractmethod
@@ -66,9 +73,24 @@ class TokenTask(Task):
         summary: dict[str, Any] = {"packed": self.planner.layout.packs, "layout": self.planner.layout.name}
         if isinstance(self.data.train, Stream):
             self.data.train.reading.report()
-        if self.recipe.model.lora.merge:
+        settings = self.recipe.model
+        with staged(folder) as staging:
+            if self.args.should_save and settings.uses_lora:
+                self._complete_adapter(saved_adapter(settings, folder), staging)
+            elif self.args.should_save:
+                restore_tokenizer(settings, folder)
+        if settings.lora.merge:
             with staged(folder) as staging:
                 if self.args.should_save:
-                    models.save_merged(self.recipe.model, folder, staging / "merged")
-            summary["merged"] = str(folder / "merged")
+                    models.save_merged(settings, folder, staging / MERGED)
+            summary["merged"] = str(folder / MERGED)
         return summary
+
+    def _complete_adapter(self, adapter: Model, staging: Path) -> None:
+        reason = reason_for_base(adapter) if self.runs_in_stock and self.recipe.model.lora.with_base else None
+        if reason:
+            logger.debug(
+                f"transformers would not know {reason} from the adapter alone, so its base is saved beside it."
+            )
+            config = stock_model(self.model).config
+            save_base(adapter, staging, **({"pad_token_id": config.pad_token_id} if self.auto else {}))

@@ -47,6 +47,8 @@ def training_arguments(recipe: Recipe, defaults: dict[str, Any], *, liger: bool 
     if values.get("use_liger_kernel") and isinstance(given.get("liger_kernel_config"), dict):
         values["liger_kernel_config"] = LIGER_LAYERS | given["liger_kernel_config"]
     values.pop("resume_from_checkpoint", None)  # ``snugpack train`` sets it to the checkpoint that it finds, if any
+    for name in "push_to_hub", "hub_token":  # it uploads by itself, and the trainer would save the token
+        values.pop(name, None)
     if given.get("eval_steps"):
         values.setdefault("eval_strategy", "steps")
     try:

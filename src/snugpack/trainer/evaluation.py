@@ -53,6 +53,7 @@ class Evaluation:
         return self.preprocess(logits, labels) if ready is None else ready
 
     def loss(self, runner: Runner, inputs: dict[str, Any]) -> Tensor:
+        """Return a batch's loss as the stock trainer has it, which gives the mean of those."""
         trainer = self._trainer
         samples = trainer.feed.samples(inputs)
         result = runner.evaluate(samples, self._budget or trainer.feed.measure(self._rows).ceiling)

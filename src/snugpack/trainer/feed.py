@@ -122,13 +122,14 @@ class Feed:
         first = dataset[0] if hasattr(dataset, "__len__") else next(iter(dataset))
         return isinstance(first, Mapping) and any(first.get(name) is not None for name in LABELS[:2])
 
-    def samples(self, batch: Any) -> list[Any]:
+    def samples(self, batch: Any, first: int | None = None) -> list[Any]:
+        """Return the samples of the batch, or of its ``first`` rows."""
         if _is_carried(batch):
             rows = batch[_ROWS].rows
         else:
             batch = _prepared(self._trainer, batch) if changes_batches(self._trainer) else batch
             rows = unbatch(batch, self._planner.parser.picture_token)
-        samples = self._planner.parse(rows)
+        samples = self._planner.parse(rows[:first])
         if self._checks_length:  # a stream has not been measured
             self.check_length(longest_path(samples))
         return samples

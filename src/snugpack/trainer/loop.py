@@ -34,6 +34,7 @@ from snugpack.trainer import refusals, resuming, routing
 from snugpack.trainer.compiling import compiled_layers
 from snugpack.trainer.evaluation import Evaluation, evaluate_sets
 from snugpack.trainer.feed import Feed, carry_rows
+from snugpack.trainer.means import Means
 from snugpack.trainer.order import advice_on, order_seed, scheduled_loader, step_size
 from snugpack.trainer.tally import StepLog
 
@@ -71,6 +72,7 @@ class Trainer(HookedTrainer):
         self._unlogged = Unlogged()  # of the checkpoint that is being resumed
         self._bounds: BudgetBounds | None = None
         self._evaluation: Evaluation | None = None
+        self._means: Means | None = None  # of a task's evaluation
         # These last until train, evaluate or predict returns. A call has either a runner or savings.
         self._stack: ExitStack | None = None
         self._runner: Runner | None = None
@@ -190,15 +192,17 @@ class Trainer(HookedTrainer):
     def evaluation_loop(
         self, dataloader: DataLoader, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any
     ) -> Any:
-        evaluation = Evaluation(self, dataloader.dataset if has_length(dataloader) else [])
+        rows: Any = dataloader.dataset if has_length(dataloader) else []
+        evaluation, means = Evaluation(self, rows), None if self.is_drop_in else Means(self, rows)
         with (
             self.running(),
             without_repacking(self.model),
             replaced(self, "_evaluation", evaluation),
+            replaced(self, "_means", means),
             replaced(self, "preprocess_logits_for_metrics", evaluation.preprocess and evaluation.preprocessed),
         ):
             output = super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
-        metrics = evaluation.metrics.take_means()
+        metrics = evaluation.metrics.take_means() if means is None else means.take()
         output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in metrics.items()})
         return output
 
@@ -209,11 +213,25 @@ class Trainer(HookedTrainer):
             evaluation = self._evaluation
             may_cut = evaluation is not None and routing.may_cut_batches(self)
             runner = self._runner_for(model) if prediction_loss_only or may_cut else None
+            if self._means is not None and prediction_loss_only:
+                return self._add_to_means(self._means, runner, model, inputs), None, None
             if runner is not None and prediction_loss_only:
                 return (evaluation or Evaluation(self, [])).loss(runner, inputs), None, None
             inputs = self.feed.padded(inputs)
             outputs = runner and evaluation and evaluation.outputs(runner, inputs, *args, **kwargs)
             return outputs or super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
+        with replaced(self.args, "dataloader_drop_last", self.args.dataloader_drop_last and self.is_drop_in):
+            return super().get_eval_dataloader(eval_dataset)
+
+    def _add_to_means(self, means: Means, runner: Runner | None, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
+        if runner is not None:
+            return means.add(runner, inputs)
+        padded = means.without_repeats(self.feed.padded(inputs))
+        loss = super().prediction_step(model, padded, True)[0]
+        means.add_stock(loss, padded)
+        return loss
 
     # Whether a run takes whole steps, or keeps its micro-batches and goes through ``packed``.
 

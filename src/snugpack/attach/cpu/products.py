@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from snugpack.errors import SnugpackError
-from snugpack.files import cache_folder, read_json, replacing
+from snugpack.files import private_cache, read_json, replacing
 from snugpack.notices import logger
 from snugpack.private.torch import operator
 
@@ -70,7 +70,7 @@ def _choice() -> list[str]:
     if machine not in CHOICES:
         CHOICES[machine] = _kept_or_tried(machine)
         if CHOICES[machine]:
-            logger.info("Matrix products go through oneDNN, which is faster on this processor.")
+            logger.debug("Matrix products go through oneDNN, which is faster on this processor.")
     return CHOICES[machine]
 
 
@@ -82,7 +82,7 @@ def _machine(threads: int) -> str:
 
 
 def _kept_or_tried(machine: str) -> list[str]:
-    file = cache_folder() / "products" / f"{machine}.json"
+    file = private_cache("products") / f"{machine}.json"
     with suppress(SnugpackError):
         kept = read_json(file)
         if isinstance(kept, list):

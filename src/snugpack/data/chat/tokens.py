@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, lru_cache
+from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from snugpack.data.chat.amendments import NOTICES
 from snugpack.data.chat.endings import USUAL_ENDS, Endings
 from snugpack.data.chat.omissions import note_unread
 from snugpack.data.chat.reasoning import CLOSE, OPEN, ReasoningBlock, reasoning_block, with_reasoning_apart
-from snugpack.data.chat.template import ASKED, QUESTION, Template
+from snugpack.data.chat.template import ANSWERED, ASKED, QUESTION, Template
 from snugpack.data.chat.turns import Turn, Turns
 from snugpack.data.encoding import LONG, TextEncoder, any_of
 from snugpack.data.examples import Chat, Message
@@ -106,6 +107,16 @@ class ChatTokenizer:
     def is_templated(self, prompt: str) -> bool:
         """Whether a text already opens as the template's prompts do."""
         return prompt.lstrip().startswith(self._openings)
+
+    def holds_turn(self, text: str) -> bool:
+        """Whether a whole text has been through the template: it holds what that writes before an answer."""
+        return bool(self._before_answer) and self._before_answer in text
+
+    @cached_property
+    def _before_answer(self) -> str:
+        render = self.template.plain
+        written = render.attempt([ASKED], ask=True), render.attempt([ASKED, ANSWERED])
+        return commonprefix([text.partition(QUESTION)[2] for text in written]).strip()  # noqa: RUF071
 
     @cached_property
     def _openings(self) -> tuple[str, ...]:

@@ -13,6 +13,7 @@ A sample's first label is always -100, or a trainer that shifts labels would pre
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,6 +38,22 @@ class Member(NamedTuple):
     row: int
 
 
+@dataclass(frozen=True)
+class Wording:
+    """How chats were turned into these tokens. A model that is trained on them has to be asked in the same way."""
+
+    chat_template: Any
+    end_tokens: list[int]
+
+
+def wording_of(path: str | Path) -> Wording | None:
+    """Return ``None`` unless these are packs of chats that say so."""
+    if not is_packs(path):
+        return None
+    stated = json.loads(pq.read_schema(path).metadata.get(_FACTS_KEY, "{}")).get("chat")
+    return Wording(**stated) if stated else None
+
+
 def is_packs(path: str | Path) -> bool:
     return _stated_version(path) is not None
 
@@ -56,13 +73,19 @@ def _stated_version(path: str | Path) -> bytes | None:
 
 
 def write_packs(
-    path: Path, packs: Iterable[Sequence[Member]], *, capacity: int, pad_id: int | None, files: Sequence[str]
+    path: Path,
+    packs: Iterable[Sequence[Member]],
+    *,
+    capacity: int,
+    pad_id: int | None,
+    files: Sequence[str],
+    chat: Wording | None = None,
 ) -> None:
     """Write the file whole or not at all. With a ``pad_id``, every row has exactly ``capacity`` tokens."""
     types = dict.fromkeys(("input_ids", "labels", "position_ids", "seq_lengths"), pa.int32()) | {"rows": pa.int64()}
     if len(files) > 1:
         types["files"] = pa.int32()
-    facts = json.dumps({"capacity": capacity, "files": list(files)})
+    facts = json.dumps({"capacity": capacity, "files": list(files), "chat": chat and asdict(chat)})
     schema = pa.schema(
         {name: pa.list_(kind) for name, kind in types.items()}, {_VERSION_KEY: str(VERSION), _FACTS_KEY: facts}
     )
