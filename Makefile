@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+RESULTS ?= gpu-check.json
 
 # pip compiles nothing, to keep the install short; modules are compiled when first used, and that has to be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test gpu-check
+.PHONY: demo test gpu-check gpu-kit
 
 demo: .venv/.ready
 	$(BIN)/snugpack demo
@@ -18,7 +19,11 @@ test: .venv/.ready-to-test
 
 # Uses whatever Python is active, and installs nothing.
 gpu-check:
-	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu_check
+	$(PYTHON) -m benchmarks.gpu_check $(PARTS) --results $(RESULTS)
+
+# For a machine without a network, as in: make gpu-kit KIT="--python 3.12 --has freeze.txt --cuda 130"
+gpu-kit: .venv/.ready-to-test
+	$(BIN)/python -m benchmarks.gpu_kit $(KIT)
 
 .venv/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

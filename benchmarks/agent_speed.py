@@ -1,12 +1,11 @@
 """Agent episodes behind a 3,000-token system prompt on a CPU: speed against TRL, peak memory, and DPO by length.
 
-The prompt lists BFCL's tools, and the episodes are Glaive's. Every snugpack run has the default budget.
+Every snugpack run has the default budget.
 
 python -m benchmarks.agent_speed [--layers 2] [--scale 1] [sft] [dpo] [memory]
 """
 
 import argparse
-import json
 import os
 import subprocess
 import sys
@@ -23,52 +22,12 @@ import trl
 
 import snugpack
 from benchmarks import dpo_speed, harness
+from benchmarks.agent_data import Corpus
 from benchmarks.harness import Result, Row, judge
-from snugpack.plan.sample import TokenPath
 
-PROMPT, LONGEST_EPISODE, STEP = 3000, 1000, 16
+STEP = 16
 PEER_SETTINGS = [(1, False), (1, True), (2, False), (2, True)]  # TRL's micro-batch and padding_free
 PAIRS = [(8, 200, 100), (2, 100, 1900), (2, 100, 4900), (2, 3000, 2000)]  # in a step; tokens of prompt and of answer
-
-
-class Corpus:
-    """``scale`` shortens everything, for a quick check that this file runs."""
-
-    def __init__(self, layers: int, scale: float) -> None:
-        self.size, self.scale = harness.vocabulary(layers), scale
-        lines = harness.data_file("bfcl.jsonl").read_text("utf-8").splitlines()[:60]
-        tools = "\n".join(json.dumps(tool) for line in lines for tool in json.loads(line)["tools"])
-        self.prompt = self._turn("system", f"You can call these tools.\n{tools}")[: int(PROMPT * scale)]
-        chats = json.loads(harness.data_file("tool-calls-sharegpt.json").read_text("utf-8"))
-        turns = (
-            [(turn["from"], self._turn(turn["from"], turn["value"])) for turn in c["conversations"]] for c in chats
-        )
-        self.episodes = [own for own in turns if sum(len(tokens) for _, tokens in own) <= LONGEST_EPISODE * scale]
-
-    def rows(self, count: int, *, by_turn: bool) -> list[Row]:
-        """Whole episodes with all the model's turns supervised, or a row for each of those turns."""
-        rows = []
-        for episode in self.episodes:
-            tokens, labels = self.prompt, [-100] * len(self.prompt)
-            for speaker, own in episode:
-                speaks = speaker in ("gpt", "function_call")
-                labels = ([-100] * len(tokens) if by_turn else labels) + (own if speaks else [-100] * len(own))
-                tokens = tokens + own
-                rows += [TokenPath.causal(tokens, labels)] * (by_turn and speaks)
-            rows += [TokenPath.causal(tokens, labels)] * (not by_turn)
-        return [harness.folded(path, self.size) for path in rows[:count]]
-
-    def pairs(self, count: int, prompt: int, answer: int) -> list[list[Row]]:
-        """Answers are stretches of episodes. They are equally long, so that TRL needs no padding."""
-        text = [token for episode in self.episodes for _, own in episode for token in own]
-        start, length = self.prompt[: int(prompt * self.scale)], int(answer * self.scale)
-        answers = (text[n * length :][:length] for n in range(2 * count))
-        rows = [harness.folded(TokenPath.causal(start + a, [-100] * len(start) + a), self.size) for a in answers]
-        return [rows[n : n + 2] for n in range(0, len(rows), 2)]
-
-    def _turn(self, speaker: str, text: str) -> list[int]:
-        tokens = harness.smol_tokenizer()(f"<|im_start|>{speaker}\n{text}<|im_end|>\n", verbose=False).input_ids
-        return tokens if speaker == "system" else tokens[: max(2, int(len(tokens) * self.scale))]
 
 
 def warmed(step: list[Row]) -> list[Row]:
@@ -126,7 +85,9 @@ def sft(corpus: Corpus, layers: int) -> list[bool]:
             print(f"  {arm:10}{tokens / result.seconds:8,.0f} real tokens/s{result.peak / 1e6:8,.0f} MB", flush=True)
         harness.check_same_losses(results)
         outcomes.append(judge("computed tokens against the tree", computed * ratio / tokens, 1.1, at_most=True))
-        outcomes.append(judge("speed against TRL's fastest", results["TRL"].seconds / own.seconds, 0.8 * ratio))
+        gain = results["TRL"].seconds / own.seconds
+        outcomes.append(judge("speed against TRL's fastest", gain, 0.8 * ratio))
+        outcomes.append(harness.check_prediction(partial(harness.smol_shape, layers), [[[row] for row in step]], gain))
     return outcomes
 
 

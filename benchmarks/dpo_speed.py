@@ -112,6 +112,11 @@ def main() -> None:
         judge("memory against that", own.peak / usual.peak, 1, at_most=True),
         judge("against the fastest setting", best.seconds / own.seconds, 1.15),
         judge("memory against that", own.peak / best.peak, 1, at_most=True),
+        harness.check_prediction(
+            partial(harness.smol_shape, options.layers),
+            [pairs[n : n + STEP] for n in range(0, len(pairs), STEP)],
+            best.seconds / own.seconds,
+        ),
     ]
     sys.exit(not all(outcomes))
 

@@ -22,10 +22,15 @@ from snugpack.commands.bench.timing import timed as timed
 from snugpack.data.causal_reading import CausalReading
 from snugpack.data.store import Store
 from snugpack.data.tokens import ExampleTokenizer
+from snugpack.losses.cross_entropy import CrossEntropy
+from snugpack.losses.dpo import Dpo
 from snugpack.plan.order import grouped_steps
 from snugpack.plan.prefixes import sort_keys
-from snugpack.plan.sample import TokenPath
+from snugpack.plan.sample import Sample, TokenPath
+from snugpack.report.gain import predicted_gain, prices_of
+from snugpack.runner import TokenPlanner
 from snugpack.settings.data import Data
+from snugpack.settings.packing import Packing
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 LAYERS, VOCABULARY = 30, 49152
@@ -140,3 +145,16 @@ def judge(name: str, value: float, target: float, *, at_most: bool = False) -> b
         f"  {name}: {value:.2f} (target: at {'most' if at_most else 'least'} {target:.2f}) {'met' if met else 'MISSED'}"
     )
     return met
+
+
+def check_prediction(model: Callable[[], Any], steps: Sequence[Sequence[Sequence[Row]]], measured: float) -> bool:
+    """Judge what ``snugpack plan`` predicts for these steps. A sample is one row, or for DPO two."""
+    with torch.device("meta"):
+        prices = prices_of(model())
+    samples = [
+        [Sample(tuple(TokenPath.causal(row["input_ids"], row["labels"]) for row in rows)) for rows in step]
+        for step in steps
+    ]
+    loss = Dpo() if len(steps[0][0]) == 2 else CrossEntropy()
+    predicted = predicted_gain(samples, TokenPlanner(loss, Packing()), prices)
+    return judge(f"plan predicts {predicted:.2f}, and is off by", abs(predicted / measured - 1), 0.2, at_most=True)

@@ -83,7 +83,7 @@ def steps(layers: int) -> list[bool]:
     }
     peaks = {}
     for name, step in cases.items():
-        peaks[name] = harness.isolated(partial(harness.timed, partial(trainer, step, layers))).peak
+        peaks[name] = harness.isolated(partial(harness.timed, partial(trainer, step, layers), onednn=True)).peak
         print(f"{name:36}{peaks[name] / 1e6:8,.0f} MB at budget {BUDGET:,}", flush=True)
     base = peaks.pop("32 samples")
     return [harness.judge(f"{name} against 32", peak / base, 1.1, at_most=True) for name, peak in peaks.items()]

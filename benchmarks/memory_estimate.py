@@ -50,7 +50,9 @@ def peak(words: list[str]) -> tuple[float, float]:
     """The estimate and the measurement, in bytes. The libraries are loaded first, and count in neither."""
     recipe = read_recipe(words)
     task, size = find_task(recipe), memory.measure(recipe)
-    return memory.tensor_bytes(size, memory.method_of(recipe, task.args), TOKENS), harness.timed(task.trainer).peak
+    return memory.tensor_bytes(size, memory.method_of(recipe, task.args), TOKENS), harness.timed(
+        task.trainer, onednn=True
+    ).peak
 
 
 def main() -> None:

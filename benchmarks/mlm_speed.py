@@ -1,7 +1,7 @@
 """Masked-LM training of DistilBERT on replies.jsonl, 32 samples a step, against the padded ``transformers.Trainer``.
 
 Target: at least 2x. Both get the same steps from the same collator, which pads only to a batch's longest sample, and
-both use SDPA and fused AdamW. Times are of whole steps, optimiser included, after the first.
+both use SDPA, fused AdamW and one matrix library. Times are of whole steps, optimiser included, after the first.
 
 Sorting the same samples by length is shown too. It is the most that padding can do, and changes the steps.
 
@@ -21,6 +21,7 @@ import transformers
 from transformers import AutoModelForMaskedLM, AutoTokenizer, DataCollatorForLanguageModeling
 
 import snugpack
+from snugpack.commands.bench.timing import as_on_a_card
 
 MODEL = "distilbert/distilbert-base-uncased"
 
@@ -53,7 +54,8 @@ def measure(kind, tokenizer, rows, steps):
         model = AutoModelForMaskedLM.from_pretrained(MODEL, attn_implementation="sdpa")
         trainer = kind(model, args, DataCollatorForLanguageModeling(tokenizer, seed=1), rows, callbacks=[clock])
         trainer.remove_callback(transformers.PrinterCallback)
-        loss = trainer.train().training_loss
+        with as_on_a_card():
+            loss = trainer.train().training_loss
     return (clock.times[-1] - clock.times[0]) / steps, loss
 
 

@@ -68,7 +68,9 @@ def main() -> None:
         store = harness.tokenised(f"{file}.jsonl")
         drawn = harness.draw_steps(store, 32, 2, grouped=grouped)
         rows = [harness.folded(store.paths(index)[0], harness.vocabulary(layers)) for step in drawn for index in step]
-        harness.timed(partial(snugpack.Trainer, harness.smol_shape(layers), harness.arguments(32, 8), None, rows))
+        harness.timed(
+            partial(snugpack.Trainer, harness.smol_shape(layers), harness.arguments(32, 8), None, rows), onednn=True
+        )
         outcomes.append(report(f"sft, {file}{', grouped' * grouped}"))
     for name, words in other_tasks().items():
         with tempfile.TemporaryDirectory() as folder:

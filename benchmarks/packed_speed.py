@@ -16,7 +16,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import datasets
 import numpy as np
@@ -59,8 +58,6 @@ class Observer:
     @contextmanager
     def __call__(self, trainer: Any) -> Iterator[None]:
         with ExitStack() as stack:
-            # On CUDA, TRL's head scores only the cells that have a label.
-            stack.enter_context(mock.patch("trl.trainer.utils._use_triton", lambda device: True))
             for model in filter(None, (trainer.model, getattr(trainer, "ref_model", None))):
                 backbone = model.get_decoder()
                 stack.enter_context(backbone.register_forward_pre_hook(partial(self._note, trainer), with_kwargs=True))
@@ -78,7 +75,7 @@ class Observer:
         """A step has a tree for each model or adapter, and apart from those one for what goes backward."""
         if trainer.state.global_step and not kwargs.get("use_cache") and kwargs.get("attention_mask") is not None:
             adapted = not getattr(backbone.layers[0].mlp.up_proj, "disable_adapters", False)
-            rows = zip(kwargs["input_ids"].numpy(), kwargs["attention_mask"].bool().numpy(), strict=True)
+            rows = zip(kwargs["input_ids"].cpu().numpy(), kwargs["attention_mask"].bool().cpu().numpy(), strict=True)
             tree = trainer.state.global_step, backbone, adapted, torch.is_grad_enabled()
             self._trees[tree] += [ids[mask] for ids, mask in rows]
 

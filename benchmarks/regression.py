@@ -18,6 +18,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+import torch
 import transformers
 import trl
 
@@ -40,6 +41,10 @@ HEAP = {
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
     "LRU_CACHE_CAPACITY": "64",
 }
+
+
+# Checkouts differ in whether they time text with oneDNN, so neither has it. This also runs in each arm's own process.
+torch.backends.mkldnn.enabled = "images" in sys.argv
 
 
 def sft(name, layers=LAYERS):

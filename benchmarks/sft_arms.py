@@ -26,9 +26,11 @@ class Setting:
     checkpointing: bool = True
     padding_free: bool = False
     packed: bool = False
+    onednn: bool = False  # whether snugpack may choose another matrix library than TRL has
 
     def __str__(self) -> str:
         changes = ", padding-free" * self.padding_free + ", no checkpointing" * (not self.checkpointing)
+        changes += ", oneDNN" if self.onednn else ""
         return f"{'snugpack' if self.packed else 'TRL'}, micro-batch {self.micro_batch}{changes}"
 
 
@@ -58,7 +60,9 @@ def trainer(setting: Setting, steps: list[list[Row]], layers: int) -> Any:
 def measure(setting: Setting, steps: list[list[Row]], layers: int) -> Result:
     """One short row warms up. It makes the optimiser's state, and snugpack does its start-up trials before it."""
     warm_up = [_short(steps[0][0], _WARM_UP)]
-    return harness.isolated(partial(harness.timed, partial(trainer, setting, [warm_up, *steps], layers)))
+    return harness.isolated(
+        partial(harness.timed, partial(trainer, setting, [warm_up, *steps], layers), onednn=setting.onednn)
+    )
 
 
 def widest_micro_batch(steps: list[list[Row]], size: int) -> list[list[Row]]:

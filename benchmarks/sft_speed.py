@@ -6,6 +6,7 @@ The arms take turns, each run in a process of its own. A cut run still gives the
 
 snugpack           8 samples a micro-batch, without checkpointing
 fastest            TRL's fastest setting, as --search finds it with fewer --layers
+onednn             snugpack with the matrix library that it would choose. All other arms have PyTorch's usual one
 defaults           TRL's defaults: 8 samples a micro-batch, with checkpointing
 snugpack-defaults  the same flags
 padded             TRL at 8 without checkpointing, for its memory: once, and on the widest micro-batch alone
@@ -17,6 +18,7 @@ import signal
 import sys
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import median
 
 import numpy as np
@@ -28,11 +30,12 @@ from benchmarks.sft_arms import STEP, Setting, measure, search, widest_micro_bat
 
 SETTINGS = {
     "snugpack": Setting(checkpointing=False, packed=True),
+    "onednn": Setting(checkpointing=False, packed=True, onednn=True),
     "defaults": Setting(),
     "snugpack-defaults": Setting(packed=True),
     "padded": Setting(checkpointing=False),
 }
-ARMS = ("snugpack", "fastest", "snugpack-defaults", "defaults", "padded")
+ARMS = ("snugpack", "fastest", "onednn", "snugpack-defaults", "defaults", "padded")
 PAIRS = {"fastest": "snugpack", "defaults": "snugpack-defaults"}
 
 
@@ -44,7 +47,7 @@ class Case:
     grouped: bool = False
     shares: bool = False  # whether the target follows the token ratio
     against_defaults: float = 1
-    arms: tuple[str, ...] = ARMS[:2]
+    arms: tuple[str, ...] = ARMS[:3]
 
 
 ALONE = Setting(1, checkpointing=False)
@@ -110,6 +113,12 @@ class Race:
                 turns = [theirs.seconds / own.seconds for theirs, own in zip(whole[peer], whole[ours], strict=False)]
                 name = f"against TRL's {peer} (turns {min(turns):.2f} to {max(turns):.2f})"
                 outcomes.append(judge(name, gain, targets[peer]))
+                if peer == "fastest":
+                    samples = [[[row] for row in step] for step in self.steps]
+                    outcomes.append(harness.check_prediction(partial(harness.smol_shape, self.layers), samples, gain))
+        if {"onednn", "snugpack"} <= whole.keys():
+            without, own = (median(run.seconds for run in whole[arm]) for arm in ("snugpack", "onednn"))
+            print(f"  oneDNN, on this CPU: {without / own:.2f} on top")
         if {"padded", "snugpack"} <= self.runs.keys():
             name = f"memory against padded micro-batches of 8 ({self._peak('padded') / 1e6:,.0f} MB or more)"
             outcomes.append(judge(name, self._peak("snugpack") / self._peak("padded"), 1, at_most=True))
@@ -133,7 +142,7 @@ def turns(races: list[Race], arms: list[str] | None, repeats: int) -> list[tuple
     first, last = [], []
     for repeat in range(repeats):
         for race in races:
-            for group in ARMS[:2], ARMS[2:4], ARMS[4:] * (not repeat):
+            for group in ARMS[:3], ARMS[3:5], ARMS[5:] * (not repeat):
                 if chosen := [arm for arm in group if arm in (arms or race.case.arms)]:
                     (last if repeat and "defaults" in group else first).append((race, chosen))
     return first + last
@@ -142,7 +151,7 @@ def turns(races: list[Race], arms: list[str] | None, repeats: int) -> list[tuple
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=f"any of {', '.join(CASES)}")
-    parser.add_argument("--arms", nargs="+", choices=ARMS, help="default: all for dialogue, else the first two")
+    parser.add_argument("--arms", nargs="+", choices=ARMS, help="default: all for dialogue, else the first three")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--minutes", type=float, default=math.inf, help="leave out repeats that would end after this")
     parser.add_argument("--layers", type=int, default=harness.LAYERS, help="fewer, with the vocabulary cut alike")

@@ -49,6 +49,9 @@ OWNERS = {
         "_keys_to_ignore_on_load_missing"
     ),
     "transformers.core_model_loading": "_weight_conversions",
+    "transformers.integrations.hub_kernels": "get_kernel FLASH_ATTN_KERNEL_VERSIONS",
+    "torch.nn.attention._fa4": "_flash_attn_fwd _flash_attn_bwd",  # which calls them too
+    "trl.trainer.utils": "_use_triton",
     "transformers.utils.hub": "_raise_exceptions_for_missing_entries",
     "peft.tuners.tuners_utils": "_check_lora_target_modules_mamba _disable_adapters _active_adapter",
     "openpyxl.worksheet._read_only:ReadOnlyWorksheet": "_get_source",
@@ -64,7 +67,8 @@ OWNERS = {
     "trl:RLOOTrainer": "_buffered_inputs _get_per_token_logps_and_entropies",
     "trl:DistillationTrainer": "_buffered_inputs",
 }
-LISTED = {name for names in OWNERS.values() for name in names.split()}
+ON_THE_HUB = {"_ops"}  # of kernels-community/flash-attn3. Without it, the next kernel is taken
+LISTED = {name for names in OWNERS.values() for name in names.split()} | ON_THE_HUB
 
 
 def is_there(owner, name):

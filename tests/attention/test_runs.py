@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from snugpack.attention import dense, varlen
-from snugpack.attention.kernels import Efficient, Flash, card_kernels
+from snugpack.attention.kernels import Efficient, Flash, Flash3, Flash4, card_kernels
 from snugpack.attention.rule import Rule, Scoring
 from snugpack.attention.runs import Runs
 from snugpack.plan.batches import build_forest
 from snugpack.plan.sample import TokenPath, View
 from tests.cuda.cards import on_cards
-from tests.cuda.stand_ins import OPERATORS
+from tests.cuda.stand_ins import NEWER, OPERATORS
 from tests.oracle import awkward_rows, distance
 
 RULES = {
@@ -182,3 +182,29 @@ def test_gathered_keys_are_not_kept_for_backward(dtype):
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.nbytes) or x, lambda x: x):
         Runs(forest, causal=True).attend(q, k, v, None, Scoring(Rule(), 0.3))
     assert sum(kept) < 4.2 * q.nbytes
+
+
+@pytest.mark.parametrize("rule", ["causal", "window", "both ways, window"])
+@pytest.mark.parametrize("shape", ["flat", "tree"])
+@pytest.mark.parametrize(
+    ("version", "options"),
+    [(2, {"sinks": True}), (3, {}), (3, {"softcap": 1.5}), (3, {"sinks": True}), (4, {"sinks": True, "softcap": 1.5})],
+    ids=str,
+)
+def test_flash_kernels_serve_sinks_and_the_newer_ones_soft_caps(calls, monkeypatch, rule, shape, version, options):
+    monkeypatch.setattr(varlen, "ROWS_PER_TOKEN", 0.5)
+    monkeypatch.setattr(varlen, "_LEAST_ROWS", 0 if shape == "tree" else 2048)
+    monkeypatch.setattr(Runs, "_dense_method", None)
+    kernel = {2: Flash(), 3: Flash3(NEWER[3]), 4: Flash4(NEWER[4])}[version]
+    assert errors(RULES[rule], shape, kernels=(kernel,), dtype=torch.float16, **options) < 3e-3
+
+
+@pytest.mark.cuda(brief=4)
+@pytest.mark.parametrize("options", [{"sinks": True}, {"softcap": 1.5}], ids=str)
+@pytest.mark.parametrize("rule", ["causal", "window"])
+def test_cuda_kernels_equal_the_dense_mask_with_sinks_and_soft_caps(rule, options):
+    kernels = card_kernels(torch.device("cuda", 0), softcap=True)
+    for first in range(len(kernels)):
+        assert (
+            errors(RULES[rule], "tree", kernels=kernels[first:], device="cuda", dtype=torch.float16, **options) < 4e-3
+        )

@@ -1,4 +1,4 @@
-"""CUDA's two attention kernels in plain PyTorch, with the arguments and result shapes of the real operators.
+"""CUDA's attention kernels in plain PyTorch, with the arguments and result shapes of the real operators.
 
 As in those, backward finds the attention weights from the log-sum-exp, and draws dropout from the returned state.
 """
@@ -7,8 +7,10 @@ from itertools import pairwise
 
 import torch
 
+from snugpack.private.flash import Functions
 
-def _runs(q, k, v, query_offsets, key_offsets, most_queries, most_keys, scale, causal, left=None, right=None):
+
+def _runs(q, k, v, query_offsets, key_offsets, most_queries, most_keys, scale, causal, left=None, right=None, cap=0):
     """Each run's span of queries and of keys, and its ``[heads, queries, keys]`` scores."""
     assert query_offsets.dtype == key_offsets.dtype == torch.int32 and q.dtype == k.dtype == v.dtype
     assert all(x.stride(-1) == 1 for x in (q, k, v))
@@ -18,6 +20,7 @@ def _runs(q, k, v, query_offsets, key_offsets, most_queries, most_keys, scale, c
     q, k = q.float(), _spread(k, q)
     for own, seen in zip(queries, keys, strict=True):
         scores = torch.einsum("qhd,khd->hqk", q[own], k[seen]) * scale
+        scores = cap * torch.tanh(scores / cap) if cap else scores
         _, rows, columns = scores.shape
         back = torch.arange(columns - rows, columns)[:, None] - torch.arange(columns)
         hidden = (back < (0 if causal else -columns if right is None else -right)) | (back > (left or columns))
@@ -49,6 +52,8 @@ def _backward(grad, q, k, v, out, sums, rule, rate=0.0, seed=0):
         weights = (scores - log_sum[:, : scores.shape[1], None]).exp()
         kept, mean = _dropout(scores.shape, rate, generator), (grad[own] * out[own]).sum(-1).T[..., None]
         slopes = weights * (torch.einsum("qhd,khd->hqk", grad[own], values[seen]) * kept - mean) * rule[4]
+        if len(rule) > 8 and rule[8]:
+            slopes = slopes * (1 - (scores.nan_to_num(neginf=0) / rule[8]) ** 2)
         grad_q[own] = torch.einsum("hqk,khd->qhd", slopes, keys[seen])
         grad_k[seen] = torch.einsum("hqk,qhd->khd", slopes, q[own].float())
         grad_v[seen] = torch.einsum("hqk,qhd->khd", weights * kept, grad[own])
@@ -92,3 +97,46 @@ OPERATORS = {
     "_efficient_attention_forward": efficient_forward,
     "_efficient_attention_backward": efficient_backward,
 }
+
+
+def _newer_rule(q, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, causal, **options):
+    assert q.dtype.itemsize == 2 and options.keys() <= {"window_size_left", "window_size_right", "softcap"}
+    limits = options.get("window_size_left"), options.get("window_size_right"), options.get("softcap")
+    return cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, causal, *limits
+
+
+def _on_the_host(function):
+    """A pretend card computes stand-ins only as operators."""
+
+    def call(*tensors, **options):
+        device = tensors[0].device
+        options = {name: one.cpu() if isinstance(one, torch.Tensor) else one for name, one in options.items()}
+        return [one.to(device) for one in function(*(one.cpu() for one in tensors), **options)]
+
+    return call
+
+
+@_on_the_host
+def flash4_forward(q, k, v, *, return_lse, **options):
+    out, sums = _forward(q, k, v, _newer_rule(q, **options))
+    return out, torch.cat(sums, dim=1)
+
+
+@_on_the_host
+def flash4_backward(q, k, v, out, grad, log_sum, *, deterministic, **options):
+    sums = log_sum.split(options["cu_seqlens_q"].diff().tolist(), dim=1)
+    return _backward(grad, q, k, v, out, sums, _newer_rule(q, **options))
+
+
+def flash3_forward(q, k, v, *, is_causal, num_splits, **options):
+    return *flash4_forward(q, k, v, return_lse=True, causal=is_causal, **options), None, None
+
+
+def flash3_backward(grad, q, k, v, out, log_sum, *into, is_causal, **options):
+    for place, result in zip(
+        into, flash4_backward(q, k, v, out, grad, log_sum, causal=is_causal, **options), strict=True
+    ):
+        place.copy_(result)
+
+
+NEWER = {3: Functions(flash3_forward, flash3_backward), 4: Functions(flash4_forward, flash4_backward)}

@@ -64,7 +64,9 @@ def test_each_task_trains(card, task, tmp_path):
     words = f"{TASKS[task]} {STEP} packing.budget=1024 training.output_dir={tmp_path}"
     result = command("train", *words.split())
     assert result.exit_code == 0, result.stderr
-    assert "cuda" in result.stderr and f" {half_precision()}" in result.stderr and "Not using" not in result.stderr
+    assert (
+        "on the GPU" in result.stderr and f" {half_precision()}" in result.stderr and "Not using" not in result.stderr
+    )
     assert math.isfinite(*logged(tmp_path))
     if SIMULATOR and task in ("sft", "dpo", "gist"):
         assert result.stderr.count("cannot load some kernels from the hub") == 1

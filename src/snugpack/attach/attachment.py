@@ -10,6 +10,7 @@ from torch import nn
 
 from snugpack.attach.checkpointing import checkpoint_attributes
 from snugpack.attach.model import OWN_CALL, replaced, setting
+from snugpack.devices import without_cudnn_attention
 
 Attachment = Callable[[nn.Module], AbstractContextManager[object]]
 """Makes a model, or any one of its layers, compute a certain batch."""
@@ -24,13 +25,14 @@ def attached(model: nn.Module, attachment: Attachment, *, backward_later: bool =
                 bound = partial(_checkpoint, vars(module)[name], partial(attachment, module))
                 stack.enter_context(replaced(module, name, bound))
         stack.enter_context(setting(OWN_CALL, True))
+        stack.enter_context(without_cudnn_attention())
         stack.enter_context(attachment(model))
         yield
 
 
 def _checkpoint(checkpoint: Callable, attach: Callable, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
     def bound(*args: Any, **kwargs: Any) -> Any:
-        with attach():
+        with without_cudnn_attention(), attach():
             return function(*args, **kwargs)
 
     return checkpoint(bound, *args, **kwargs)

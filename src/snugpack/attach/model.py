@@ -1,7 +1,7 @@
 """Find the parts of a stock model, and change one for the length of a call."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -121,3 +121,8 @@ def setting(variable: ContextVar, value: Any) -> Iterator[None]:
         yield
     finally:
         variable.reset(token)
+
+
+def outside_inference_mode() -> AbstractContextManager[object]:
+    """A caller may be in inference mode, where nothing can go backward."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()

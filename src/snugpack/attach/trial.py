@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from snugpack.attach.model import OWN_CALL, replaced, setting
+from snugpack.devices import without_cudnn_attention
 from snugpack.private.torch import buffer_table, write_count
 
 _LARGEST_STATE = 1 << 20  # elements; larger buffers are tables and quantised weights, which no call writes to
@@ -51,6 +52,7 @@ def inspecting(model: nn.Module, device: torch.device) -> Iterator[None]:
         for context in untraced(model, device), without_repacking(model), setting(OWN_CALL, True), torch.no_grad():
             stack.enter_context(context)
         stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(without_cudnn_attention())
         for module in model.modules():
             stack.enter_context(replaced(module, "training", False))
         yield

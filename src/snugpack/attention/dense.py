@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from snugpack.attention.rule import Scoring
-from snugpack.devices import to_device
+from snugpack.devices import to_device, without_cudnn_attention
 from snugpack.plan.sample import Ints
 from snugpack.private.torch import operator
 
@@ -38,7 +38,10 @@ class DenseBatch:
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         if scoring.softcap is None and sinks is None:
             mask, causal = self.mask(scoring, q.dtype)
-            out = functional.scaled_dot_product_attention(q, k, v, mask, scoring.dropout, causal, scale=scoring.scale)
+            with without_cudnn_attention():  # backward may call this outside the pass
+                out = functional.scaled_dot_product_attention(
+                    q, k, v, mask, scoring.dropout, causal, scale=scoring.scale
+                )
             return flattened(out)
         scores = (q @ k.mT).float() * scoring.scale
         if scoring.softcap is not None:

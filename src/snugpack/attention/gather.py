@@ -28,6 +28,9 @@ class Totals:
         put(self.q, batch, q)
         self.add_keys(batch.keys, k, v)
 
+    def add_sinks(self, part: Tensor) -> None:
+        self.sinks = part if self.sinks is None else self.sinks + part
+
     def add_keys(self, keys: slice | Tensor, k: Tensor, v: Tensor) -> None:
         for total, part in (self.k, k), (self.v, v):
             if isinstance(keys, slice):

@@ -41,12 +41,16 @@ class Recomputed:
                 grads = torch.autograd.grad(out, leaves if own is None else [*leaves, own], take(grad, batch))
                 totals.add(batch, *grads[:3])
                 if own is not None:
-                    totals.sinks = grads[3] if totals.sinks is None else totals.sinks + grads[3]
+                    totals.add_sinks(grads[3])
 
 
 @dataclass(frozen=True)
 class KeptSums:
-    """Kernels that return the log-sum-exp, with which backward needs no second forward."""
+    """Kernels that return the log-sum-exp, with which backward needs no second forward.
+
+    A sink is one more term in that sum, without a value. Given the sum and the output with it, a kernel's backward is
+    right as it is. This serves the flash kernels, whose sum is ``[heads, queries]``.
+    """
 
     batches: Sequence[KernelBatch]
     scoring: Scoring
@@ -55,6 +59,9 @@ class KeptSums:
         out, saved = q.new_empty(q.shape), []
         for batch in self.batches:
             part, *own = batch.forward(*gather(batch, q, k, v), self.scoring)
+            if sinks is not None:
+                log_sum = torch.logaddexp(own[0], sinks.float()[:, None])
+                part, own[0] = part * (own[0] - log_sum).exp_().T[..., None], log_sum
             put(out, batch, part)
             saved += own
         return out, (out, *saved)
@@ -64,7 +71,11 @@ class KeptSums:
         each = len(others) // len(self.batches)
         for n, batch in enumerate(self.batches):
             tensors = *gather(batch, *inputs[:3]), out.index_select(0, batch.queries), *others[n * each :][:each]
-            totals.add(batch, *batch.backward(take(grad, batch), *tensors, scoring=self.scoring))
+            own = take(grad, batch)
+            totals.add(batch, *batch.backward(own, *tensors, scoring=self.scoring))
+            if inputs[3] is not None:
+                shares = (inputs[3].float()[:, None] - tensors[4]).exp_()
+                totals.add_sinks(-(shares * (own.float() * tensors[3]).sum(-1).T).sum(1))
 
 
 @dataclass(frozen=True)

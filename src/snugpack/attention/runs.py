@@ -66,7 +66,7 @@ class Runs:
                 if (kernel, device) not in self._varlen:
                     self._varlen[kernel, device] = varlen_batches(self.forest, kernel, device)
                 batches = self._varlen[kernel, device]
-                if self._flat and len(batches) == 1:
+                if self._flat and len(batches) == 1 and sinks is None:
                     return InPlace.apply(q, k, v, batches[0], scoring)
                 method: Method = KeptSums(batches, scoring)
             else:

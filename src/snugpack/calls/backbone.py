@@ -85,7 +85,9 @@ class PackedBackbone:
         with notice_scope(self.said):
             try:
                 found = self._probe()
-                call = PaddedCall(self.module, arguments, merge_pictures=self.packing.mode != "flat")
+                call = PaddedCall(
+                    self.module, arguments, merge_pictures=self.packing.mode != "flat", labelled=self._labelled
+                )
                 real = call.real_tokens
                 output = self._across_calls(found, call)
                 if output is None:

@@ -30,6 +30,7 @@ class Computed:
     output: Any
     tokens: int
     prefixes: Sequence[PrefixPass] = ()
+    may_be_idle: bool = True  # whether its gradient is looked at, to see if it is all zero
 
 
 class StepGradient:
@@ -47,7 +48,13 @@ class StepGradient:
         if not any(ends):
             return [one.output for one in passes]
         weights = self._weights()
-        call = _Call(ends, [one.tokens for one in passes], {p for one in passes for p in one.prefixes}, weights)
+        call = _Call(
+            ends,
+            [one.tokens for one in passes],
+            [one.may_be_idle for one in passes],
+            {p for one in passes for p in one.prefixes},
+            weights,
+        )
         detached = iter(_Node.apply(self, call, graph_is_shared, *weights))
         return [
             tree_unflatten([next(detached) if _has_graph(leaf) else leaf for leaf in leaves], structure)
@@ -95,9 +102,9 @@ class StepGradient:
         """Go backward through a call's passes, and return what autograd still has to give each weight."""
         accumulates, self.went_backward = backward_accumulates(), True
         ends, seeds, skipped, given = [], [], [], iter(grads)
-        for own, tokens in zip(call.ends, call.tokens, strict=True):
+        for own, tokens, may_be_idle in zip(call.ends, call.tokens, call.may_be_idle, strict=True):
             reached = [(end, grad) for end, grad in zip(own, given, strict=False) if grad is not None]
-            if any(grad.any() for _, grad in reached):
+            if any(not may_be_idle or grad.any() for _, grad in reached):
                 ends += [end for end, _ in reached]
                 seeds += [grad for _, grad in reached]
             else:
@@ -135,6 +142,7 @@ class StepGradient:
 class _Call:
     ends: list[list[Tensor]]  # for each pass, its outputs that have a graph
     tokens: list[int]
+    may_be_idle: list[bool]
     prefixes: set[PrefixPass]
     weights: list[Tensor]
 

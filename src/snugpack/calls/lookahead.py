@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from snugpack.calls.trl import idle_rows, with_joined_rows
+from snugpack.devices import to_host
 from snugpack.plan.sample import TokenPath
 from snugpack.plan.shared import Uses
 
@@ -18,7 +19,7 @@ _IDS, _MASK = "input_ids", "attention_mask"
 
 @dataclass(frozen=True)
 class Expected:
-    """One padded call, on the CPU. ``field`` tells a micro-batch's calls apart, as ``KL_input_ids`` does in KTO."""
+    """One padded call. ``field`` tells a micro-batch's calls apart, as ``KL_input_ids`` does in KTO."""
 
     field: str
     input_ids: Tensor
@@ -40,7 +41,7 @@ class Lookahead:
 
     def __init__(self, calls: Iterable[Expected], micro_batches: int, *, trains: bool = True) -> None:
         self.micro_batches = micro_batches
-        self.calls, self.trains = [call for call in calls if call.attention_mask.any()], trains
+        self.calls, self.trains = [call for call in _on_host(list(calls)) if call.attention_mask.any()], trains
         self.cells = max((call.input_ids.numel() for call in self.calls), default=0)  # of the largest call
         self.width = max((call.input_ids.shape[1] for call in self.calls), default=0)
         self.has_idle_rows = any(call.idle.any() for call in self.calls)
@@ -80,6 +81,11 @@ def calls_in(batch: Any, field: str = "") -> Iterator[Expected]:
                 yield from calls_in(item, f"{field}/{place}")
 
 
+def _on_host(calls: list[Expected]) -> list[Expected]:
+    tensors = iter(to_host([one for call in calls for one in (call.input_ids, call.attention_mask, call.idle)]))
+    return [Expected(call.field, next(tensors), next(tensors), next(tensors)) for call in calls]
+
+
 def _holds_ids(value: Any) -> bool:
     is_table = isinstance(value, Tensor) and value.ndim == 2 and not value.is_meta
     return is_table and value.dtype in (torch.int32, torch.int64)
@@ -90,4 +96,4 @@ def _expected(field: str, ids: Tensor, mask: Any, idle: Tensor | None) -> Expect
         mask = torch.ones_like(ids)
     if idle is None or len(idle) != len(ids):
         idle = torch.zeros(len(ids), dtype=torch.bool)
-    return Expected(field, ids.to("cpu", torch.int64), mask.to("cpu", torch.bool), idle.cpu())
+    return Expected(field, ids.long(), mask.bool(), idle)

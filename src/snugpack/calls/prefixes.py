@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from snugpack.attach.checkpointing import checkpointing
+from snugpack.attach.model import outside_inference_mode
 from snugpack.attention.kept import Kept, Seen
 from snugpack.calls.state import Snapshot
 from snugpack.layouts.forest import ForestLayout
@@ -52,7 +53,7 @@ class PrefixPass:
         self.went_backward = True
         with (
             self.state.restored(),
-            torch.inference_mode(False),
+            outside_inference_mode(),
             torch.autocast(self.ends[0].device.type, enabled=False),
         ):
             seeds = list(map(torch.zeros_like, self.ends))  # on its way, backward picks up what has collected
@@ -65,7 +66,8 @@ class PrefixPass:
     @property
     def has_gradient(self) -> bool:
         """Whether some has collected since it last went backward."""
-        return any(tensor.grad is not None and tensor.grad.any() for tensor in self.collectors)
+        found = [tensor.grad.any() for tensor in self.collectors if tensor.grad is not None]
+        return bool(found and torch.stack(found).any())
 
     @property
     def collectors(self) -> list[Tensor]:
@@ -95,14 +97,14 @@ class CallPass:
         starts: Sequence[tuple[int, Ints]],
     ) -> None:
         """``numbers`` choose among the call's ``paths``, and among what ``shared`` has found of their ``starts``."""
-        self.layout, self._paths, self._numbers = layout, [paths[number] for number in numbers], numbers
-        self.forest, seen = after_kept(layout.build(self._paths, layout.shares), [starts[n] for n in numbers])
+        self.layout, self.paths, self._numbers = layout, [paths[number] for number in numbers], numbers
+        self.forest, seen = after_kept(layout.build(self.paths, layout.shares), [starts[n] for n in numbers])
         self.sees = {shared.passes[number]: tokens for number, tokens in seen.items()}
 
     def compute(self, runner: Runner) -> tuple[Pass, Any]:
         """Return the pass, and the model's output for its own tokens followed by that for the kept ones."""
         earlier = tuple(Seen(prefix.kept, tokens) for prefix, tokens in self.sees.items() if prefix.kept)
-        one = _pass(replace(self.layout, earlier=earlier), self.forest, self._paths, self._numbers)
+        one = _pass(replace(self.layout, earlier=earlier), self.forest, self.paths, self._numbers)
         (output,) = runner.run([one]).returned
         return one, followed_by(output, [seen.at(_OUTPUTS) for seen in earlier])
 

@@ -1,7 +1,7 @@
 """One backbone's calls within a step: their passes under the kept prefixes, or why they have none."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from transformers import PreTrainedModel
 
 from snugpack.attach.checkpointing import without_reentering
+from snugpack.attach.model import device_of
 from snugpack.calls import obstacles
 from snugpack.calls.choice import choose_prefixes, is_worth_keeping, price_of_pass, with_all_columns
 from snugpack.calls.gradient import Computed
@@ -149,7 +150,8 @@ class StepSharing:
             self._give_up(obstacles.CHANGING_HOOK)
             return None
         results = [
-            Computed(output, one.forest.computed, list(one.sees)) for one, (_, output) in zip(passes, ran, strict=True)
+            Computed(output, one.forest.computed, list(one.sees), self._may_be_idle(one.paths))
+            for one, (_, output) in zip(passes, ran, strict=True)
         ]
         self.kept.gradient.note_call({prefix for one in passes for prefix in one.sees})
         outputs = self.kept.gradient.as_one_node(results, graph_is_shared=bool(hooked))
@@ -168,7 +170,14 @@ class StepSharing:
             output = compute()
         if changed:
             return output
-        return self.kept.gradient.as_one_node([Computed(output, tokens)], graph_is_shared=bool(hooked))[0]
+        return self.kept.gradient.as_one_node(
+            [Computed(output, tokens, (), self._may_be_idle(call.paths({}, call.mask)))], graph_is_shared=bool(hooked)
+        )[0]
+
+    def _may_be_idle(self, paths: Sequence[TokenPath]) -> bool:
+        """To look at a gradient is to wait for the card, so there only rows that are expected to have none are."""
+        step = self._step
+        return device_of(self._backbone).type == "cpu" or (step is not None and all(map(step.lookahead.is_idle, paths)))
 
     def _compute_prefixes(self, passes: list[CallPass]) -> bool:
         """Return whether they fitted."""

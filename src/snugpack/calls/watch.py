@@ -5,9 +5,10 @@ Clipping, optimisers, loss scalers, callbacks and a subclass's own code all go t
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from threading import Lock
 from typing import Any
+from unittest.mock import patch
 
 from torch import Tensor, nn
 
@@ -15,6 +16,8 @@ from snugpack.calls.state import versions
 
 _NAMES = ("grad", "data")
 _WATCHES: list["Watch"] = []
+_WATCHED: set[type] = set()
+_PATCHES = ExitStack()
 _CHANGING = Lock()
 
 
@@ -31,9 +34,11 @@ class Watch:
         """Call this within a pause."""
         with _CHANGING:
             self._weights = {id(weight): weight for weight in weights}
-            if not _WATCHES:
+            kinds = {_class_to_watch(one) for one in self._weights.values() if isinstance(one, nn.Parameter)}
+            for kind in kinds - _WATCHED:
+                _WATCHED.add(kind)
                 for name in _NAMES:
-                    setattr(nn.Parameter, name, _watched(name))
+                    _PATCHES.enter_context(patch.object(kind, name, _watched(getattr(kind, name), name)))
             if self not in _WATCHES:
                 _WATCHES.append(self)
 
@@ -43,8 +48,8 @@ class Watch:
             if self in _WATCHES:
                 _WATCHES.remove(self)
                 if not _WATCHES:
-                    for name in _NAMES:
-                        delattr(nn.Parameter, name)
+                    _PATCHES.close()
+                    _WATCHED.clear()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -65,9 +70,12 @@ class Watch:
                 self._before_use(name)
 
 
-def _watched(name: str) -> property:
-    stock = getattr(Tensor, name)
+def _class_to_watch(weight: Tensor) -> type:
+    """A weight that is a subclass of tensors, such as torchao's, only passes for a ``Parameter``."""
+    return nn.Parameter if issubclass(type(weight), nn.Parameter) else type(weight)
 
+
+def _watched(stock: Any, name: str) -> property:
     def telling(access: Callable[..., Any]) -> Callable[..., Any]:
         def told(weight: Tensor, *value: Any) -> Any:
             for watch in tuple(_WATCHES):

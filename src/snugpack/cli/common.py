@@ -88,6 +88,7 @@ def command(as_json: bool = False, verbose: bool = False) -> Iterator[Output]:
     """Run a command's body: notices go to standard error, and a user's mistake ends it with one message."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # or transformers asks the hub to convert pickles
+    os.environ.setdefault("TORCH_CUDNN_SDPA_DEPRIORITIZED", "1")  # it plans anew for each length, in generation too
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     handler, level = _Notices(), logger.level

@@ -1,6 +1,6 @@
 """A backbone's arguments for a padded batch, read once."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from snugpack.attach.dropout import has_dropout
 from snugpack.attach.walk import weights_of
 from snugpack.attention.rule import Unpackable
+from snugpack.devices import to_host
 from snugpack.plan.copies import copy_numbers
 from snugpack.plan.sample import IGNORE, KEY, TYPES, TokenPath
 from snugpack.private.torch import tree_leaves
@@ -21,7 +22,8 @@ from snugpack.vision.tower import Vision
 
 _CACHES = ("cache", "past_key_values", "cache_params", "mems", "state")
 _COLUMNS = ("position_ids", *TYPES)
-_FOR_THE_LOSS = ("labels", "shift_labels", "num_items_in_batch")
+_LABELS = ("labels", "shift_labels")
+_FOR_THE_LOSS = (*_LABELS, "num_items_in_batch")
 
 
 def uses_cache(arguments: Mapping[str, Any]) -> bool:
@@ -31,7 +33,15 @@ def uses_cache(arguments: Mapping[str, Any]) -> bool:
 class PaddedCall:
     """Arrays are ``[rows, width]`` on the CPU. ``options`` are the arguments that do not depend on the rows."""
 
-    def __init__(self, backbone: PreTrainedModel, arguments: Mapping[str, Any], *, merge_pictures: bool = True) -> None:
+    def __init__(
+        self,
+        backbone: PreTrainedModel,
+        arguments: Mapping[str, Any],
+        *,
+        merge_pictures: bool = True,
+        labelled: Sequence[Mapping[str, Any]] = (),
+    ) -> None:
+        """The labels of the ``labelled`` inputs are read with the call's own tensors, in one wait for the device."""
         config = backbone.config
         given = {name: value for name, value in arguments.items() if value is not None and name not in _FOR_THE_LOSS}
         self.backbone, self.arguments = backbone, arguments
@@ -43,16 +53,22 @@ class PaddedCall:
         if batch is None or batch.ndim != 2 + (self.embeddings is not None):
             raise Unpackable("a call does not hold one batch of rows")
         self.device, shape = batch.device, tuple(batch.shape[:2])
-        self.tokens = np.zeros(shape, dtype=np.int64) if self.input_ids is None else _array(batch, "input_ids", shape)
+        wanted = [self.input_ids, *map(given.get, ("attention_mask", *_COLUMNS))]
+        wanted += [inputs.get(name) for inputs in labelled for name in _LABELS]
+        tensors = [one for one in wanted if isinstance(one, Tensor) and one.ndim == 2 and not one.requires_grad]
+        self._on_host = dict(zip(tensors, to_host(tensors), strict=True))
+        self.tokens = (
+            np.zeros(shape, dtype=np.int64) if self.input_ids is None else self._array(batch, "input_ids", shape)
+        )
         mask = given.pop("attention_mask", None)
         self.has_mask = mask is not None
-        values = np.ones(shape, dtype=bool) if mask is None else _array(mask, "attention_mask", shape)
+        values = np.ones(shape, dtype=bool) if mask is None else self._array(mask, "attention_mask", shape)
         self.mask = values != 0
         if (values != self.mask).any():
             raise Unpackable("attention_mask holds more than zeros and ones")
         if not self.mask.any():
             raise Unpackable("a call holds nothing but padding")
-        self.columns = {name: _array(given.pop(name), name, shape) for name in _COLUMNS if name in given}
+        self.columns = {name: self._array(given.pop(name), name, shape) for name in _COLUMNS if name in given}
         kept = given.pop("logits_to_keep", 0)
         if isinstance(kept, Tensor) or kept:
             raise Unpackable("its backbone keeps only some positions, by logits_to_keep")
@@ -150,7 +166,7 @@ class PaddedCall:
             return False
         if labels.is_floating_point():
             return False
-        supervised = (labels != IGNORE).cpu().numpy()
+        supervised = self._on_host.get(labels, labels).cpu().numpy() != IGNORE
         read = np.pad(supervised[:, 1:], [(0, 0), (0, 1)]) if shift and name == "labels" else supervised
         return bool((read & ~self.mask).any())
 
@@ -160,6 +176,12 @@ class PaddedCall:
         last = (np.arange(other.shape[1]) * (other | (self.embeddings is not None))).argmax(-1)
         return not self.mask[np.arange(len(last)), last].all()
 
+    def _array(self, value: Any, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        if not isinstance(value, Tensor) or tuple(value.shape) not in (shape, (1, shape[1])) or value.requires_grad:
+            raise Unpackable(f"{name} is not one number for each token")
+        own = self._on_host[value]
+        return np.broadcast_to((own.float() if own.is_floating_point() else own).numpy(), shape)
+
     def _check_positions(self) -> None:
         """transformers takes positions that start again, or without a mask that jump, to mean several samples."""
         if "position_ids" in self.columns:
@@ -167,9 +189,3 @@ class PaddedCall:
                 steps = np.diff(positions[real])
                 if (steps < 1).any() or (not self.has_mask and (steps > 1).any()):
                     raise Unpackable("its rows already hold several samples each, by their position_ids")
-
-
-def _array(value: Any, name: str, shape: tuple[int, ...]) -> np.ndarray:
-    if not isinstance(value, Tensor) or tuple(value.shape) not in (shape, (1, shape[1])) or value.requires_grad:
-        raise Unpackable(f"{name} is not one number for each token")
-    return np.broadcast_to((value.float() if value.is_floating_point() else value).cpu().numpy(), shape)

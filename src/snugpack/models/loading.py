@@ -72,7 +72,7 @@ def load_weights(
         return empty_model(settings, config, auto, dtype, args)
     auto = _with_towers(auto, config, args)
     with explained(settings):
-        options = {**hub_options(settings), **quantisation(settings, dtype, device)}
+        options = {**hub_options(settings), **quantisation(settings, dtype, device, args)}
         options |= {"config": config, "dtype": dtype, "use_safetensors": True, "output_loading_info": True}
         options["ignore_mismatched_sizes"] = True  # they are refused below, by name
         try:

@@ -1,6 +1,8 @@
 """Private parts of ``transformers.Trainer``, and of TRL's trainers."""
 
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -161,3 +163,9 @@ SCORING_METHOD = "_get_per_token_logps_and_entropies"
 def generated_batches(trainer: transformers.Trainer) -> list[Any]:
     """Return the micro-batches into which one of TRL's online trainers has cut what it last generated."""
     return getattr(trainer, "_buffered_inputs", None) or []
+
+
+def scoring_labelled_cells() -> AbstractContextManager[object]:
+    """Have TRL's head, if TRL is loaded, score only the cells that have a label. By itself it does so only on CUDA."""
+    module = sys.modules.get("trl.trainer.utils")
+    return patch.object(module, "_use_triton", lambda device: True) if hasattr(module, "_use_triton") else nullcontext()

@@ -16,6 +16,7 @@ from snugpack.models.adapter_files import adapted_shapes
 from snugpack.models.multimodal import is_multimodal, towers
 from snugpack.models.source import given_name
 from snugpack.notices import say_once
+from snugpack.report.gain import prices_of
 from snugpack.report.terminal import first_line
 from snugpack.runner.memory import Method, Size, size_of, state_bytes, tensor_bytes
 from snugpack.settings.recipe import Recipe
@@ -44,7 +45,7 @@ def _measure(recipe: Recipe, auto: Any, pictures: bool) -> Size:
     model = (auto or causal).from_config(config, trust_remote_code=settings.trust_remote_code)
     towers_learn = pictures and (not settings.uses_lora if settings.train_towers is None else settings.train_towers)
     frozen = [name for name in towers(model) if "audio" in name or not towers_learn]
-    size = size_of(model, frozen)
+    size = replace(size_of(model, frozen), prices=prices_of(model, causal=auto is None))
     return replace(size, adapter=_adapter_parameters(recipe, model, frozen)) if settings.uses_lora else size
 
 

@@ -22,6 +22,7 @@ from snugpack.probe.comparison import unpackable_on_error
 from snugpack.probe.keeping import PICTURES, SHARDED, Keeping
 from snugpack.probe.miniature import miniature
 from snugpack.probe.pictures import foresee_pictures
+from snugpack.report.gain import predicted_gain
 from snugpack.report.memory import measure, memory_summary
 from snugpack.report.overview import data_overview, overview, total_steps
 from snugpack.report.page import Preview
@@ -32,6 +33,7 @@ from snugpack.settings.recipe import Recipe
 from snugpack.trainer.order import advice_on
 from snugpack.vision.tower import picture_token
 
+_PRICED_STEPS = 200
 _MOST_PLANNED = 50_000  # samples; the counts of a larger epoch are scaled up from its first steps
 
 
@@ -73,6 +75,7 @@ def token_preview(
 
     planned = steps[: max(1, _MOST_PLANNED // len(steps[0]))]
     scale = sum(map(len, steps)) / sum(map(len, planned))
+    size = measure(recipe, auto, pictures=bool(data.facts.pictures))
     work = _add_up(map(samples_of, planned), plan, packing.mode)
     advice = [work.advice] if work.advice else []
     advice += advice_on(rows, planner, args) if layout.packs else []
@@ -89,6 +92,9 @@ def token_preview(
         "layout": planner.layout.name,
         "computed_tokens": {mode: round(count * scale) for mode, count in work.computed.items()},
     }
+    if size and size.prices and not (data.facts.pictures or loss.needs_views):
+        sampled = map(samples_of, planned[:: max(1, len(planned) // _PRICED_STEPS)])
+        summary["predicted_speedup"] = predicted_gain(sampled, planner, size.prices)
     if advice:
         summary["advice"] = " ".join(advice)
     if scale > 1:
@@ -96,7 +102,7 @@ def token_preview(
     summary |= _held_out_figures(data)
     if data.facts.too_long.samples_touched:
         summary["too_long"] = asdict(data.facts.too_long)
-    size, trained = measure(recipe, auto, pictures=bool(data.facts.pictures)), None
+    trained = None
     if size:
         trained = size.adapter if recipe.model.uses_lora else size.parameters - size.towers
     summary |= overview(recipe, args, total_steps(args, len(steps)), trained)

@@ -95,6 +95,11 @@ class TokenReport:
             ratio = max(1, computed["off"]) / max(1, computed[mode])
             saving = "" if mode == "off" else f" ({ratio:.2f}x fewer)" if ratio >= 1 else f" ({1 / ratio:.2f}x more)"
             table[f"computed {name}"] = f"{computed[mode]:,} tokens an epoch{saving}"
+        gain = table.pop("predicted_speedup", None)
+        if gain:
+            table["gain on a card"] = (
+                f"about {gain:.2f}x, by counted multiplications, against a trainer that already leaves out padding"
+            )
         return table
 
     def _cards(self) -> list[list[str]]:

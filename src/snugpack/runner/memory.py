@@ -9,6 +9,7 @@ from torch import nn
 
 from snugpack.attach.logits import chunk_rows
 from snugpack.models.multimodal import in_towers, towers
+from snugpack.plan.gain import Prices
 
 _USUAL_RANK = 16
 _NF4 = 0.516  # bytes for a weight, with its share of the scales
@@ -28,6 +29,7 @@ class Size:
     layers: int
     width: int
     vocabulary: int
+    prices: Prices | None = None  # for ``plan``
 
 
 @dataclass(frozen=True, kw_only=True)

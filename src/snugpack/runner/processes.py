@@ -14,9 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 from snugpack.attach.model import device_of, is_sharded, without_data_parallel
 from snugpack.plan.planner import Pass
 from snugpack.private.torch import as_one_call, uncompiled
+from snugpack.runner.reduction import Reduction
 
 T = TypeVar("T")
-_BUCKET = 1 << 24  # gradient elements in one all-reduce
 
 
 class Processes(ABC):
@@ -46,7 +46,7 @@ class Processes(ABC):
 
     @abstractmethod
     def reduce(self) -> None:
-        """Finish the gradient, once every process has done its passes."""
+        """Finish the gradient, once this process has done its passes or failed in them."""
 
     def around_pass(self, ends_step: bool) -> AbstractContextManager[object]:
         return nullcontext()
@@ -116,8 +116,8 @@ class OwnLoop(Processes):
 class Accelerated(Processes):
     """All processes hold the whole step, and each computes its part, under DDP, FSDP or DeepSpeed.
 
-    DDP would reduce inside backward, where a process that has run out of memory leaves the others waiting. So passes
-    go round it, and ``reduce`` follows once all processes have succeeded.
+    In DDP's own reduction, a process that has run out of memory leaves the others waiting. So passes go round it, and
+    ``Reduction`` takes its place.
     """
 
     owns_gradient = True
@@ -125,6 +125,7 @@ class Accelerated(Processes):
     def __init__(self, model: nn.Module, accelerator: Accelerator) -> None:
         self.model, self.accelerator = without_data_parallel(model), accelerator
         self.index, self.count = accelerator.process_index, accelerator.num_processes
+        self._reduction: Reduction | None = None  # from a step's last backward on
 
     @property
     def sharded(self) -> bool:
@@ -141,8 +142,11 @@ class Accelerated(Processes):
         accelerator = self.accelerator
         if self.sharded:  # these engines average over processes, and the weights already allow for all of them
             loss = loss * self.count
+        if ends_step and self.count > 1 and not self.sharded:
+            self._reduction = Reduction(self.model)
         if accelerator.distributed_type != DistributedType.DEEPSPEED:
-            accelerator.backward(loss * accelerator.gradient_accumulation_steps)
+            with nullcontext() if self._reduction is None else self._reduction.alongside():
+                accelerator.backward(loss * accelerator.gradient_accumulation_steps)
             return
         # DeepSpeed steps the optimiser in every backward that is told to synchronise.
         due = accelerator.sync_gradients
@@ -153,33 +157,6 @@ class Accelerated(Processes):
             accelerator.sync_gradients = due
 
     def reduce(self) -> None:
-        """Sum gradients over processes. One that no process has, as for an idle expert, stays ``None``."""
-        if self.count == 1 or self.sharded:
-            return
-        parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        used = torch.tensor([p.grad is not None for p in parameters], dtype=torch.int32, device=self.device)
-        distributed.all_reduce(used)
-        bucket: list[Tensor] = []
-        size = 0
-        for parameter, users in zip(parameters, used.tolist(), strict=True):
-            if not users:
-                continue
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            if bucket and (size + parameter.numel() > _BUCKET or parameter.dtype != bucket[0].dtype):
-                _sum_over_processes(bucket)
-                bucket, size = [], 0
-            bucket.append(parameter.grad)
-            size += parameter.numel()
-        if bucket:
-            _sum_over_processes(bucket)
-
-
-def _sum_over_processes(tensors: list[Tensor]) -> None:
-    if len(tensors) == 1 and tensors[0].is_contiguous():
-        distributed.all_reduce(tensors[0])
-        return
-    flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
-    distributed.all_reduce(flat)
-    for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
-        tensor.copy_(part.view(tensor.shape))
+        if self.count > 1 and not self.sharded:
+            reduction, self._reduction = self._reduction or Reduction(self.model), None
+            reduction.finish()

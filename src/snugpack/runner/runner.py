@@ -30,6 +30,7 @@ from snugpack.plan.advice import BUDGET_ADVICE
 from snugpack.plan.costs import default_budget
 from snugpack.plan.planner import Pass, Step, StepPlan
 from snugpack.probe.keeping import SHARDED
+from snugpack.runner.free_memory import failing_when_full
 from snugpack.runner.memory import is_out_of_memory
 from snugpack.runner.planner import Planner
 from snugpack.runner.processes import Accelerated, OwnLoop, Processes
@@ -65,7 +66,6 @@ class Runner:
     def backward(self, samples: Sequence[Any], *, epoch: int = 0, micro_batch: int | None = None) -> StepResult:
         """Add the gradient of one step to the model's. All processes call this together."""
         result = self._run_step(self.training_step(samples, epoch, micro_batch), "step")
-        self.processes.reduce()
         if self.budget is not None:
             self.budget = result.budget
         return result
@@ -136,6 +136,10 @@ class Runner:
             )
             with checkpointing(self.model, self._checkpointing_for(step)):
                 outcome = self._attempt([*plan.passes, *fillers], backward)
+            if outcome is None:
+                release_memory()
+            if backward == "step":  # also after a failure, since other processes may have begun
+                self.processes.reduce()
             if not self._any_process(outcome is None, step):
                 assert outcome is not None
                 if plan.advice and step.training:
@@ -148,14 +152,16 @@ class Runner:
 
     def _attempt(self, passes: Sequence[Pass], backward: Backward) -> Outcome | None:
         """Return ``None`` if memory ran out, and the step can be done again."""
+        has_callers_gradient = torch.is_grad_enabled() and not self.processes.owns_gradient
+        can_repeat = not (has_callers_gradient or self.processes.sharded)
         try:
-            return self.run(passes, backward)
+            with failing_when_full(self.processes.device) if can_repeat else nullcontext():
+                return self.run(passes, backward)
         except Unpackable as reason:
             raise SnugpackError(
                 f"These rows cannot be packed: {reason}. Use snugpack.packed with your trainer."
             ) from None
         except RuntimeError as error:
-            has_callers_gradient = torch.is_grad_enabled() and not self.processes.owns_gradient
             if not is_out_of_memory(error) or has_callers_gradient:
                 raise
             if self.processes.sharded:
@@ -238,7 +244,7 @@ class Runner:
                     torch.clear_autocast_cache()  # it may hold copies of weights that were cast without a graph
                 self._run_level(model, waiting, level + 1, total, backward)
                 if backward != "no" and outcome.loss.requires_grad:
-                    self.processes.backward(outcome.loss, ends_step)
+                    self.processes.backward(outcome.loss, backward == "step" and not waiting and not level)
                     total.went_backward = True
             del outcome  # or its graph would last through the next pass
 

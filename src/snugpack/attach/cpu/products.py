@@ -8,9 +8,10 @@ import hashlib
 import json
 import platform
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ CHOICES: dict[str, list[str]] = {}
 """For a machine, the products that go through oneDNN. A checkpoint carries this to the run that resumes it."""
 
 _FORMAT = 1
-_LEAST_ROWS, _LEAST_WIDTH = 128, 128  # below these, making a kernel for the shape costs more than it gains
+_LEAST_ROWS, LEAST_WIDTH = 128, 128  # below these, making a kernel for the shape costs more than it gains
 _GAIN = 1.15  # well outside the noise of the trial
 
 
@@ -46,6 +47,17 @@ def add_product(total: Tensor | None, grad: Tensor, x: Tensor) -> Tensor:
     return torch.addmm(total, grad.T, x, out=total)
 
 
+@contextmanager
+def usual_products() -> Iterator[None]:
+    """Within the block, all products go through PyTorch's usual library, as a stock trainer's do."""
+    with patch.dict(CHOICES, {_machine(torch.get_num_threads()): []}):
+        yield
+
+
+def prefers_onednn() -> bool:
+    return bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled and _choice())
+
+
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return operator("onednn linear")(x, weight, None if bias is None else bias.contiguous(), "none", [], "")
 
@@ -59,7 +71,7 @@ def _onednn_weight(grad: Tensor, x: Tensor) -> Tensor:
 def _uses_onednn(kind: str, a: Tensor, b: Tensor) -> bool:
     if not (a.is_cpu and a.dtype == b.dtype == torch.float32 and (b.is_contiguous() or b.T.is_contiguous())):
         return False
-    if len(a) < _LEAST_ROWS or min(a.shape[1], *b.shape) < _LEAST_WIDTH or torch.is_autocast_enabled("cpu"):
+    if len(a) < _LEAST_ROWS or min(a.shape[1], *b.shape) < LEAST_WIDTH or torch.is_autocast_enabled("cpu"):
         return False
     usable = bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
     return usable and not torch.are_deterministic_algorithms_enabled() and kind in _choice()

@@ -9,6 +9,7 @@ from typing import Any
 
 import transformers
 
+from snugpack.attach.cpu.products import LEAST_WIDTH, prefers_onednn
 from snugpack.attach.dropout import has_dropout
 from snugpack.commands.bench.figures import Arm, Run
 from snugpack.commands.bench.stock import stock_trainer
@@ -39,7 +40,7 @@ _ONLY_STEPS = {
 }
 
 
-def packed_arm(recipe: Recipe, folder: str, steps: int | None) -> tuple[Arm, Run]:
+def packed_arm(recipe: Recipe, folder: str, steps: int | None, onednn: bool = False) -> tuple[Arm, Run]:
     """Time the run's first steps, which are noted for the stock arm. ``folder`` takes the output folder's place."""
     taken: list[tuple[int, list[Any]]] = []
     trainer: Any = None
@@ -56,8 +57,9 @@ def packed_arm(recipe: Recipe, folder: str, steps: int | None) -> tuple[Arm, Run
         return trainer
 
     with weights_must_fit(recipe):
-        result = timed(make, _as_a_command)
+        result = timed(make, _as_a_command, onednn=onednn)
     planner, facts = trainer.planner, overview(recipe, trainer.args, total, None)
+    is_text = isinstance(planner, TokenPlanner)
     if isinstance(planner, TokenPlanner):
         drawn = [planner.loss.samples(rows, epoch=epoch, training=True) for epoch, rows in taken]
         paths = [[path for sample in step for path in sample.paths] for step in drawn[1:]]
@@ -75,6 +77,11 @@ def packed_arm(recipe: Recipe, folder: str, steps: int | None) -> tuple[Arm, Run
         work=work,
         token_ratio=ratio,
         micro_batch=trainer.args.per_device_train_batch_size,
+        gains_by_onednn=is_text
+        and facts["precision"] == "float32"
+        and trainer.args.device.type == "cpu"
+        and _is_wide(trainer)
+        and prefers_onednn(),
         dropout=has_dropout(trainer.model),
         samples=pickle.dumps(drawn),
     )
@@ -100,6 +107,10 @@ def stock_arm(recipe: Recipe, folder: str, run: Run, micro_batch: int) -> Arm | 
             return None
         raise SnugpackError(f"The packed arm ran, but the stock arm failed: {first_line(error)}") from None
     return replace(_arm(peer.name, result, {"micro_batch": peer.micro_batch}), differences=peer.differences)
+
+
+def _is_wide(trainer: Trainer) -> bool:
+    return trainer.model.get_input_embeddings().weight.shape[1] >= LEAST_WIDTH
 
 
 def _load(recipe: Recipe, folder: str) -> Task:

@@ -30,9 +30,13 @@ def compare(recipe: Recipe, steps: int | None = None) -> dict[str, Any]:
                 "or see what the model needs with snugpack plan."
             ) from None
         stock, notes = _stock(recipe, folder, run)
+        with_onednn = None
+        if run.gains_by_onednn:
+            logger.info("Timing the packed arm with oneDNN, which snugpack train uses on this processor.")
+            with_onednn = isolated(partial(_arm, "packed_arm", recipe, folder, steps, True))[0]
     if recipe.packing.order == "grouped":
         notes.append("Both arms took the steps of packing.order=grouped. A stock run would draw others.")
-    return summarise(run, stock, packed, notes)
+    return summarise(run, stock, packed, notes, with_onednn)
 
 
 def _stock(recipe: Recipe, folder: str, run: Run) -> tuple[Arm | None, list[str]]:

@@ -37,10 +37,13 @@ class Run:
     token_ratio: float | None
     micro_batch: int
     dropout: bool
+    gains_by_onednn: bool = False  # whether ``snugpack train`` would use another matrix library than these arms
     samples: bytes  # each step's, pickled, so that the process between the arms need not load their libraries
 
 
-def summarise(run: Run, stock: Arm | None, packed: Arm, notes: list[str]) -> dict[str, Any]:
+def summarise(
+    run: Run, stock: Arm | None, packed: Arm, notes: list[str], with_onednn: Arm | None = None
+) -> dict[str, Any]:
     """``stock`` is ``None`` if it does not fit in memory."""
     difference = None
     if stock is not None:
@@ -54,6 +57,8 @@ def summarise(run: Run, stock: Arm | None, packed: Arm, notes: list[str]) -> dic
         "stock": stock and _figures(run, stock),
         "packed": _figures(run, packed),
         "speedup": stock and stock.seconds / packed.seconds,
+        "packed_with_onednn": with_onednn and _figures(run, with_onednn),
+        "onednn_gain": with_onednn and packed.seconds / with_onednn.seconds,
         "loss_difference": difference,
         "notes": notes,
     }
@@ -63,7 +68,8 @@ def screen(summary: dict[str, Any]) -> RenderableType:
     arms = {name: summary[name] for name in ("stock", "packed") if summary[name]}
     table = Table(box=None, pad_edge=False, header_style="bold")
     table.add_column(style="bold")
-    for name in arms:
+    columns = arms | ({"with oneDNN": summary["packed_with_onednn"]} if summary["onednn_gain"] else {})
+    for name in columns:
         table.add_column(name, justify="right")
     speed = next(key for key in summary["packed"] if key.endswith("_per_second"))
     rows = {
@@ -74,12 +80,13 @@ def screen(summary: dict[str, Any]) -> RenderableType:
         f"hours for all {summary['total_steps']:,} steps": lambda arm: _rounded(arm["hours"]),
     }
     for label, cell in rows.items():
-        table.add_row(label, *map(cell, arms.values()))
+        table.add_row(label, *map(cell, columns.values()))
     above = {name: summary[name] for name in ("device", "precision", "step_size")}
     above |= {"timed_steps": f"{summary['timed_steps']}, after one to warm up"}
     above |= {name: _described(arm) for name, arm in arms.items()}
     below = {
         "speedup": summary["speedup"] and f"{summary['speedup']:.2f}x",
+        "oneDNN": summary["onednn_gain"] and f"{summary['onednn_gain']:.2f}x on top, on this CPU only",
         "token_ratio": summary["token_ratio"] and f"{summary['token_ratio']:.2f}",
         "loss_difference": None if summary["stock"] is None else f"{summary['loss_difference']:.1e}, relative, at most",
     }

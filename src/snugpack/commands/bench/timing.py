@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,11 +10,14 @@ import torch
 import transformers
 from torch.utils.data import DataLoader
 
+from snugpack.attach.cpu.products import usual_products
 from snugpack.attach.hub_kernels import try_hub_kernels
 from snugpack.commands.bench.resident import peak_resident, resident
+from snugpack.devices import without_cudnn_attention
 from snugpack.models.liger import fitted_liger
 from snugpack.plan.prefixes import find_prefixes
 from snugpack.plan.sample import TokenPath
+from snugpack.private.trainer import scoring_labelled_cells
 
 
 @dataclass(frozen=True)
@@ -25,8 +28,13 @@ class Result:
     norms: list[float] = field(default_factory=list)  # of each step's gradient
 
 
-def timed(make: Callable[[], transformers.Trainer], under: Callable[[Any], Any] = nullcontext) -> Result:
-    """Peak memory is the GPU's, or else how far the process grew, model and optimiser included."""
+def timed(
+    make: Callable[[], transformers.Trainer], under: Callable[[Any], Any] = nullcontext, *, onednn: bool = False
+) -> Result:
+    """Time a trainer ``as_on_a_card``, unless ``onednn`` lets snugpack choose its matrix library as it otherwise does.
+
+    Peak memory is the GPU's, or else how far the process grew, model and optimiser included.
+    """
     before = resident()
     trainer, clock = make(), _Clock()
     trainer.remove_callback(transformers.PrinterCallback)
@@ -35,7 +43,7 @@ def timed(make: Callable[[], transformers.Trainer], under: Callable[[Any], Any] 
     if device.type not in ("cpu", "mps"):
         torch.get_device_module(device).reset_peak_memory_stats()
     try_hub_kernels(trainer.model, device)
-    with fitted_liger(trainer.model, trainer.args), under(trainer):
+    with nullcontext() if onednn else as_on_a_card(), fitted_liger(trainer.model, trainer.args), under(trainer):
         trainer.train()
     logged = [entry for entry in trainer.state.log_history if "loss" in entry]
     return Result(
@@ -44,6 +52,17 @@ def timed(make: Callable[[], transformers.Trainer], under: Callable[[Any], Any] 
         peak=peak_resident() - before if device.type == "cpu" else clock.peak,
         norms=[entry["grad_norm"] for entry in logged if "grad_norm" in entry],
     )
+
+
+@contextmanager
+def as_on_a_card() -> Iterator[None]:
+    """Take away what would flatter snugpack and says nothing about a card.
+
+    On a CPU that is its faster matrix library, and TRL's head on cells without a label. On a card it is cuDNN's
+    attention, which would plan anew for each shape of a stock trainer's batches.
+    """
+    with usual_products(), scoring_labelled_cells(), without_cudnn_attention():
+        yield
 
 
 def give_steps(trainer: transformers.Trainer, sizes: Sequence[int]) -> None:
