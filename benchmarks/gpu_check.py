@@ -38,7 +38,7 @@ def cuda_test_files() -> list[str]:
 
 def unpacked(name: str) -> str:
     """Return a folder with those of the kit's wheels that this environment lacks. pip need not be there."""
-    site = KIT.absolute() / f"site-{name}"
+    site = KIT.absolute() / f"{name}-unpacked" / "site-packages"  # dill pickles modules from elsewhere by value
     for wheel in KIT.glob(f"{name}/*.whl"):
         package = wheel.name.partition("-")[0]
         if not any(metadata.distributions(name=package, path=[*sys.path, str(site)])):

@@ -52,7 +52,7 @@ def test_a_trained_model_answers_as_it_was_taught(words, tmp_path, chat):
         tmp_path / "rows.jsonl", [{"prompt": "hello", "completion": " yes"}, {"prompt": "what", "completion": " no"}]
     )
     result = command("train", *words, f"data.chat={chat}", "training.max_steps=40", "training.output_dir=out")
-    assert "real tokens/s" in result.stderr and "of work saved" in result.stderr
+    assert " tokens/s" in result.stderr and "of work saved" in result.stderr
     assert figures("generate", "model.name=out", "prompt=what")["completion"] == " no"
     assert [row["completion"] for row in figures("generate", "out/recipe.yaml")["rows"]] == [" yes", " no"]
 

@@ -16,12 +16,19 @@ import torch
 from huggingface_hub import HfApi
 from huggingface_hub.utils import filter_repo_objects
 from PIL import Image
-from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer, TrainingArguments, pipeline
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoTokenizer,
+    GenerationConfig,
+    TrainingArguments,
+    pipeline,
+)
 
 import snugpack
 from snugpack.files import private_cache
 from tests.tasks import every_task
-from tests.words import CHATML, command, figures, questions, refusal, small_tokenizer, write_rows
+from tests.words import CHATML, command, figures, logged, model_folder, questions, refusal, small_tokenizer, write_rows
 
 LORA = "model.lora.rank=4"
 ASKED = [{"role": "user", "content": "hello"}]
@@ -298,3 +305,101 @@ def test_a_default_run_shows_its_plan_and_its_result_and_ends_with_a_command_tha
     following = shlex.split(shown.stdout.splitlines()[-1])
     assert following[:2] == ["snugpack", "generate"] and command(*following[1:]).exit_code == 0
     assert "Layout: forest" in command(*words(), "--verbose").stderr
+
+
+# An adapter and its base.
+
+
+@pytest.mark.parametrize(
+    "more", ["model.lora.use_dora=true", "model.config.rms_norm_eps=0.5", "data.chat_template=own.jinja"]
+)
+def test_the_stock_pipeline_has_the_runs_wording_and_logits_wherever_the_run_is(more):
+    Path("own.jinja").write_text("hello " + CHATML)
+    GenerationConfig(eos_token_id=small_tokenizer().convert_tokens_to_ids(["</s>", "<|im_end|>"])).save_pretrained(
+        "llama"
+    )
+    figures(*words(LORA, more, "model.lora.merge=true", "training.output_dir=run", data="chats.jsonl"))
+    shutil.move("run", "moved")
+    stock, merged = pipeline("text-generation", "moved"), AutoModelForCausalLM.from_pretrained("moved/merged")
+    assert stock.tokenizer.chat_template == AutoTokenizer.from_pretrained("moved").chat_template
+    ids = torch.arange(9)[None]
+    torch.testing.assert_close(stock.model(ids).logits, merged(ids).logits, atol=1e-4, rtol=1e-4)
+    losses = [
+        figures("eval", f"model.name={name}", "data.eval=chats.jsonl")["loss"] for name in ("moved", "moved/merged")
+    ]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-4)
+
+
+def test_the_base_in_a_run_stands_in_for_one_that_is_gone():
+    figures(*words(LORA, "training.output_dir=run"))
+    before = figures("eval", "model.name=run", "data.eval=rows.jsonl")["loss"]
+    shutil.rmtree("llama")
+    figures("merge", "model.name=run")
+    for name in "run", "run/checkpoint-2", "run/merged":
+        assert figures("eval", f"model.name={name}", "data.eval=rows.jsonl")["loss"] == pytest.approx(before, abs=1e-4)
+
+
+def test_an_adapter_is_refused_once_its_base_has_been_trained_on():
+    figures(*words("training.output_dir=whole"))
+    figures(*words(LORA, "model.name=whole", "training.output_dir=run"))
+    figures(*words("training.output_dir=whole", "training.max_steps=3", "training.resume_from_checkpoint=true"))
+    for given in ["merge"], ["eval", "data.eval=rows.jsonl"], ["generate", "prompt=hello"], words():
+        assert "are not those that run was trained on" in refusal(*given, "model.name=run")
+    assert not Path("run/merged").exists()
+
+
+def test_what_people_keep_beside_a_model_stays_there():
+    private = {"train.json": '[{"text": "Jane"}]', "notes.txt": "Jane", "token": "hf_a", "mine.yaml": "hub_token: hf_a"}
+    private |= {"hf_token.txt": "hf_a", "columns.json": '{"text": ["Jane"]}', "secrets.json": '{"key": "a"}'}
+    needed = {"LICENSE.txt": "", "tokenizer.model": "", "modules.json": "[]", "other.json": '{"size": 3}', "own.py": ""}
+    for name, text in (private | needed).items():
+        Path("llama", name).write_text(text)
+    figures(*words("training.output_dir=whole"))
+    figures(*words(LORA, "model.lora.merge=true", "training.output_dir=run"))
+    for folder in "whole", "whole/checkpoint-2", "run/merged", "run/base":
+        assert set(os.listdir(folder)) & {*private, *needed} == set(needed)
+
+
+# Which rows a model has seen, and what its loss on them is.
+
+
+def test_rows_inside_packs_and_longer_chats_are_not_called_held_out():
+    figures("pack", "model.name=llama", "data.train=rows.jsonl", "data.max_length=128")
+    assert figures(*words("data.eval=rows.jsonl", data="packs.parquet"))["eval_rows_trained_on"] > 0
+    turn = [*ASKED, {"role": "assistant", "content": "yes"}]
+    write_rows(Path("longer.jsonl"), [{"messages": turn * 2}])
+    assert figures(*words("data.eval=chats.jsonl", data="longer.jsonl"))["eval_rows_trained_on"] == 2
+    streamed = figures(*words("data.eval=rows.jsonl", "data.streaming=true", "training.output_dir=stream"))
+    assert "held" not in streamed["answers_to"]
+    assert "trained on all of those" in refusal(
+        "eval", "model.name=stream", "data.train=rows.jsonl", "data.eval_share=0.3"
+    )
+
+
+def test_a_run_that_goes_on_from_another_holds_out_only_what_that_did():
+    write_rows(Path("rows.jsonl"), questions(20))
+    figures(*words("data.eval_share=0.2", "training.output_dir=first"))
+    assert "held out data.eval_share=0.2" in refusal(*words("model.name=first", "data.eval_share=0.4"))
+    assert "training.seed was 42" in refusal(*words("model.name=first", "data.eval_share=0.2", "training.seed=1"))
+    assert figures(*words("model.name=first", "data.eval_share=0.2"))["answers_to"] == "held-out prompts"
+
+
+@pytest.mark.parametrize("more", ["training.label_smoothing_factor=0.2", "model.name=mixtral"])
+def test_eval_loss_leaves_out_what_only_steers_training(more):
+    model_folder(Path("llama"))  # without dropout, whose draws an evaluation moves
+    model_folder(Path("mixtral"), "mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
+    own = figures(*words(more, "data.eval=chats.jsonl", "training.output_dir=run"))["eval_loss"]
+    assert own == pytest.approx(figures("eval", "model.name=run", "data.eval=chats.jsonl")["loss"], rel=1e-5)
+    figures(*words(more, "training.output_dir=unevaluated"))
+    assert logged(Path("run")) == pytest.approx(logged(Path("unevaluated")), rel=1e-5)
+
+
+def test_a_recipe_on_other_columns_of_the_file_has_not_been_trained():
+    write_rows(Path("both.jsonl"), [{"prompt": f"question {n}", "en": "yes", "de": "no"} for n in range(4)])
+    given = words()[3:]
+    for language in "en", "de":
+        fields = {"model": {"name": "llama"}, "data": {"train": "both.jsonl", "columns": {"completion": language}}}
+        Path(f"{language}.yaml").write_text(json.dumps(fields))
+    figures("train", "en.yaml", *given)
+    assert figures("eval", "en.yaml")["model"] == str(Path("runs/both-sft"))
+    assert "has not been trained" in refusal("eval", "de.yaml")

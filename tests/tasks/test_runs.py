@@ -114,6 +114,8 @@ def test_resuming_a_finished_run_changes_nothing_and_more_steps_go_on(run):
         assert figures(*run, resume) == json.loads(Path("out/results.json").read_text()) | {"next": ANY}
     assert contents("out") == before
     assert figures(*run, RESUME, "training.max_steps=5")["steps"] == len(logged(Path("out"))) == 5
+    rates = logged(Path("out"), "learning_rate")
+    assert rates[4] == pytest.approx(rates[0] / 5)
 
 
 def test_a_run_killed_after_its_last_checkpoint_only_saves(run):

@@ -25,7 +25,7 @@ def quiet_libraries() -> Iterator[None]:
         for variable in variables.keys() - os.environ.keys():
             os.environ[variable] = variables[variable]
             stack.callback(os.environ.pop, variable, None)
-        for logger in map(logging.getLogger, (*names, "accelerate", "bitsandbytes")):
+        for logger in map(logging.getLogger, (*names, "accelerate", "bitsandbytes", "kernels")):
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)
         yield

@@ -8,19 +8,16 @@ from typing import Any
 from rich.console import RenderableType
 
 from snugpack import models
-from snugpack.data.files.find import source_of
 from snugpack.data.held_out import hold_out
 from snugpack.data.store import Store
 from snugpack.errors import SnugpackError
-from snugpack.models.source import given_name
 from snugpack.notices import logger
 from snugpack.recipe import read_recipe
 from snugpack.report.progress import progress_bar
 from snugpack.report.terminal import summary_table
-from snugpack.run.checkpoint import checkpoints
 from snugpack.run.defaults import as_begun
-from snugpack.run.folder import MERGED, RECIPE, as_fields, stored_recipe
-from snugpack.run.note import read_note
+from snugpack.run.earlier import run_on_its_data, trained_rows
+from snugpack.run.folder import RECIPE
 from snugpack.run.trained import saved_task
 from snugpack.runner import Runner, TokenPlanner
 from snugpack.runner.scoring import score_rows
@@ -42,9 +39,7 @@ def evaluate(recipe: Recipe) -> dict[str, Any]:
     if not issubclass(kind, TextTask) or kind.scoring_loss is None:
         other = " Use snugpack gist eval." if name == "gist" else ""
         raise SnugpackError(f"snugpack eval serves task=sft, dpo and classify, not task={name}.{other}")
-    run = _run_of(recipe) if recipe.data.eval_share and not recipe.data.eval else None
-    if run is not None and not _is_its_data(recipe, run):
-        run = None
+    run = run_on_its_data(recipe) if recipe.data.eval_share else None
     if run is not None:
         recipe = _as_held_out(recipe, run)
     training = {key: value for key, value in recipe.training.items() if key in _KEPT}
@@ -88,41 +83,12 @@ def _rows_to_score(task: TextTask, *, is_held_out: bool) -> dict[str, Store]:
     return hold_out(rows, data, order_seed(task.args))[1] if data.eval_share else rows.by_source()
 
 
-def _run_of(recipe: Recipe) -> Path | None:
-    """Return the folder of the run that made the model: its result, a checkpoint, or either of those merged."""
-    folder = Path(given_name(recipe.model)).absolute()
-    while folder.name == MERGED or folder.name.startswith("checkpoint-"):
-        if stored_recipe(folder) is not None:
-            break
-        folder = folder.parent
-    return folder if stored_recipe(folder) is not None else None
-
-
-def _is_its_data(recipe: Recipe, run: Path) -> bool:
-    """Whether ``data.train`` is what the run trained on. If that has changed, nobody knows which rows it held out."""
-    begun = next(filter(None, (read_note(folder).run for folder in (run, *checkpoints(run)))), None)
-    if begun is None or begun.data.content is None:
-        return as_fields(recipe)["data"]["train"] == (stored_recipe(run) or {})["data"].get("train")
-    if begun.data.content == source_of(recipe.data, "train").digest():
-        return True
-    if begun.data.name == recipe.data.name():
-        raise SnugpackError(
-            f"{begun.data.name} has changed since the run in {run}, so its held-out rows cannot be found again. "
-            "Give rows that it has not seen as data.eval."
-        )
-    return False
-
-
 def _as_held_out(recipe: Recipe, run: Path) -> Recipe:
     """The rows are drawn as the run drew them, since any other draw takes rows that it trained on."""
     stored = read_recipe([str(run / RECIPE)])
     share = stored.data.eval_share
     if share != recipe.data.eval_share:
-        held = f"held out data.eval_share={share}. Use that" if share else "trained on all of those rows. Remove it"
-        raise SnugpackError(
-            f"data.eval_share={recipe.data.eval_share} would take rows that were trained on: the run in {run} {held}, "
-            "or give other rows as data.eval."
-        )
+        raise trained_rows(recipe.data.eval_share, share, run)
     seeds = {key: value for key, value in stored.training.items() if key in _SEEDS}
     training = {key: value for key, value in recipe.training.items() if key not in _SEEDS} | seeds
     data = replace(as_begun(stored, run).data, train=recipe.data.train, eval=None)

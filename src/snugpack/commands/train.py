@@ -17,6 +17,7 @@ from snugpack.report.review import Review
 from snugpack.report.trackers import WholeRecipe, wandb_environment
 from snugpack.run.checkpoint import GO_ON, STATE, failing_together, staged
 from snugpack.run.defaults import as_begun
+from snugpack.run.earlier import check_base, check_held_out
 from snugpack.run.folder import MERGED, RESULTS, as_fields, clear, set_aside, write_recipe
 from snugpack.run.identity import check_data, check_settings, identity
 from snugpack.run.note import Note, write_note
@@ -25,6 +26,7 @@ from snugpack.run.start import Start, starting
 from snugpack.run.upload import Upload
 from snugpack.settings.recipe import Recipe
 from snugpack.tasks.base import Task, find_task, weights_must_fit
+from snugpack.tasks.text import TextTask
 from snugpack.trainer import Trainer
 from snugpack.trainer.divergence import Divergence
 from snugpack.trainer.early_stopping import EarlyStop
@@ -126,11 +128,16 @@ def _load(task: Task, start: Start) -> Trainer:
     recipe, args, saved = task.recipe, task.args, start.saved or start.folder
     if start.first:
         check_settings(start.first, recipe, step_size(args), saved)
+    check_base(recipe.model)
+    if isinstance(task, TextTask) and not start.first:
+        check_held_out(recipe)
     data = task.data  # which may change the step's size
     task.check_evaluation()
     args.eval_on_start = bool(data.held) and not start.checkpoint and recipe.training.get("eval_on_start", True)
     trainer = task.trainer()
-    trainer.identity = identity(recipe, args, step_size(args), data)  # a model from the hub is in the cache by now
+    trainer.identity = identity(
+        recipe, args, step_size(args), data, task.model
+    )  # a model from the hub is in the cache by now
     if start.first:
         check_data(start.first, trainer.identity, saved)
     trainer.remove_callback(PrinterCallback)

@@ -10,6 +10,7 @@ from snugpack.data.samples import Samples
 from snugpack.data.store import Store
 from snugpack.errors import SnugpackError
 from snugpack.notices import say_once
+from snugpack.plan.sample import IGNORE, TokenPath
 from snugpack.settings.data import EACH_ROW, Data
 
 S = TypeVar("S", bound=Samples)
@@ -50,19 +51,30 @@ def _drawn(rows: Samples, own: np.ndarray, groups: np.ndarray, data: Data, seed:
 
 
 def trained_too(train: Store, held: Mapping[str, Store]) -> dict[str, list[int]]:
-    """Return the rows of each evaluation set that are training rows as well, if it has any."""
-    if not held:
-        return {}
-    own = {name: [_known_by(rows, index) for index in range(len(rows))] for name, rows in held.items()}
-    lengths = np.concatenate([rows.lengths for rows in held.values()])
-    trained = {_known_by(train, index) for index in np.flatnonzero(np.isin(train.lengths, lengths)).tolist()}
-    found = {name: [index for index, key in enumerate(keys) if key in trained] for name, keys in own.items()}
+    """Return the rows of each evaluation set that training sees too: as rows, in packs, or as a chat's first turns."""
+    own = {
+        name: [{_known_by(path, _answer_ends(path)[-1]) for path in rows.paths(index)} for index in range(len(rows))]
+        for name, rows in held.items()
+    }
+    unseen = {key for rows in own.values() for keys in rows for key in keys}
+    lengths = {length for length, _ in unseen}
+    for index in np.flatnonzero(train.lengths >= min(lengths, default=np.inf)).tolist():
+        for path in train.paths(index):
+            unseen.difference_update(_known_by(path, end) for end in _answer_ends(path) if end in lengths)
+    found = {name: [index for index, keys in enumerate(rows) if keys.isdisjoint(unseen)] for name, rows in own.items()}
     return {name: rows for name, rows in found.items() if rows}
 
 
-def _known_by(rows: Store, index: int) -> int:
-    paths = rows.paths(index)
-    return hash(tuple((path.tokens.tobytes(), *(picture.digest for picture in path.pictures)) for path in paths))
+def _answer_ends(path: TokenPath) -> list[int]:
+    """Return where each stretch of supervised tokens ends, or else where the path does."""
+    supervised = path.labels != IGNORE
+    ends = (np.flatnonzero(supervised[:-1] > supervised[1:]) + 1).tolist()
+    return ends if ends and not supervised[-1] else [*ends, len(path)]
+
+
+def _known_by(path: TokenPath, length: int) -> tuple[int, int]:
+    pictures = (picture.digest for picture in path.pictures if picture.start < length)
+    return length, hash((path.tokens[:length].tobytes(), *pictures))
 
 
 def note_overlap(train: Store, held: Mapping[str, Store], data: Data) -> None:

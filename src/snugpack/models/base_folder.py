@@ -5,6 +5,7 @@ programs, such as llama.cpp's converter, know the publisher's spelling and need 
 """
 
 import json
+import re
 import shutil
 from contextlib import suppress
 from fnmatch import fnmatch
@@ -13,7 +14,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from huggingface_hub import list_repo_files
-from transformers.utils import CONFIG_NAME
+from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
 
 from snugpack.files import read_json
 from snugpack.models.config import has_tokenizer, load_config, load_tokenizer
@@ -31,6 +32,8 @@ _LEFT = (
 _PARTS = "[0-9]_*"  # the folders of a sentence-transformers model's pooling
 _TOKENS = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _REWRITTEN = (CONFIG_NAME, "generation_config.json", "chat_template.jinja", *_TOKENS)
+_SECRET = re.compile(r"(^|[_.-])(token|keys?|secrets?|credentials?|passwords?|kaggle)(\.\w+)?$|\.(key|pem|env)$")
+_OF_A_MODEL = re.compile(r"config|token|tekken|vocab|merges|dict|modules|template|process|normali|licen|notice|policy")
 _UNSAID = ("transformers_version", "is_local", "local_files_only", "name_or_path")
 _SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -46,7 +49,28 @@ def other_files(settings: Model) -> dict[str, Path]:
                 base_file(settings, name)
     files = (path for path in (*folder.iterdir(), *folder.glob(f"{_PARTS}/*")) if path.is_file())
     named = {path.relative_to(folder).as_posix(): path for path in files}
-    return {name: path for name, path in named.items() if _is_carried(name) and name not in _REWRITTEN}
+    carried = {name: path for name, path in named.items() if _is_carried(name) and name not in _REWRITTEN}
+    if not Path(base_name(settings)).is_dir():
+        return carried
+    return {name: path for name, path in carried.items() if not _may_be_private(path)}
+
+
+def all_but_weights(settings: Model) -> dict[str, Path]:
+    own = {name: base_file(settings, name) for name in (*_REWRITTEN, SAFE_WEIGHTS_INDEX_NAME)}
+    return other_files(settings) | {name: path for name, path in own.items() if path}
+
+
+def _may_be_private(file: Path) -> bool:
+    """People keep data, notes, recipes and keys beside a model on their own disk."""
+    name = file.name.lower()
+    if _SECRET.search(name) or name.endswith((".yaml", ".yml")):
+        return True
+    if _OF_A_MODEL.search(name) or not name.endswith((".txt", ".md", ".json")):
+        return False
+    with suppress(ValueError):
+        fields = json.loads(file.read_bytes()) if name.endswith(".json") else None
+        return not isinstance(fields, dict) or any(isinstance(value, list | dict) for value in fields.values())
+    return True
 
 
 def copy_files(files: dict[str, Path], folder: Path) -> None:
@@ -119,7 +143,7 @@ def _keep_special_ids(wanted: dict[str, Any], first: dict[str, Any], settings: M
         elif key == "text_config" and wanted[key] and first[key]:
             _keep_special_ids(wanted[key], first[key], settings)
     for key in wanted.keys() - first.keys() - settings.config.keys():
-        if key in _SPECIAL_IDS:
+        if key in (*_SPECIAL_IDS, "use_cache"):
             del wanted[key]
 
 

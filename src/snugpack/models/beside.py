@@ -1,8 +1,8 @@
 """Put the base beside an adapter that transformers would not load rightly alone.
 
-For an adapter's folder, transformers takes the configuration and the stop tokens from the base. So it would run past
-a new end token, and know neither a classifier's classes nor added tokens. A folder that also has a ``config.json`` it
-reads as a whole model, and then puts the adapter on that.
+For an adapter's folder, transformers takes the configuration, the tokenizer and the stop tokens from the base. So it
+would run past a new end token, and know neither a new template, a classifier's classes nor added tokens. A folder that
+also has a ``config.json`` it reads as a whole model, and then puts the adapter on that.
 
 The base's weights lie in ``base/``, under an index that only that configuration names. A program that knows nothing of
 adapters so finds no weights, and cannot take the untrained base for the result.
@@ -14,19 +14,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from snugpack.models.adapter_files import head_fields
-from snugpack.models.base_folder import write_config
+from snugpack.models.adapter_files import ADAPTER_WEIGHTS, head_fields
+from snugpack.models.base_folder import all_but_weights, copy_files, write_config
 from snugpack.models.base_weights import BaseWeights, Piece
 from snugpack.models.chat import stop_ids
-from snugpack.models.config import load_config, load_vocabulary
+from snugpack.models.config import has_tokenizer, load_config, load_tokenizer, load_vocabulary
 from snugpack.models.hollow import outline
 from snugpack.models.shards import by_file, split, write_index, write_shard
-from snugpack.models.source import as_stored, base_weight_files
+from snugpack.models.source import BASE, as_stored, base_name, base_weight_files, tensor_names
 from snugpack.settings.model import Model
 
-BASE, _INDEX = "base", "base.safetensors.index.json"
+_INDEX, _MAGNITUDES = "base.safetensors.index.json", "lora_magnitude_vector"
 
 
 def saved_adapter(settings: Model, folder: Path) -> Model:
@@ -36,12 +37,29 @@ def saved_adapter(settings: Model, folder: Path) -> Model:
 def reason_for_base(adapter: Model) -> str | None:
     """Return what the adapter alone cannot tell transformers, if anything."""
     base = as_stored(adapter)
+    if Path(base_name(adapter)).resolve() == Path(str(adapter.name), BASE).resolve():
+        return "its base, once the folder moves"
+    if has_tokenizer(adapter) and not (has_tokenizer(base) and _wording(adapter) == _wording(base)):
+        return "its tokenizer or its chat template"
     config, classes = load_config(base), head_fields(Path(str(adapter.name))).get("id2label")
     if classes and classes != config.id2label:
         return "its classes"
     if load_vocabulary(adapter, config) != config.get_text_config().vocab_size:
         return "its added tokens"
     return None if set(stop_ids(adapter, config)) <= set(stop_ids(base, config)) else "its end token"
+
+
+def _wording(settings: Model) -> tuple[object, ...]:
+    tokenizer = load_tokenizer(settings)
+    return tokenizer.chat_template, tokenizer.get_vocab(), tokenizer.eos_token
+
+
+def save_magnitudes(folder: Path, staging: Path) -> None:
+    """PEFT reads a DoRA's magnitudes under two names. It writes the one that transformers skips."""
+    if any(name.endswith(_MAGNITUDES) for name in tensor_names(folder / ADAPTER_WEIGHTS)):
+        tensors = load_file(folder / ADAPTER_WEIGHTS).items()
+        renamed = {f"{name}.weight" if name.endswith(_MAGNITUDES) else name: tensor for name, tensor in tensors}
+        save_file(renamed, staging / ADAPTER_WEIGHTS, {"format": "pt"})
 
 
 def save_base(adapter: Model, staging: Path, **fields: Any) -> None:
@@ -55,6 +73,8 @@ def save_base(adapter: Model, staging: Path, **fields: Any) -> None:
         (staging / BASE).mkdir()
         is_grown = model.config.get_text_config().vocab_size != load_config(adapter).get_text_config().vocab_size
         places = _grown(BaseWeights(adapter, model), staging) if is_grown else _linked(files, staging)
+        if not is_grown:  # so that it can stand in for the base
+            copy_files(all_but_weights(adapter), staging / BASE)
         root = staging
     write_index(staging / _INDEX, places, root)
     config, own = model.config, load_config(adapter)

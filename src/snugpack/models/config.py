@@ -24,6 +24,9 @@ def load_config(settings: Model, **changes: Any) -> Any:
             raise SnugpackError(f"model.config.{name} is not a field of {type(config).__name__}.{hint}")
     if not settings.config:
         return config
+    dtype = settings.config.get("dtype", "float32")
+    if str(dtype).removeprefix("torch.") not in ("float32", "bfloat16", "float16", "float64"):
+        raise SnugpackError(f"model.config.dtype={dtype} must be float32, bfloat16 or float16.")
     fields = config.to_dict()
     if "num_hidden_layers" in settings.config and fields.get("layer_types"):
         fields["layer_types"] = fields["layer_types"][: settings.config["num_hidden_layers"]]

@@ -15,6 +15,9 @@ from snugpack.models.adapter_files import adapter_config
 from snugpack.private.models import optional_file
 from snugpack.settings.model import ADAPTER_CONFIG, Model
 
+BASE = "base"
+"""The folder in which a run of an adapter keeps its base, where it has to."""
+
 
 def given_name(settings: Model) -> str:
     if not settings.name:
@@ -25,9 +28,19 @@ def given_name(settings: Model) -> str:
 def base_name(settings: Model) -> str:
     name = given_name(settings)
     if settings.is_adapter:
-        return os.path.expanduser(adapter_config(Path(name))["base_model_name_or_path"])
+        return _base_of(Path(name))
     # An adapter records this name, and has to find its base from any folder.
     return os.path.abspath(name) if os.path.exists(name) else name
+
+
+def _base_of(adapter: Path) -> str:
+    """If the folder that an adapter names is gone, the base that its run keeps takes that place."""
+    named = os.path.expanduser(adapter_config(adapter)["base_model_name_or_path"])
+    if os.path.isabs(named) and not os.path.exists(named):
+        run = adapter.absolute().parent if adapter.name.startswith("checkpoint-") else adapter.absolute()
+        if (run / BASE / CONFIG_NAME).exists():
+            return str(run / BASE)
+    return named
 
 
 def as_stored(settings: Model) -> Model:

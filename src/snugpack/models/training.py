@@ -12,7 +12,6 @@ from snugpack.errors import SnugpackError
 from snugpack.files import replacing
 from snugpack.models.adapter_files import trained_tokens
 from snugpack.models.adapters import report_unused_keys
-from snugpack.models.beside import BASE
 from snugpack.models.embeddings import grow, named_tokens, spelt_tokens, trainable_rows, unlearnt
 from snugpack.models.loading import load_base
 from snugpack.models.lora import add_lora
@@ -21,7 +20,7 @@ from snugpack.models.multimodal import in_towers, towers
 from snugpack.models.precision import widen_trained_weights
 from snugpack.models.resuming import began_with_towers
 from snugpack.models.saving import save_whole, stop_at
-from snugpack.models.source import given_name
+from snugpack.models.source import BASE, given_name
 from snugpack.notices import logger, say_once
 from snugpack.settings.model import ADAPTER_CONFIG, Model
 

@@ -1,5 +1,6 @@
 """A few prompts, answered by the model before and after training."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, takewhile, zip_longest
@@ -59,7 +60,7 @@ class BeforeAndAfter:
             shown.append(
                 {
                     "row": question.where,
-                    "prompt": prompt if len(prompt) <= _PROMPT_SHOWN else "…" + prompt[-_PROMPT_SHOWN:],
+                    "prompt": _end_of(prompt),
                     "expected": text_of(self._tokenizer, expected[:_LONGEST_ANSWER]) + ("…" if cut else ""),
                     "before": before,
                     "after": after,
@@ -104,3 +105,10 @@ def _split(path: TokenPath) -> tuple[TokenPath, list[int]]:
     if start == 1:
         start = max(1, min(_OPENING, len(path) // 2))
     return path.take(slice(start)), list(takewhile(lambda label: label != IGNORE, path.labels[start:].tolist()))
+
+
+def _end_of(prompt: str) -> str:
+    """A long prompt is shown from the start of a word near its end, if one is there."""
+    if len(prompt) <= _PROMPT_SHOWN:
+        return prompt
+    return "…" + re.sub(r"^\S{0,20}\s", "", prompt[-_PROMPT_SHOWN:])

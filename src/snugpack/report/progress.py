@@ -51,7 +51,7 @@ class TrainingProgress(TrainerCallback):
         for unit in "tokens", "pixels":
             speed = logs.get(f"real_{unit}_per_second")
             if speed:
-                text += f"  {speed:,.0f} real {unit}/s"
+                text += f"  {speed:,.0f} {unit}/s"
         saved = logs.get("work_saved")
         if saved is not None:  # a path for each turn can cost more than a padded chat
             text += f"  {saved:.0%} of work saved" if saved >= 0 else f"  {-saved:.0%} more work than padding"

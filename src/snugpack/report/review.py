@@ -66,16 +66,15 @@ class Review(TrainerCallback):
             with _optional("The answers before and after"):
                 answers = self._answers.compared()
                 if answers:
-                    summary |= {"answers_to": _asked(self._answers.held_out), "answers": answers}
+                    summary |= {"answers_to": self._asked(self._answers.held_out), "answers": answers}
         if self._hints and curves.hint():
             summary["hint"] = curves.hint()
         return summary
 
-
-def _asked(held_out: bool) -> str:
-    if held_out:
-        return "held-out prompts"
-    return "prompts that were trained on. For unseen ones, set data.eval_share=0.1 or data.eval"
+    def _asked(self, held_out: bool) -> str:
+        if not held_out:
+            return "prompts that were trained on. For unseen ones, set data.eval_share=0.1 or data.eval"
+        return "prompts of data.eval" if self._recipe.data.streaming else "held-out prompts"  # a stream may hold them
 
 
 @contextmanager

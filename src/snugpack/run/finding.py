@@ -11,6 +11,7 @@ from snugpack.errors import SnugpackError
 from snugpack.notices import say_once
 from snugpack.run.checkpoint import checkpoints, first_whole
 from snugpack.run.defaults import COURSE, READING
+from snugpack.run.earlier import check_base
 from snugpack.run.folder import (
     RESULTS,
     as_fields,
@@ -25,6 +26,7 @@ from snugpack.settings.recipe import Recipe
 
 _RESUME = "training.resume_from_checkpoint"
 _AFTERWARDS = ("prompt", "generate.", "data.eval", "training.output_dir", _RESUME)  # these tell no two runs apart
+_SELECTING = ("data.columns.", "data.config_name")  # with these, one file is other data
 _FILLED_IN = {f"data.{key}" for key in READING}  # what resuming adds to a run's recipe
 _FILLED_IN |= {
     f"training.{key}" for key in (*COURSE, "learning_rate", "num_train_epochs", "per_device_train_batch_size")
@@ -41,7 +43,9 @@ def with_trained_model(recipe: Recipe, *, named: bool) -> Recipe:
     name = recipe.model.name if named else trained_weights(recipe)
     if not name:
         return recipe
-    return replace(recipe, model=replace(recipe.model, name=str(name), init="pretrained"))
+    model = replace(recipe.model, name=str(name), init="pretrained")
+    check_base(model)
+    return replace(recipe, model=model)
 
 
 def trained_weights(recipe: Recipe) -> Path | None:
@@ -96,7 +100,13 @@ def _own_run(recipe: Recipe, *, moved: bool = False) -> Path | None:
 def _sources(asked: dict[str, Any], stored: dict[str, Any]) -> list[str]:
     """Return the keys that name the data, and the model if the recipe names one."""
     keys = [key for key in asked | stored if f"{key}.".startswith("data.train.")]
+    if _evaluated(asked) == _evaluated(stored):  # another file to evaluate may have other columns
+        keys += [key for key in asked | stored if key.startswith(_SELECTING)]
     return [*keys, "model.name"] if "model.name" in asked else keys
+
+
+def _evaluated(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if f"{key}.".startswith("data.eval.")}
 
 
 def _is_same(stored: Any, asked: Any, moved: bool) -> bool:

@@ -17,6 +17,7 @@ from snugpack.run.content import model_content
 from snugpack.run.defaults import READING, SETTLING
 from snugpack.run.folder import as_fields, flat
 from snugpack.run.note import Identity, Source
+from snugpack.settings.model import Model
 from snugpack.settings.recipe import Recipe
 
 _TRAINING = ("seed", "data_seed", "train_sampling_strategy", "dataloader_drop_last", "optim")
@@ -38,7 +39,7 @@ _FREE = {"model.name", "model.cache_dir", "model.trust_remote_code", "model.lora
 _FREE |= {"data.train", "data.eval", "data.bad_rows", "data.chat_template", "data.regularisation", "model.pipeline"}
 
 
-def identity(recipe: Recipe, args: TrainingArguments, step_size: int, data: Splits) -> Identity:
+def identity(recipe: Recipe, args: TrainingArguments, step_size: int, data: Splits, model: Any) -> Identity:
     kept: dict[str, Any] = {"per_device_train_batch_size": args.per_device_train_batch_size}
     if args.max_steps < 0:
         kept["num_train_epochs"] = args.num_train_epochs
@@ -50,7 +51,14 @@ def identity(recipe: Recipe, args: TrainingArguments, step_size: int, data: Spli
         tokens=data.train.fingerprint(),
         template=recipe.data.chat_template,
         kept=kept,
+        base=_base_content(model),
     )
+
+
+def _base_content(model: Any) -> str | None:
+    """Return the hash of the folder that an adapter names as its base."""
+    base = getattr(getattr(model, "active_peft_config", None), "base_model_name_or_path", None)
+    return model_content(base, Model()) if base and Path(base).is_dir() else None
 
 
 def check_settings(first: Identity, recipe: Recipe, step_size: int, saved: Path) -> None:

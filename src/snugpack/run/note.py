@@ -30,6 +30,7 @@ class Identity:
     tokens: str | None  # a hash of the tokenised data
     template: str | None
     kept: dict[str, Any]  # the ``training.*`` defaults that the run began with
+    base: str | None = None  # a hash of an adapter's base, if that is a folder
 
 
 @dataclass(frozen=True)

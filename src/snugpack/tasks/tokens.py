@@ -10,7 +10,7 @@ from snugpack.attach.model import stock_model
 from snugpack.data.reading import Stream
 from snugpack.losses.base import Loss
 from snugpack.models.base_folder import restore_tokenizer
-from snugpack.models.beside import reason_for_base, save_base, saved_adapter
+from snugpack.models.beside import reason_for_base, save_base, save_magnitudes, saved_adapter
 from snugpack.notices import logger
 from snugpack.report.page import Preview
 from snugpack.report.preview import token_preview
@@ -87,6 +87,7 @@ class TokenTask(Task):
         return summary
 
     def _complete_adapter(self, adapter: Model, staging: Path) -> None:
+        save_magnitudes(Path(str(adapter.name)), staging)
         reason = reason_for_base(adapter) if self.runs_in_stock and self.recipe.model.lora.with_base else None
         if reason:
             logger.debug(

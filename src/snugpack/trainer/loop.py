@@ -1,7 +1,7 @@
 """The ``transformers.Trainer`` subclass. It collects each step's samples, and hands them to the runner."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -34,7 +34,7 @@ from snugpack.trainer import refusals, resuming, routing
 from snugpack.trainer.compiling import compiled_layers
 from snugpack.trainer.evaluation import Evaluation, evaluate_sets
 from snugpack.trainer.feed import Feed, carry_rows
-from snugpack.trainer.means import Means
+from snugpack.trainer.means import Means, plain_loss
 from snugpack.trainer.order import advice_on, order_seed, scheduled_loader, step_size
 from snugpack.trainer.tally import StepLog
 
@@ -199,6 +199,7 @@ class Trainer(HookedTrainer):
             without_repacking(self.model),
             replaced(self, "_evaluation", evaluation),
             replaced(self, "_means", means),
+            nullcontext() if self.is_drop_in else plain_loss(self),
             replaced(self, "preprocess_logits_for_metrics", evaluation.preprocess and evaluation.preprocessed),
         ):
             output = super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)

@@ -3,7 +3,8 @@
 The stock trainer gives the mean of its batches' means, and ``snugpack.Trainer`` has to give the same in its stead.
 """
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -66,3 +67,15 @@ class Means:
         before = (self._batches * args.world_size + args.process_index) * args.eval_batch_size
         self._batches += 1
         return max(0, len(self._rows) - before)
+
+
+@contextmanager
+def plain_loss(trainer: "Trainer") -> Iterator[None]:
+    """Label smoothing and a router's balancing loss steer training, and are no part of how well the model predicts."""
+    with ExitStack() as stack:
+        stack.enter_context(replaced(trainer, "label_smoother", None))
+        for module in trainer.model.modules():
+            config = vars(module).get("config")
+            if getattr(config, "output_router_logits", False):
+                stack.enter_context(replaced(config, "output_router_logits", False))
+        yield

@@ -13,17 +13,23 @@ OWN_RATE = "own_rate"  # in a group of parameters that does not follow ``learnin
 
 
 class NewRate(transformers.TrainerCallback):
-    """A checkpoint brings its own learning rate, whatever the arguments say. This gives them the last word."""
+    """A checkpoint brings its own learning rate, whatever the arguments say. This gives them the last word.
+
+    So a finished run that is given more steps does not take the first of them at a rate of zero.
+    """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         scheduler, rate = parts["lr_scheduler"], args.learning_rate
         before = getattr(scheduler, "base_lrs", [rate])[0]
-        if not state.global_step or before == rate:
+        if not state.global_step:
             return
         if not isinstance(scheduler, LambdaLR):
+            if before == rate:
+                return
             raise SnugpackError(f"This schedule cannot change its rate. Resume with training.learning_rate={before:g}.")
-        logger.info(f"Going on with training.learning_rate={rate:g} in place of {before:g}.")
-        scheduler.base_lrs = [group.get(OWN_RATE, rate) for group in parts["optimizer"].param_groups]
+        if before != rate:
+            logger.info(f"Going on with training.learning_rate={rate:g} in place of {before:g}.")
+            scheduler.base_lrs = [group.get(OWN_RATE, rate) for group in parts["optimizer"].param_groups]
         for group, own, shape in zip(
             parts["optimizer"].param_groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True
         ):
