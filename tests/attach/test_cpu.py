@@ -27,7 +27,7 @@ def choices(monkeypatch, tmp_path):
     """Products of any size count, on a machine that has not been tried."""
     monkeypatch.setenv("SNUGPACK_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(products, "_LEAST_ROWS", 1)
-    monkeypatch.setattr(products, "_LEAST_WIDTH", 1)
+    monkeypatch.setattr(products, "LEAST_WIDTH", 1)
     products.CHOICES.clear()
     yield products.CHOICES
     products.CHOICES.clear()
