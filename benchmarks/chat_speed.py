@@ -8,8 +8,6 @@ python -m benchmarks.chat_speed [short] [long]
 
 import argparse
 import json
-import subprocess
-import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -22,6 +20,8 @@ import trl
 from benchmarks import harness, hybrid_speed
 from benchmarks.harness import Result
 from snugpack.data.padding import pad_rows
+from snugpack.recipe import read_recipe
+from snugpack.tasks.base import find_task
 
 TURNS = 10
 CASES = {  # a file, and the fields that make a turn
@@ -49,29 +49,31 @@ def chats(case: str) -> list[dict[str, Any]]:
     return [{"messages": [message for turn in turns[:count] for message in turn]} for count in (1, TURNS)]
 
 
-def train(model: Path, rows: list[dict[str, Any]]) -> tuple[Result, float]:
+def own_trainer(model: Path, rows: list[dict[str, Any]]) -> Any:
+    """Return the trainer that ``snugpack train`` makes."""
+    data = model / "chats.jsonl"
+    data.write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8")
+    training = {
+        "output_dir": model / "run",
+        "per_device_train_batch_size": 1,
+        "gradient_accumulation_steps": 1,
+        "train_sampling_strategy": "sequential",
+        "num_train_epochs": 1,
+        "learning_rate": 0,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "gradient_checkpointing": "false",
+        "bf16": "false",
+        "disable_tqdm": "true",
+    }
+    words = [f"model.name={model}", f"data.train={data}", *(f"training.{k}={v}" for k, v in training.items())]
+    return find_task(read_recipe(words)).trainer()
+
+
+def own_step(model: Path, rows: list[dict[str, Any]]) -> tuple[Result, float]:
     """Also the work that the run says it saved."""
-    with tempfile.TemporaryDirectory() as name:
-        data, run = Path(name, "chats.jsonl"), Path(name, "run")
-        data.write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8")
-        training = {
-            "output_dir": run,
-            "per_device_train_batch_size": 1,
-            "gradient_accumulation_steps": 1,
-            "train_sampling_strategy": "sequential",
-            "num_train_epochs": 1,
-            "learning_rate": 0,
-            "logging_steps": 1,
-            "save_strategy": "no",
-            "gradient_checkpointing": "false",
-            "bf16": "false",
-            "include_num_input_tokens_seen": "true",  # which puts the time in each entry of the log
-        }
-        words = [f"model.name={model}", f"data.train={data}", *(f"training.{k}={v}" for k, v in training.items())]
-        command = [sys.executable, "-m", "snugpack", "train", *words]
-        subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
-        first, second = json.loads((run / "trainer_state.json").read_text())["log_history"][:2]
-    return Result(second["train_runtime"] - first["train_runtime"], [second["loss"]], 0), second["work_saved"]
+    trainer = own_trainer(model, rows)
+    return harness.timed(lambda: trainer), trainer.state.log_history[1]["work_saved"]
 
 
 def trl_trainer(model: Path, rows: list[dict[str, Any]]) -> Any:
@@ -93,7 +95,7 @@ def stock_trainer(model: Path, rows: list[dict[str, Any]]) -> Any:
 
 def race(case: str, model: Path) -> None:
     rows = chats(case)
-    ours, saved = train(model, rows)
+    ours, saved = harness.isolated(partial(own_step, model, rows))
     print(f"{case} answers: {ours.seconds:.1f} s, for {1 - saved:.2f} times the tokens of one path a chat")
     for name, make in ("TRL", trl_trainer), ("the stock Trainer on TRL's rows", stock_trainer):
         peer = harness.isolated(partial(harness.timed, partial(make, model, rows)))
