@@ -7,13 +7,16 @@ make gpu-check [PARTS="tests sft sft-liger trl"] [RESULTS=gpu-check.json]
 """
 
 import argparse
+import hashlib
 import json
 import os
 import platform
 import subprocess
 import sys
 import time
+import tomllib
 import zipfile
+from contextlib import suppress
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -23,6 +26,7 @@ KIT = Path("build", "gpu-check")
 PARTS = ("tests", "sft", "sft-liger", "trl")
 _MOST_SECONDS, _MOST_LINES = 540, 300
 _PACKAGES = ("torch", "transformers", "accelerate", "peft", "trl", "liger-kernel", "kernels", "bitsandbytes", "numpy")
+_KERNELS = ("flash-attn-3", "flash-attn-4")
 _CARD = """
 import json, torch
 cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
@@ -82,8 +86,11 @@ def machine() -> dict[str, Any]:
     asked = subprocess.run([sys.executable, "-c", _CARD], capture_output=True, text=True, check=False)
     card = {"cards": asked.stderr.splitlines()[-1:]} if asked.returncode else json.loads(asked.stdout)
     path = [*sys.path, unpacked("wheels"), unpacked("liger")]
-    found = {name: next(iter(metadata.distributions(name=name, path=path)), None) for name in _PACKAGES}
+    found = {name: next(iter(metadata.distributions(name=name, path=path)), None) for name in _PACKAGES + _KERNELS}
     versions = {name: package and package.version for name, package in found.items()}
+    source = b"".join(file.read_bytes() for file in sorted(Path("src").rglob("*.py")))
+    release = tomllib.loads(Path("pyproject.toml").read_text("utf-8"))["project"]["version"]
+    versions["snugpack"] = f"{release}+{hashlib.sha256(source).hexdigest()[:12]}"
     return card | {"system": platform.platform(), "python": platform.python_version(), "versions": versions}
 
 
@@ -95,7 +102,10 @@ def main() -> None:
     if not set(options.parts) <= set(PARTS):
         parser.error(f"the parts are {', '.join(PARTS)}")
     results = {"format": 1, "machine": machine(), "parts": {}}
-    earlier = json.loads(options.results.read_bytes()) if options.results.exists() else {}
+    options.results.parent.mkdir(parents=True, exist_ok=True)
+    earlier = {}
+    with suppress(FileNotFoundError, ValueError):
+        earlier = json.loads(options.results.read_bytes())
     parts = results["parts"] = earlier["parts"] if earlier.get("machine") == results["machine"] else {}
     if not results["machine"]["cards"]:
         print("There is no CUDA card, so the tests are skipped and the benchmarks only check themselves.")

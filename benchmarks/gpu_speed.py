@@ -2,9 +2,9 @@
 
 The model has Llama 3.2 1B's shape and random weights, at 128 samples a step, or 32 episodes; under 20 GB it is half as
 wide. It is held in bfloat16, or on older cards trained in mixed float16. Flattening uses the fastest attention kernel
-that snugpack finds. Where Liger is installed, the flattening arm gets all its kernels and snugpack its layer kernels.
-Nothing is downloaded: the tokenizer is trained on the data. Without a GPU, or with --toy, a toy model runs instead,
-which checks the script and measures nothing.
+that snugpack finds, and scores only labelled cells. Where Liger is installed, the flattening arm gets all its kernels
+and snugpack its layer kernels. Nothing is downloaded: the tokenizer is trained on the data. Without a GPU, or with
+--toy, a toy model runs instead, which checks the script and measures nothing.
 
 python -m benchmarks.gpu_speed [--toy]
 """
@@ -24,12 +24,14 @@ import snugpack
 from benchmarks import harness
 from benchmarks.agent_data import Corpus
 from benchmarks.harness import Result, Row
-from snugpack.attention.kernels import Heads, Kernel, Sizes, card_kernels
+from snugpack.attention.kernels import Kernel, Sizes
 from snugpack.attention.rule import Rule, Scoring
 from snugpack.attention.varlen import InPlace, VarlenBatch
+from snugpack.commands.bench.stock import flattened
 from snugpack.data.files.find import read_rows
 from snugpack.data.padding import pad_rows
 from snugpack.models.liger import LIGER_LAYERS, has_liger
+from snugpack.probe import probe
 
 GPU = torch.cuda.is_available()
 REAL = GPU and "--toy" not in sys.argv
@@ -61,8 +63,13 @@ CASES = {
 
 @cache
 def best_kernel() -> Kernel:
-    heads = Heads(32, 8, 64, torch.bfloat16 if BF16 else torch.float16)
-    return next(one for one in card_kernels(torch.device("cuda", 0)) if one.serves(heads, Scoring(Rule(), 1.0), False))
+    """Return the first that passes the start-up check."""
+    shape = config()
+    shape.update({"num_hidden_layers": 1, "vocab_size": VOCABULARY})
+    with torch.device("cuda"), torch.random.fork_rng():
+        small = transformers.LlamaForCausalLM(shape)
+    with torch.autocast("cuda", torch.bfloat16 if BF16 else torch.float16):
+        return probe(small).layout.varlen[0]
 
 
 def varlen(module: Any, query: Any, key: Any, value: Any, mask: Any, scaling: float, **given: Any) -> tuple[Any, None]:
@@ -103,7 +110,7 @@ def trainer(arm: str, steps: list[list[Row]], micro_batch: int) -> Any:
     if arm == "padded":
         return transformers.Trainer(model("sdpa"), arguments(), pad_rows, rows)
     if arm == "flattened":
-        collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+        collator = partial(flattened, return_flash_attn_kwargs=True)
         args = arguments(use_liger_kernel=LIGER)
         return transformers.Trainer(model("builtin_varlen" if GPU else "sdpa"), args, collator, rows)
     args = arguments(use_liger_kernel=LIGER, liger_kernel_config=LIGER_LAYERS)

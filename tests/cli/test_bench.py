@@ -48,7 +48,9 @@ def stock_batches(monkeypatch):
         most, failure = 99, None
 
     def training_step(self, model, inputs, *args):
-        if type(self) is transformers.Trainer:
+        if "shift_labels" in inputs:
+            assert len(inputs["input_ids"]) == 1 and (inputs["shift_labels"] >= 0).all()
+        elif type(self) is transformers.Trainer:
             if len(inputs["input_ids"]) > seen.most:
                 raise seen.failure
             seen.append(tuple(inputs["input_ids"].shape))
@@ -72,10 +74,11 @@ def test_both_arms_make_the_first_steps_of_train_and_write_nothing(prepared, sto
     assert set(prepared.rglob("*")) == before
     assert [rows for rows, _ in stock_batches] == [3, 3, 3, 3, 3, 3]  # nine rows are a step of six and one of three
     figures("train", *words, "training.max_steps=4", f"training.output_dir={tmp_path}", "generate.before_and_after=0")
-    for arm in result["stock"], result["packed"]:
+    for arm in result["stock"], result["unpadded"], result["packed"]:
         assert arm["losses"] == pytest.approx(logged(tmp_path), rel=1e-4)
         assert arm["hours"] == pytest.approx(arm["seconds_per_step"] * 100 / 3600)
-    assert result["speedup"] == pytest.approx(result["stock"]["hours"] / result["packed"]["hours"])
+    fastest = min(result[name]["hours"] for name in ("stock", "unpadded"))
+    assert result["speedup"] == pytest.approx(fastest / result["packed"]["hours"])
     assert result["loss_difference"] < 1e-4 and result["token_ratio"] > 1.5 and result["notes"] == []
 
 
@@ -98,6 +101,13 @@ def test_each_task_has_a_stock_arm_with_the_same_losses(words, peer, monkeypatch
     result = figures("bench", *PLAIN[:-1], *words.split(), *still, "--steps", 1)
     assert result["stock"]["trainer"].startswith(peer)
     assert len(result["stock"]["losses"]) == 2 and result["loss_difference"] < 1e-4
+
+
+def test_a_hybrid_gets_one_unpadded_row_at_a_time(tmp_path):
+    model_folder(tmp_path, "lfm2")
+    result = figures("bench", *PLAIN, f"model.name={tmp_path}", "model.lora.rank=2", "--steps", 1)
+    assert result["unpadded"]["micro_batch"] == 1
+    assert result["unpadded"]["losses"] == pytest.approx(result["packed"]["losses"], rel=1e-4)
 
 
 @pytest.mark.parametrize("failure", [torch.OutOfMemoryError(), MemoryError()], ids=repr)

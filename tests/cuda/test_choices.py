@@ -1,10 +1,13 @@
 """What a run chooses on a card, and how often it waits for one. These need the simulator."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import snugpack
 from snugpack.attention import kernels
+from snugpack.private import flash
 from snugpack.private.flash import Functions
 from snugpack.probe import probe
 from tests.cuda.cards import SIMULATOR
@@ -53,6 +56,17 @@ def test_a_kernel_that_is_missing_or_wrong_is_passed_over_in_one_line(
     assert [kernel.name for kernel in layout.varlen] == chosen
     lines = [record.message for record in caplog.records if record.name == "snugpack"]
     assert [said in line for line in lines] == [True] if said else not lines
+
+
+def test_a_kernel_that_is_installed_and_does_not_load_is_named_with_its_error(monkeypatch, tmp_path, caplog):
+    (tmp_path / "flash_attn_interface.py").write_text("raise ImportError('undefined symbol')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("USE_HUB_KERNELS", "NO")
+    monkeypatch.setattr(SIMULATOR.STATE, "cap", (9, 0))
+    monkeypatch.setattr(kernels, "flash_functions", flash.flash_functions.__wrapped__)
+    with mock.patch.dict(flash.BROKEN), torch.autocast("cuda", torch.float16):
+        assert [kernel.name for kernel in probe(tiny_model().cuda()).layout.varlen] == ["flash"]
+    assert "FlashAttention 3 would be faster here, but it does not load (undefined symbol)" in caplog.text
 
 
 def test_a_call_under_packed_waits_once_for_its_rows_and_once_for_the_guard_of_its_padding(monkeypatch):

@@ -36,3 +36,12 @@ def test_the_gain_counts_a_shared_prompt_once_and_each_answers_logits():
     prices = Prices(token=1, prediction=10, key=0, windows=())
     gain = predicted_gain([step], TokenPlanner(CrossEntropy(), Packing()), prices)
     assert gain == pytest.approx((4 * 102 + 40) / (100 + 4 + 40))
+
+
+def test_padded_passes_of_one_row_cost_what_the_peers_do():
+    step = [Sample((TokenPath.causal([5] * length),)) for length in (3, 50, 7)]
+    planner, prices = (
+        TokenPlanner(CrossEntropy(), Packing(mode="off")),
+        Prices(token=1, prediction=0, key=0, windows=()),
+    )
+    assert [predicted_gain([step], planner, prices, size) for size in (1, 3)] == pytest.approx([1, 60 / 150])

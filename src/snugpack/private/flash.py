@@ -16,6 +16,9 @@ _PLACES = {  # the module where it is installed, and its repository and module o
     4: ("flash_attn.cute.interface", "kernels-community/flash-attn4", "interface"),
 }
 
+BROKEN: dict[int, str] = {}
+"""For a version that is installed and does not load, the error."""
+
 
 class Functions(NamedTuple):
     forward: Callable[..., Any]
@@ -31,8 +34,10 @@ def flash_functions(version: int) -> Functions | None:
             if version == 3:
                 return Functions(found.fwd, found.bwd)
             return Functions(found._flash_attn_fwd, found._flash_attn_bwd)
-        except Exception:  # a build for another PyTorch, like a hub out of reach, fails in any way
-            continue
+        except Exception as error:  # a build for another PyTorch, like a hub out of reach, fails in any way
+            is_absent = isinstance(error, ModuleNotFoundError) and _PLACES[version][0].startswith(str(error.name))
+            if load is _installed and not is_absent:
+                BROKEN[version] = str(error).strip().partition("\n")[0] or type(error).__name__
     return None
 
 

@@ -15,6 +15,7 @@ from snugpack.layouts.forest import ForestLayout
 from snugpack.notices import say_once
 from snugpack.plan.batches import build_forest
 from snugpack.plan.sample import TokenPath
+from snugpack.private.flash import BROKEN
 from snugpack.probe.comparison import Trial
 
 _WINDOW, _SOFTCAP = 48, 1.5
@@ -33,10 +34,13 @@ def try_kernels(trial: Trial, layout: ForestLayout) -> ForestLayout:
     wanted = newer_versions(trial.device, softcap=softcap)
     is_half = any(heads.dtype.itemsize == 2 for heads in unserved)
     if wanted and is_half and not any(isinstance(kernel, Flash3 | Flash4) for kernel in kernels):
-        say_once(
-            f"FlashAttention {wanted[0]} would be faster here, but it is not installed and the hub does not serve it. "
-            "Results are the same."
+        version = next((one for one in wanted if one in BROKEN), wanted[0])
+        why = (
+            f"does not load ({BROKEN[version]})"
+            if version in BROKEN
+            else "is not installed, nor to be had from the hub"
         )
+        say_once(f"FlashAttention {version} would be faster here, but it {why}. Results are the same.")
     for kernel in kernels:
         served = {heads for heads in unserved if kernel.serves(heads, plain, gaps=False)}
         if not served:

@@ -39,7 +39,9 @@ def prices_of(model: transformers.PreTrainedModel, *, causal: bool = True) -> Pr
     )
 
 
-def predicted_gain(steps: Iterable[Sequence[Sample]], planner: TokenPlanner, prices: Prices) -> float:
+def predicted_gain(
+    steps: Iterable[Sequence[Sample]], planner: TokenPlanner, prices: Prices, micro_batch: int | None = None
+) -> float:
     """Return the peer's multiplications over ours. Passes are planned for a card, wherever ``planner`` plans for."""
     on_card, theirs, ours = TokenPlanner(planner.loss, planner.packing), 0.0, 0.0
     on_card.foresee(replace(planner.layout, device="cuda"), planner.keeping)
@@ -47,5 +49,6 @@ def predicted_gain(steps: Iterable[Sequence[Sample]], planner: TokenPlanner, pri
         budget = planner.packing.budget or default_budget("cuda", on_card.largest(step))
         drawn = planner.loss.samples(step, epoch=0, training=True)
         theirs += peer_cost((path for sample in drawn for path in sample.paths), prices)
-        ours += sum(batch_cost(one.batch, prices) for one in on_card.plan(Step(samples=step, budget=budget)).passes)
+        plan = on_card.plan(Step(samples=step, budget=budget, micro_batch=micro_batch))
+        ours += sum(batch_cost(one.batch, prices) for one in plan.passes)
     return theirs / ours if ours else 1.0

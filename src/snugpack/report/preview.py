@@ -94,7 +94,7 @@ def token_preview(
     }
     if size and size.prices and not (data.facts.pictures or loss.needs_views):
         sampled = map(samples_of, planned[:: max(1, len(planned) // _PRICED_STEPS)])
-        summary["predicted_speedup"] = predicted_gain(sampled, planner, size.prices)
+        summary["predicted_speedup"] = predicted_gain(sampled, planner, size.prices, args.train_batch_size)
     if advice:
         summary["advice"] = " ".join(advice)
     if scale > 1:

@@ -12,7 +12,7 @@ import transformers
 from snugpack.attach.cpu.products import LEAST_WIDTH, prefers_onednn
 from snugpack.attach.dropout import has_dropout
 from snugpack.commands.bench.figures import Arm, Run
-from snugpack.commands.bench.stock import stock_trainer
+from snugpack.commands.bench.stock import stock_trainer, unpadded_trainer
 from snugpack.commands.bench.timing import Result, timed, token_ratio
 from snugpack.commands.heap import prepare_process, tuned_heap
 from snugpack.errors import SnugpackError
@@ -88,8 +88,11 @@ def packed_arm(recipe: Recipe, folder: str, steps: int | None, onednn: bool = Fa
     return _arm(name, result, {"budget": trainer.budget}), run
 
 
-def stock_arm(recipe: Recipe, folder: str, run: Run, micro_batch: int) -> Arm | None:
-    """Time the same steps without packing. Return ``None`` if memory ran out."""
+def stock_arm(recipe: Recipe, folder: str, run: Run, micro_batch: int | None) -> Arm | None:
+    """Time the same steps without packing, or with no ``micro_batch``, without padding too.
+
+    Return ``None`` if memory ran out, or if there is no trainer without padding.
+    """
     unpacked = replace(recipe, packing=replace(recipe.packing, mode="off", budget=None))
     peer: Any = None
 
@@ -97,16 +100,23 @@ def stock_arm(recipe: Recipe, folder: str, run: Run, micro_batch: int) -> Arm | 
         nonlocal peer
         task = _load(unpacked, folder)
         task.args.max_steps = 1 + run.steps
-        peer = stock_trainer(task, pickle.loads(run.samples), micro_batch)  # the packed arm's own bytes
+        steps = pickle.loads(run.samples)  # the packed arm's own bytes
+        peer = stock_trainer(task, steps, micro_batch) if micro_batch else unpadded_trainer(task, steps)
+        if peer is None:
+            raise _NoPeer
         return peer.trainer
 
     try:
         result = timed(make, _as_a_command)
     except Exception as error:
-        if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and is_out_of_memory(error)):
+        if isinstance(error, MemoryError | _NoPeer) or (isinstance(error, RuntimeError) and is_out_of_memory(error)):
             return None
         raise SnugpackError(f"The packed arm ran, but the stock arm failed: {first_line(error)}") from None
     return replace(_arm(peer.name, result, {"micro_batch": peer.micro_batch}), differences=peer.differences)
+
+
+class _NoPeer(Exception):
+    pass
 
 
 def _is_wide(trainer: Trainer) -> bool:

@@ -30,13 +30,16 @@ def compare(recipe: Recipe, steps: int | None = None) -> dict[str, Any]:
                 "or see what the model needs with snugpack plan."
             ) from None
         stock, notes = _stock(recipe, folder, run)
-        with_onednn = None
+        unpadded, with_onednn = None, None
+        if stock and recipe.task == "sft":
+            logger.info("Timing the stock arm without padding.")
+            unpadded = _stock_or_none(recipe, folder, run, None)
         if run.gains_by_onednn:
             logger.info("Timing the packed arm with oneDNN, which snugpack train uses on this processor.")
             with_onednn = isolated(partial(_arm, "packed_arm", recipe, folder, steps, True))[0]
     if recipe.packing.order == "grouped":
         notes.append("Both arms took the steps of packing.order=grouped. A stock run would draw others.")
-    return summarise(run, stock, packed, notes, with_onednn)
+    return summarise(run, stock, packed, notes, unpadded, with_onednn)
 
 
 def _stock(recipe: Recipe, folder: str, run: Run) -> tuple[Arm | None, list[str]]:
@@ -44,13 +47,9 @@ def _stock(recipe: Recipe, folder: str, run: Run) -> tuple[Arm | None, list[str]
     micro_batch, notes = run.micro_batch, list[str]()
     logger.info("Timing the stock arm on the same steps.")
     while True:
-        try:
-            arm = isolated(partial(_arm, "stock_arm", recipe, folder, run, micro_batch))
-            if arm:
-                return arm, notes
-        except Died as end:
-            if not end.killed:
-                raise
+        arm = _stock_or_none(recipe, folder, run, micro_batch)
+        if arm:
+            return arm, notes
         if micro_batch == 1:
             return None, ["The stock arm ran out of memory even with one sample in a micro-batch."]
         micro_batch = -(-micro_batch // 2)
@@ -59,6 +58,15 @@ def _stock(recipe: Recipe, folder: str, run: Run) -> tuple[Arm | None, list[str]
             f"The stock arm ran out of memory, so its micro-batch was halved from {run.micro_batch} to {micro_batch}. "
             "Its steps are the same."
         ]
+
+
+def _stock_or_none(recipe: Recipe, folder: str, run: Run, micro_batch: int | None) -> Arm | None:
+    try:
+        return isolated(partial(_arm, "stock_arm", recipe, folder, run, micro_batch))
+    except Died as end:
+        if not end.killed:
+            raise
+        return None
 
 
 def _arm(name: str, *arguments: Any) -> Any:

@@ -42,9 +42,9 @@ class Run:
 
 
 def summarise(
-    run: Run, stock: Arm | None, packed: Arm, notes: list[str], with_onednn: Arm | None = None
+    run: Run, stock: Arm | None, packed: Arm, notes: list[str], unpadded: Arm | None, with_onednn: Arm | None
 ) -> dict[str, Any]:
-    """``stock`` is ``None`` if it does not fit in memory."""
+    """``stock`` is ``None`` if it does not fit in memory. The speedup is against the faster of it and ``unpadded``."""
     difference = None
     if stock is not None:
         gaps = [abs(a - b) / max(abs(a), 1e-30) for a, b in zip(stock.losses, packed.losses, strict=True)]
@@ -55,8 +55,9 @@ def summarise(
         "timed_steps": run.steps,
         "token_ratio": run.token_ratio,
         "stock": stock and _figures(run, stock),
+        "unpadded": unpadded and _figures(run, unpadded),
         "packed": _figures(run, packed),
-        "speedup": stock and stock.seconds / packed.seconds,
+        "speedup": stock and min(stock.seconds, (unpadded or stock).seconds) / packed.seconds,
         "packed_with_onednn": with_onednn and _figures(run, with_onednn),
         "onednn_gain": with_onednn and packed.seconds / with_onednn.seconds,
         "loss_difference": difference,
@@ -65,7 +66,7 @@ def summarise(
 
 
 def screen(summary: dict[str, Any]) -> RenderableType:
-    arms = {name: summary[name] for name in ("stock", "packed") if summary[name]}
+    arms = {name: summary[name] for name in ("stock", "unpadded", "packed") if summary[name]}
     table = Table(box=None, pad_edge=False, header_style="bold")
     table.add_column(style="bold")
     columns = arms | ({"with oneDNN": summary["packed_with_onednn"]} if summary["onednn_gain"] else {})
@@ -84,8 +85,9 @@ def screen(summary: dict[str, Any]) -> RenderableType:
     above = {name: summary[name] for name in ("device", "precision", "step_size")}
     above |= {"timed_steps": f"{summary['timed_steps']}, after one to warm up"}
     above |= {name: _described(arm) for name, arm in arms.items()}
+    against = ", against the faster of stock and unpadded" if summary["unpadded"] else ""
     below = {
-        "speedup": summary["speedup"] and f"{summary['speedup']:.2f}x",
+        "speedup": summary["speedup"] and f"{summary['speedup']:.2f}x{against}",
         "oneDNN": summary["onednn_gain"] and f"{summary['onednn_gain']:.2f}x on top, on this CPU only",
         "token_ratio": summary["token_ratio"] and f"{summary['token_ratio']:.2f}",
         "loss_difference": None if summary["stock"] is None else f"{summary['loss_difference']:.1e}, relative, at most",

@@ -1,26 +1,31 @@
 """What someone without snugpack would run: the stock trainer of each task, given the packed arm's steps."""
 
 import dataclasses
+import inspect
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 import transformers
 from transformers import TrainingArguments
 
-from snugpack.attach.model import padding_id
+from snugpack.attach.model import padding_id, stock_model
 from snugpack.commands.bench.timing import give_steps
 from snugpack.data.padding import pad_rows
 from snugpack.data.parser import as_row
+from snugpack.layouts.forest import ForestLayout
 from snugpack.plan.sample import IGNORE, Sample, TokenPath
 from snugpack.private.trainer import taking_tokens, use_one_device
+from snugpack.probe import probe
 from snugpack.tasks.base import Task
 from snugpack.tasks.tokens import TokenTask
 
 Steps = Sequence[Sequence[Sample]]
+_JOINED_ON_CPU, _JOINED_ON_GPU = 512, 2048  # tokens: enough to fill the device, and few enough for a dense mask
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,32 @@ def _as_stock(task: Task, micro_batch: int) -> TrainingArguments:
     args.liger_kernel_config = task.recipe.training.get("liger_kernel_config")
     use_one_device(args)
     return args
+
+
+def unpadded_trainer(task: Task, steps: Steps) -> Peer | None:
+    """Return the stock trainer at its leanest, or ``None`` if the task or the model has no such form."""
+    paths = [path for step in steps for sample in step for path in sample.paths]
+    if not isinstance(task, TokenTask) or task.recipe.task != "sft" or any(path.pictures for path in paths):
+        return None
+    if "logits_to_keep" not in inspect.signature(stock_model(task.model).forward).parameters:
+        return None
+    sizes, mean = [sum(len(sample.paths) for sample in step) for step in steps], sum(map(len, paths)) / len(paths)
+    can_join = type(probe(task.model).layout) is ForestLayout  # other layers would mix the rows
+    joined = _JOINED_ON_CPU if task.args.device.type == "cpu" else _JOINED_ON_GPU
+    args = _as_stock(task, max(1, min(sizes[0], int(joined / mean))) if can_join else 1)
+    rows = [{"input_ids": path.tokens.tolist(), "labels": path.labels.tolist()} for path in paths]
+    trainer = transformers.Trainer(task.model, args, flattened, rows)
+    give_steps(trainer, sizes)
+    name = "transformers.Trainer without padding or unread logits"
+    return Peer(trainer, name, args.per_device_train_batch_size) if trainer.model_accepts_loss_kwargs else None
+
+
+def flattened(rows: list[dict[str, Any]], **options: Any) -> dict[str, Any]:
+    """Return the rows end to end, with logits only where there is a label. ``options`` are the stock collator's."""
+    batch = transformers.DataCollatorWithFlattening(**options)(rows)
+    targets = batch["labels"][:, 1:]
+    read = (targets[0] != IGNORE).nonzero()[:, 0]
+    return batch | {"logits_to_keep": read, "shift_labels": targets[:, read], "use_cache": False}
 
 
 def _padded(task: TokenTask, args: TrainingArguments, steps: Steps) -> Peer:
