@@ -27,8 +27,9 @@ from snugpack.losses.dpo import Dpo
 from snugpack.plan.order import grouped_steps
 from snugpack.plan.prefixes import sort_keys
 from snugpack.plan.sample import Sample, TokenPath
-from snugpack.report.gain import predicted_gain, prices_of
+from snugpack.report.gain import predicted_gain
 from snugpack.runner import TokenPlanner
+from snugpack.runner.prices import prices_of
 from snugpack.settings.data import Data
 from snugpack.settings.packing import Packing
 

@@ -19,7 +19,9 @@ def pytest_collection_modifyitems(config, items):
     """The slowest tests start first, so that no worker is left alone with them at the end."""
     if config.getoption("--brief"):
         items[:] = _first_cases(items)
-    items.sort(key=lambda item: "two_processes" not in item.name and "pretend_cards" not in item.name)
+    items.sort(
+        key=lambda item: not any(slow in item.name for slow in ("two_processes", "four_processes", "pretend_cards"))
+    )
     gc.freeze()  # or every full collection walks all that the libraries have imported
 
 

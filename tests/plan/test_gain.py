@@ -8,8 +8,9 @@ from snugpack import Packing
 from snugpack.losses.cross_entropy import CrossEntropy
 from snugpack.plan.gain import Prices, peer_cost
 from snugpack.plan.sample import Sample, TokenPath
-from snugpack.report.gain import predicted_gain, prices_of
+from snugpack.report.gain import predicted_gain
 from snugpack.runner import TokenPlanner
+from snugpack.runner.prices import prices_of
 from tests.oracle import tiny_model
 
 

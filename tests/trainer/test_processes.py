@@ -1,13 +1,10 @@
 import json
-import socket
-import subprocess
-import sys
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 from transformers import AutoModelForCausalLM
 
+from benchmarks.processes import launch
 from tests.losses.test_dpo import PAIRS
 from tests.oracle import distance
 from tests.trainer.runs import assert_same_history
@@ -23,14 +20,6 @@ def commands(folder):
         "grouped": [*text, f"data.train={folder / 'rows.jsonl'}", "packing.order=grouped"],
         "gist": [*text, "task=gist", "gist.toy=true", "gist.reconstruct=0.5"],
     }
-
-
-def launch(*words):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    subprocess.run([*launcher, f"--master-port={port}", *words], check=True, timeout=900, cwd=Path(__file__).parents[2])
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3"])

@@ -8,11 +8,10 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from accelerate.state import AcceleratorState, PartialState
-from accelerate.utils import DistributedType
 from transformers import AutoModelForSequenceClassification, Trainer
 
 import snugpack
+from benchmarks.processes import allow_sharding_on_a_cpu
 from snugpack import Packing
 from snugpack.commands.train import run
 from snugpack.recipe import read_recipe
@@ -21,6 +20,7 @@ from tests.encoders import tiny_encoder
 from tests.oracle import episodes, random_rows, take_gradient, tiny_model
 from tests.packed import steps
 from tests.packed.trl_runs import trl_trainer
+from tests.trainer import split_steps
 from tests.trainer.runs import arguments, history, packed_trainer, padding_collator, stock_trainer, trained
 from tests.trainer.test_memory import fail_above
 from tests.trainer.test_processes import commands
@@ -47,20 +47,6 @@ WRAPPERS = {"ddp": "DistributedDataParallel", "fsdp": "FSDP"}
 UNEVEN = [*random_rows(21), {"input_ids": list(range(3, 63)), "labels": list(range(3, 63))}]
 # One process has nothing to learn.
 LONELY = [random_rows(1)[0], {"input_ids": [5, 6], "labels": [-100, -100]}]
-
-
-def allow_sharding_on_a_cpu():
-    """FSDP2 and DeepSpeed both work over gloo, but Accelerate turns them on only where it finds a GPU."""
-    PartialState._prepare_backend = lambda *args, **options: ("gloo", DistributedType.MULTI_CPU)
-    start = AcceleratorState.__init__
-
-    def patched(self, *args, fsdp_plugin=None, **options):
-        start(self, *args, fsdp_plugin=fsdp_plugin, **options)
-        if fsdp_plugin is not None:
-            self.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
-            self.fsdp_plugin = fsdp_plugin
-
-    AcceleratorState.__init__ = patched
 
 
 def dpo(folder, under):
@@ -113,6 +99,8 @@ def case(folder, engine, make, rows, under=nullcontext, **options):
     with under(trainer) as savings:
         trainer.train()
     assert under is nullcontext or savings.packed_calls
+    if make is packed_trainer and len(rows) == 12:  # the long prompt is kept, whatever the engine
+        assert min(entry.get("work_saved", 1) for entry in trainer.state.log_history) > 0.4
     assert type(trainer.model_wrapped).__name__.startswith(WRAPPERS.get(engine, "DeepSpeedEngine"))
     return history(trainer)
 
@@ -168,8 +156,17 @@ def main(folder, engine):
         case(folder, engine, make, UNEVEN, model=tiny_model("lfm2"), **options)
         for make, options in [(stock_trainer, {}), (packed_trainer, {"packing": Packing(budget=60)})]
     ]
+    for name, rows in ("uneven", UNEVEN), ("a long prompt", episodes(12, prompt=48)):
+        shared = case(folder, engine, packed_trainer, rows, packing=Packing(budget=31, sequence_parallel=2))
+        results[f"{name}, with shared passes"] = [results[name][0], shared]
+    # One process keeps a prefix within a prefix, and the other has none.
+    results["one keeps"] = [
+        case(folder, engine, make, split_steps.LOPSIDED, **options)
+        for make, options in [(stock_trainer, {}), (packed_trainer, {"packing": Packing(budget=60)})]
+    ]
     results["a chosen budget"] = [results["uneven"][0], with_trials(folder, engine)]
     if engine == "ddp":
+        split_steps.check_random_forests(sizes=[2], seeds=range(100, 106))
         results["a classifier"] = [classifier(folder, kind) for kind in (Trainer, snugpack.Trainer)]
         results["logprobs"] = uneven_logprobs()
         results["TRL under packed"] = [dpo(folder, nullcontext), dpo(folder, snugpack.packed)]
@@ -182,7 +179,7 @@ def main(folder, engine):
     settings = [f"training.{key}={json.dumps(value).strip(chr(34))}" for key, value in ENGINES[engine].items()]
     for name, words in commands(folder).items():
         words = [*words, *settings, f"training.output_dir={folder / name}", "training.per_device_train_batch_size=2"]
-        run(read_recipe([*words, "training.max_steps=3", "training.save_steps=3"]))
+        run(read_recipe([*words, "training.max_steps=3", "training.save_steps=2"]))
         run(read_recipe([*words, "training.resume_from_checkpoint=true"]))
     if os.environ["RANK"] == "0":
         (folder / "results.json").write_text(json.dumps(results))

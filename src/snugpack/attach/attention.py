@@ -88,7 +88,7 @@ def _attention(
             and not isinstance(given, bool)
         ):
             raise Unpackable(f"its attention takes {name}")
-    if {(x.shape[0], x.shape[2]) for x in (query, key, value)} != {(1, len(runs.forest.tokens))}:
+    if {(x.shape[0], x.shape[2]) for x in (query, key, value)} != {(1, runs.width)}:
         raise Unpackable("its attention has keys that are not the sample's tokens")
     runs.layers.add(module)
     scoring = Scoring(rule, query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, softcap)

@@ -10,13 +10,31 @@ from torch import Tensor, nn
 
 from snugpack.attach.logits import LinearLoss, LogitTransform, Observer, chunk_rows, chunked_logprobs
 from snugpack.attach.model import called_model, check_ids, replaced, stock_model
+from snugpack.attention.group import Share
 from snugpack.devices import to_device
 from snugpack.plan.batches import Predictions
 
 
+class SharedInputs(dict[str, Any]):
+    """The model's arguments for one process's share of a pass."""
+
+    def __init__(self, arguments: dict[str, Any], share: Share) -> None:
+        super().__init__(arguments)
+        self.share = share
+
+
+def for_all_predictions(values: Tensor, inputs: dict[str, Any], predictions: Predictions) -> Tensor:
+    """``values`` has a row for each prediction that this process has made."""
+    return inputs.share.joined(values, predictions) if isinstance(inputs, SharedInputs) else values
+
+
 @dataclass(frozen=True, kw_only=True)
 class Head:
-    """What the probe found out about the end of a language model. ``inputs`` are a layout's, which must be attached."""
+    """What the probe found out about the end of a language model. ``inputs`` are a layout's, which must be attached.
+
+    Where processes share a pass, the mean of their losses is the pass's, in value and in gradient. Each gets all the
+    ``logprobs``. Its ``loss`` is that of its own predictions, which weigh so much more.
+    """
 
     transform: LogitTransform | None  # None: the head cannot be run in chunks, so the model computes all its logits
     vocabulary: int
@@ -27,7 +45,7 @@ class Head:
     def logprobs(self, model: nn.Module, inputs: dict[str, Any], predictions: Predictions) -> Tensor:
         """The log-probability of each supervised token, path after path."""
         values, _ = self._call(model, inputs, predictions, None, None)
-        return values[to_device(predictions.slots, values.device)]
+        return for_all_predictions(values, inputs, predictions)[to_device(predictions.slots, values.device)]
 
     def loss(
         self,
@@ -58,6 +76,10 @@ class Head:
         backward_later: bool = False,
     ) -> tuple[Tensor, Any]:
         check_ids(predictions.targets, self.vocabulary, "labels")
+        if isinstance(inputs, SharedInputs):
+            share = inputs.share
+            weights = None if weights is None else weights[share.chosen(predictions)] * share.group.size
+            predictions = share.predictions(predictions)
 
         def select(values: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
             device = values.device

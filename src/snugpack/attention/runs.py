@@ -38,6 +38,7 @@ class Runs:
         ``earlier`` has the keys and values of the kept prefixes that the forest sees, and ``keep`` is given its own.
         """
         self.forest, self.causal, self.varlen, self.earlier, self.keep = forest, causal, varlen, earlier, keep
+        self.width = len(forest.tokens)  # of the row that the model is given
         self.layers: set[nn.Module] = set()  # those that have attended to these runs
         self.heads: set[Heads] = set()  # of those that a kernel could serve
         self.longest = int(forest.positions.max()) + 1
@@ -53,8 +54,7 @@ class Runs:
         self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, scoring: Scoring, layer: Any = None
     ) -> Tensor:
         """``[tokens, heads, dim]`` in, and out. Keys and values may have fewer heads, and are kept by ``layer``."""
-        device = q.device
-        dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else q.dtype
+        device, dtype = q.device, self.dtype_for(q)
         q, k, v = (x.to(dtype).contiguous() for x in (q, k, v))
         if self.keep is not None:
             self.keep.add(layer, k, v)
@@ -74,6 +74,11 @@ class Runs:
                 if device.type == "cpu" and q.element_size() == 2 and not cpu_has_amx():
                     method = Widened(method)
             return gathered_attention(method, q, pairs, sinks)
+
+    @staticmethod
+    def dtype_for(q: Tensor) -> torch.dtype:
+        kind = q.device.type
+        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else q.dtype
 
     def _dense_method(self, q: Tensor, v: Tensor, sinks: Tensor | None, scoring: Scoring) -> Method:
         simple = sinks is None and scoring.softcap is None and not scoring.dropout and q.shape[-1] == v.shape[-1]

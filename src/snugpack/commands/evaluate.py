@@ -5,9 +5,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from accelerate import Accelerator
 from rich.console import RenderableType
 
 from snugpack import models
+from snugpack.attention.group import check_group_size
 from snugpack.data.held_out import hold_out
 from snugpack.data.store import Store
 from snugpack.errors import SnugpackError
@@ -45,12 +47,15 @@ def evaluate(recipe: Recipe) -> dict[str, Any]:
     training = {key: value for key, value in recipe.training.items() if key in _KEPT}
     task = kind(replace(recipe, task=name, training=training, early_stopping=EarlyStopping()))
     sets = _rows_to_score(task, is_held_out=run is not None)
-    planner = TokenPlanner(kind.scoring_loss(), replace(recipe.packing, order="trainer"), task.processor)
+    is_alone = task.args.world_size == 1  # a run's recipe is then evaluated without its other processes
+    packing = recipe.packing.on_one_process() if is_alone else recipe.packing
+    check_group_size(packing.sequence_parallel, task.args.world_size)
+    planner = TokenPlanner(kind.scoring_loss(), replace(packing, order="trainer"), task.processor)
     for rows in sets.values():
         planner.bounds(rows, task.args.device.type)  # which refuses a sample that is over the budget
     loading = {} if task.auto is None else {"auto": task.auto}
     model = models.load_for_inference(recipe.model, task.args.device, **loading).requires_grad_(False)
-    runner, figures = Runner(model, planner), {}
+    runner, figures = Runner(model, planner, Accelerator() if packing.sequence_parallel > 1 else None), {}
     for name, rows in sets.items():
         with progress_bar() as bar:
             scored = bar.track(score_rows(runner, rows, range(len(rows))), len(rows), description="Evaluating")

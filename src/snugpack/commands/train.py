@@ -8,6 +8,7 @@ from typing import Any
 from accelerate.utils import broadcast_object_list
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainerState, TrainingArguments
 
+from snugpack.attention.group import check_group_size
 from snugpack.commands.heap import prepare_process, tuned_heap
 from snugpack.errors import SnugpackError
 from snugpack.files import needing_room
@@ -20,6 +21,7 @@ from snugpack.run.defaults import as_begun
 from snugpack.run.earlier import check_base, check_held_out
 from snugpack.run.folder import MERGED, RESULTS, as_fields, clear, set_aside, write_recipe
 from snugpack.run.identity import check_data, check_settings, identity
+from snugpack.run.machines import check_same_data, on_every_machine
 from snugpack.run.note import Note, write_note
 from snugpack.run.results import write_results
 from snugpack.run.start import Start, starting
@@ -45,11 +47,12 @@ def run(recipe: Recipe) -> dict[str, Any]:
 def _run(recipe: Recipe) -> dict[str, Any]:
     task = find_task(recipe)
     args = task.args
+    check_group_size(recipe.packing.sequence_parallel, args.world_size)
     prepare_process(task)
     with ExitStack() as stack:
         with failing_together():
             own = stack.enter_context(starting(recipe)) if args.process_index == 0 else None
-        start: Start = broadcast_object_list([own])[0]
+        start = on_every_machine(broadcast_object_list([own])[0], args)
         if start.saved:
             recipe = as_begun(recipe, start.checkpoint.parent if start.checkpoint else start.saved)
         task.recipe = replace(recipe, training=start.kept | recipe.training)
@@ -62,7 +65,7 @@ def _run(recipe: Recipe) -> dict[str, Any]:
             with needing_room(start.folder, GO_ON):
                 return _train(task, start, begun)
         except BaseException:
-            if start.new and args.process_index == 0 and not begun.stepped:  # the corrected command finds it free
+            if start.new and args.should_save and not begun.stepped:  # the corrected command finds it free
                 clear(start.folder)
             raise
 
@@ -138,6 +141,7 @@ def _load(task: Task, start: Start) -> Trainer:
     trainer.identity = identity(
         recipe, args, step_size(args), data, task.model
     )  # a model from the hub is in the cache by now
+    check_same_data(trainer.identity, args)
     if start.first:
         check_data(start.first, trainer.identity, saved)
     trainer.remove_callback(PrinterCallback)

@@ -3,7 +3,7 @@
 import math
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -41,7 +41,7 @@ def compare(recipe: Recipe) -> dict[str, Any]:
     """Dropout is off. The precision and the kernels are those of training, and the stock model has only the first."""
     if recipe.task != "sft":
         raise SnugpackError(f"snugpack verify checks task=sft, not task={recipe.task}.")
-    task = SftTask(recipe)
+    task = SftTask(replace(recipe, packing=recipe.packing.on_one_process()))
     args = task.args
     model, planner, samples = _load(task)
     dtype = models.compute_dtype(args)

@@ -37,6 +37,8 @@ class Denoising(Loss):
     Evaluation measures that error plainly: captions as they are written, ordinary noise, and no weights.
     """
 
+    can_split = False
+
     def __init__(
         self,
         latents: Latents,

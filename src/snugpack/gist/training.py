@@ -153,7 +153,7 @@ class GistLoss(CrossEntropy):
 
     weighting: ClassVar[Weighting] = "sample"
     needs_views = True
-    is_stock = False
+    is_stock = can_split = False
 
     def __init__(self, formatter: Formatter, *, reconstruct: float = 0.0, seed: int = 0) -> None:
         super().__init__()

@@ -56,6 +56,7 @@ class Loss(ABC):
     needs_views: ClassVar[bool] = False  # whether paths hide tokens, which only a forest can do
     backward_later: ClassVar[bool] = False  # whether the caller keeps the outputs' graph
     allows_dropout: ClassVar[bool] = True  # False if ``attached`` switches it off
+    can_split: ClassVar[bool] = True  # whether processes can share a pass, as they can if ``head`` calls the model
     is_stock = False  # whether the stock trainer computes the same from the same rows, padded
 
     def parse(self, row: Any, parser: Parser) -> Sequence[Any]:

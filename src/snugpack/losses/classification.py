@@ -23,7 +23,7 @@ from snugpack.probe import Capabilities
 class Classification(Loss):
     """A sample's class or number is its extra ``label``, and its output is its logits."""
 
-    causal = token_labels = False
+    causal = token_labels = can_split = False
     is_stock = True
 
     def samples(self, rows: Sequence[Sample], *, epoch: int, training: bool) -> Sequence[Sample]:

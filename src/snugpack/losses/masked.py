@@ -18,7 +18,7 @@ from snugpack.plan.sample import IGNORE, Sample
 class MaskedLm(Loss):
     """Rows that come with labels are already masked. ``masking`` does the others, by their extra ``number``."""
 
-    causal = False
+    causal = can_split = False
 
     def __init__(self, masking: Masking | None = None) -> None:
         self.masking, self.is_stock = masking, masking is None

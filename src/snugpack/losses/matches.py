@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snugpack.attach.head import for_all_predictions
 from snugpack.devices import to_device
 from snugpack.losses.base import Loss, Outcome
 from snugpack.plan.planner import Pass
@@ -23,5 +24,6 @@ class Matches(Loss):
         loss = self.head.loss(model, inputs, predictions, one_pass.prediction_weights, observe)
         if not one_pass.paths:
             return Outcome(loss)
-        parts = torch.cat(chunks)[to_device(predictions.slots, loss.device)].split([len(p.at) for p in one_pass.paths])
+        rows = for_all_predictions(torch.cat([loss.new_zeros(0, 2), *chunks]), inputs, predictions)
+        parts = rows[to_device(predictions.slots, loss.device)].split([len(path.at) for path in one_pass.paths])
         return Outcome(loss, outputs=dict(zip(one_pass.numbers, parts, strict=True)))

@@ -17,6 +17,7 @@ from snugpack.models.base_weights import BaseWeights
 from snugpack.models.multimodal import is_multimodal
 from snugpack.models.shards import add_tensors
 from snugpack.models.source import base_file, given_name
+from snugpack.private.models import saving_on_any_rank
 from snugpack.settings.model import Model
 
 # These are copied, since building a processor needs torchvision.
@@ -52,7 +53,7 @@ def save_whole(model: Any, settings: Model) -> Any:
     own_options = {"save_embedding_layers": _has_own_embeddings(model, settings)} if is_adapter else {}
 
     def save_pretrained(folder: str | Path, *, is_main_process: bool = True, **options: Any) -> None:
-        with as_saved(inner):
+        with as_saved(inner), saving_on_any_rank(inner):
             type(model).save_pretrained(model, folder, is_main_process=is_main_process, **own_options | options)
             if is_main_process and not is_adapter:
                 write_config(inner.config, settings, Path(folder))

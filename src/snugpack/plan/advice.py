@@ -18,9 +18,18 @@ _LEAST_TOKENS = 16  # for each sample. Less is not worth a notice
 
 
 def budget_advice(
-    step: Step, layout: Costs, passes: Sequence[Pass], computed: int, obstacle: str | None, whole_samples: bool
+    step: Step,
+    layout: Costs,
+    passes: Sequence[Pass],
+    computed: int,
+    obstacle: str | None,
+    whole_samples: bool,
+    spread: int = 1,
 ) -> str | None:
-    """For a step's planned ``passes``, which come to ``computed`` tokens once those that run twice are counted."""
+    """For a step's planned ``passes``, which come to ``computed`` tokens once those that run twice are counted.
+
+    The step's budget is that of ``spread`` processes together.
+    """
     if not layout.shares or len(passes) < 2 or not (obstacle or whole_samples):
         return None
     paths = [path for one in passes for path in one.paths]
@@ -36,9 +45,10 @@ def budget_advice(
         return None
     why = f"No prefix is kept from pass to pass, since {obstacle}"
     return (
-        f"{BUDGET_ADVICE}{step.budget}, a step computes {computed / least:.1f} times the tokens that it has to. "
+        f"{BUDGET_ADVICE}{step.budget // spread}, "
+        f"a step computes {computed / least:.1f} times the tokens that it has to. "
         f"{why if obstacle else 'A pair that does not fit has one answer computed twice'}. "
-        f"If memory allows, set packing.budget={enough}."
+        f"If memory allows, set packing.budget={-(-enough // spread)}."
     )
 
 

@@ -6,7 +6,8 @@ from functools import cache
 
 import numpy as np
 
-from snugpack.plan.prefixes import find_prefixes
+from snugpack.plan.gain import Prices
+from snugpack.plan.prefixes import Prefixes, find_prefixes
 from snugpack.plan.sample import Ints, TokenPath
 
 _LOOK_AHEAD = 256  # paths that a nearly full process may pass over in search of one that still fits
@@ -23,13 +24,29 @@ def deal_by_cost(costs: Sequence[int], processes: int) -> list[list[int]]:
     return [sorted(hand) for hand in hands]
 
 
-def deal_paths(paths: Sequence[TokenPath], processes: int, *, share: bool) -> list[list[int]]:
+def cost_of(paths: Sequence[TokenPath], prices: Prices | None, *, share: bool) -> int:
+    """Without ``prices``, every token costs the same."""
+    prefixes = _priced(find_prefixes(paths), prices)
+    return prefixes.cost() if share else int(prefixes.lengths.sum())
+
+
+def _priced(prefixes: Prefixes, prices: Prices | None) -> Prefixes:
+    """A token's cost depends only on its place in its path, so costs add up over a tree as lengths do."""
+    if prices is None:
+        return prefixes
+    return Prefixes(prefixes.order, prices.up_to(prefixes.lengths), prices.up_to(prefixes.shared))
+
+
+def deal_paths(
+    paths: Sequence[TokenPath], processes: int, *, share: bool, prices: Prices | None = None
+) -> list[list[int]]:
     """With ``share``, neighbours in the prefix tree stay together, and a group is split only where that helps."""
     if processes == 1:
         return [list(range(len(paths)))]
     if not share or not paths:
-        return deal_by_cost([len(path) for path in paths], processes)
-    prefixes = find_prefixes(paths)
+        lengths = np.array([len(path) for path in paths], dtype=np.int64)
+        return deal_by_cost((lengths if prices is None else prices.up_to(lengths)).tolist(), processes)
+    prefixes = _priced(find_prefixes(paths), prices)
     best = deal_by_cost(prefixes.lengths.tolist(), processes)
     low, high = max(prefixes.cost() // processes, int(prefixes.lengths.max())), max(map(prefixes.cost, best))
     owners = None

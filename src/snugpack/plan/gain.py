@@ -29,6 +29,15 @@ class Prices:
         )
         return self.key * float(sum(count * keys.sum(dtype=np.float64) for count, keys in layers))
 
+    def up_to(self, lengths: np.ndarray) -> np.ndarray:
+        """Return what paths of these lengths cost in their layers, in units of a token that sees nothing."""
+        keys = np.zeros(len(lengths))
+        for size in set(self.windows):
+            full = lengths if size is None else np.minimum(lengths, size)  # the most keys that a token sees
+            unseen = full * (full - 1) / 2 if self.causal else 0
+            keys += self.windows.count(size) * (lengths * full - unseen)
+        return lengths + (keys * self.key / self.token).astype(np.int64)
+
     def seen_in(self, length: int) -> np.ndarray:
         return np.arange(1, length + 1) if self.causal else np.full(length, length)
 

@@ -1,7 +1,7 @@
 """A step of samples into this process's passes, in any layout."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, Protocol
 
@@ -10,7 +10,8 @@ import numpy as np
 from snugpack.plan.batches import Batch, Forest
 from snugpack.plan.copies import copies_apart
 from snugpack.plan.cuts import Cut, cut_padded
-from snugpack.plan.deal import deal_by_cost, deal_paths
+from snugpack.plan.deal import cost_of, deal_by_cost, deal_paths
+from snugpack.plan.gain import Prices
 from snugpack.plan.keeping import walk_paths, walk_samples
 from snugpack.plan.parts import build_parts
 from snugpack.plan.prefixes import find_prefixes
@@ -30,6 +31,12 @@ class Step:
     micro_batch: int | None = None  # the samples that the stock trainer would pad together
     dropout: bool = False  # whether the model draws random numbers, so that copies of a path must not merge
     unkept: str | None = None  # why no prefix may be kept from pass to pass, whatever the model allows
+    prices: Prices | None = None  # by which it is dealt to processes. Without them, tokens are counted
+
+    def for_groups(self, size: int) -> "Step":
+        """Return the step as it is for groups of processes, each of which acts as one with all their budgets."""
+        groups = max(1, self.processes // size)
+        return replace(self, budget=self.budget * size, process=self.process // size, processes=groups)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +49,11 @@ class StepPlan:
     padded: float | None = None  # what the stock trainer would compute instead
     supervised: int | None = None  # the step's supervised tokens, if the loss is a mean over those
     advice: str | None = None  # if the budget costs the step much
+
+    def for_member(self, member: int, size: int) -> "StepPlan":
+        """All processes of a group have its passes. Their counts add up to its own."""
+        real, computed = ((count + size - 1 - member) // size for count in (self.real, self.computed))
+        return replace(self, real=real, computed=computed, padded=self.padded and self.padded / size)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -189,7 +201,7 @@ def _cut_paths(step: Step, layout: Costs, paths: Sequence[TokenPath]) -> _Cuts:
         size = -(-len(paths) // step.processes)
         own = list(range(len(paths))[step.process * size :][:size])
     else:
-        own = deal_paths(paths, step.processes, share=layout.shares)[step.process]
+        own = deal_paths(paths, step.processes, share=layout.shares, prices=step.prices)[step.process]
     live = [number for number in own if len(paths[number])]
     cuts = layout.cut([paths[number] for number in live], step.budget, step.micro_batch)
     return own, [([live[member] for member in cut.members], cut.share) for cut in cuts]
@@ -200,7 +212,9 @@ def _cut_samples(step: Step, layout: Costs, paths: Sequence[TokenPath]) -> _Cuts
     numbers = list(map(range, edges, edges[1:]))
     samples = [[paths[number] for number in span] for span in numbers]
     costs = [layout.cost(sample) for sample in samples]
-    own = deal_by_cost(costs, step.processes)[step.process]
+    is_priced = step.prices is not None and step.processes > 1
+    work = [cost_of(sample, step.prices, share=layout.shares) for sample in samples] if is_priced else costs
+    own = deal_by_cost(work, step.processes)[step.process]
     fitting = [index for index in own if costs[index] <= step.budget]
     groups = layout.group([samples[index] for index in fitting], step.budget, step.micro_batch)
     cuts = [[number for member in group for number in numbers[fitting[member]]] for group in groups]

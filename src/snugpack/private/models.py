@@ -1,7 +1,9 @@
 """Private parts of transformers' models, PEFT, diffusers, datasets and openpyxl. Importing this loads none of them."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import IO, Any
+from unittest.mock import patch
 
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 """The attribute in which a layer of transformers or diffusers keeps the function that checkpoints it."""
@@ -83,3 +85,8 @@ def hub_errors() -> tuple[type[Exception], ...]:
     from huggingface_hub.errors import HTTPError
 
     return OSError, HTTPError, ValueError
+
+
+def saving_on_any_rank(model: Any) -> AbstractContextManager[object]:
+    """``save_pretrained`` writes weights only on the first rank, even if another is told that it is a main process."""
+    return patch.object(model, "should_save_on_this_rank", bool, create=True)

@@ -11,6 +11,8 @@ import torch
 import transformers
 from torch import nn
 
+from snugpack.private.models import saving_on_any_rank
+
 PREPARING_METHODS = ("_prepare_inputs", "_prepare_input")
 """A subclass that overrides one of these changes its batches."""
 COUNTING_METHOD = "_get_num_items_in_batch"
@@ -54,7 +56,7 @@ class HookedTrainer(transformers.Trainer):
 
     def _save(self, *args: Any, **kwargs: Any) -> None:
         """The stock method pickles the arguments, and with them the token for the hub."""
-        with patch.object(self.args, "hub_token", None):
+        with patch.object(self.args, "hub_token", None), saving_on_any_rank(self.model):
             super()._save(*args, **kwargs)
 
     def _get_output_dir(self, trial: Any) -> str:

@@ -27,12 +27,13 @@ from snugpack.plan.sample import TokenPath
 from snugpack.probe.calls import find_call_layout, find_picture_call_layout, ignores_left_padding
 from snugpack.probe.classifier import find_classifier_layout
 from snugpack.probe.head import find_head
-from snugpack.probe.keeping import Keeping, find_keeping
+from snugpack.probe.keeping import SHARDED, Keeping, find_keeping
 from snugpack.probe.layout import find_layout
 from snugpack.probe.pictures import find_picture_layout
 from snugpack.vision.passes import Load
 
 T = TypeVar("T")
+_SET_BY_SAVING = ("dtype", "architectures", "auto_map")  # on one process alone, which must not then probe alone
 Findings = dict[Hashable, Any]
 
 _MOST_STATES = 8  # of one model, which may go back and forth, as between training and evaluation under autocast
@@ -87,6 +88,8 @@ class Capabilities:
     @property
     def call_keeping(self) -> Keeping:
         """Whether prefixes can be kept from one padded call to the next."""
+        if is_sharded(self.model):
+            return Keeping(SHARDED)
         return self._once(find_keeping, self.call_layout, self._forward, case="call")
 
     @property
@@ -114,7 +117,10 @@ def _state(model: nn.Module) -> Hashable:
     # Sharded processes must probe together, and one of them alone may have a hook that only watches the layers.
     watched = [stock, stock.get_output_embeddings() or stock] if is_sharded(model) else changed_modules(stock)
     hooks = hook_state(watched)
-    settings: tuple[object, ...] = tuple(repr(vars(config)) for config in configurations(stock))
+    settings: tuple[object, ...] = tuple(
+        repr([item for item in vars(config).items() if item[0] not in _SET_BY_SAVING])
+        for config in configurations(stock)
+    )
     # A model may keep a scale of its logits, or another loss_function, outside its configuration.
     own = {name: value for name, value in vars(stock).items() if type(value) is float or "loss_function" in name}
     settings += tuple((name, behaviour_of(value) if callable(value) else value) for name, value in own.items())

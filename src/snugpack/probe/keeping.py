@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 
-from snugpack.attach.model import device_of, is_sharded
+from snugpack.attach.model import device_of
 from snugpack.attach.trial import inspecting
 from snugpack.attention.kept import Entry
 from snugpack.attention.rule import Unpackable
@@ -22,6 +23,7 @@ from snugpack.plan.parts import build_parts
 from snugpack.probe.comparison import PROBE_STRIDE, Trial, unpackable_on_error
 
 SHARDED, PICTURES = "the weights are sharded", "the data has pictures"
+DROPS_LAYERS = "the model drops layers at random"
 _KEPT = 2 * PROBE_STRIDE + 1  # tokens; so a scan both takes a state over and scans a part of a block again
 
 
@@ -42,10 +44,10 @@ def find_keeping(model: nn.Module, layout: Layout, call: Callable[..., Any]) -> 
     """``layout`` is the one that the probe found. ``call`` calls the model."""
     if not isinstance(layout, ForestLayout):
         return Keeping(f"the model has the {layout.name} layout")
-    if is_sharded(model):
-        return Keeping(SHARDED)
+    if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
+        return Keeping("FSDP 1 has to go backward before its next forward")
     if any(vars(module).get("layerdrop") for module in model.modules()):
-        return Keeping("the model drops layers at random")
+        return Keeping(DROPS_LAYERS)
     if isinstance(layout, HybridLayout):
         rows = replace(layout.rows, mixers=replace(layout.rows.mixers, stride=PROBE_STRIDE))
         return _try_keeping(model, HybridLayout(rows=rows), call)

@@ -16,12 +16,13 @@ from snugpack.models.adapter_files import adapted_shapes
 from snugpack.models.multimodal import is_multimodal, towers
 from snugpack.models.source import given_name
 from snugpack.notices import say_once
-from snugpack.report.gain import prices_of
 from snugpack.report.terminal import first_line
 from snugpack.runner.memory import Method, Size, size_of, state_bytes, tensor_bytes
+from snugpack.runner.prices import prices_of
 from snugpack.settings.recipe import Recipe
 
-CARDS = (8, 12, 24)  # GB
+CARDS, _LARGE_CARDS = (8, 12, 24), (48, 80)  # GB
+_GROUPS = (1, 2, 4, 8, 16, 32, 64)
 _GB = 1 << 30  # as cards count them
 _USABLE = 0.9  # of a card, as in the choice of the budget
 _RUNTIME = 0.75 * _GB  # an allowance for CUDA's context and workspaces, or for the libraries on a CPU
@@ -69,15 +70,37 @@ def method_of(recipe: Recipe, args: TrainingArguments) -> Method:
 
 def memory_summary(size: Size, recipe: Recipe, args: TrainingArguments, least: int, fullest: int) -> dict[str, Any]:
     """``least`` is the tokens of the longest sample, and ``fullest`` those of the plan's largest pass."""
-
-    def gigabytes(method: Method, tokens: int) -> float:
-        return round((tensor_bytes(size, method, tokens) + _RUNTIME) / _GB, 2)
-
-    own, ways = method_of(recipe, args), []
+    own, ways, spread = method_of(recipe, args), [], recipe.packing.sequence_parallel
     for name, lora, quantised in ("all weights", False, False), ("LoRA", True, False), ("4-bit LoRA", True, True):
         for checkpointing in False, True:
             method = replace(own, lora=lora, quantised=quantised, checkpointing=checkpointing)
-            need = gigabytes(replace(method, precision=2, device="cuda"), least)
+            need = _gigabytes(size, replace(method, precision=2, device="cuda"), least)
             fits = {str(card): need <= _USABLE * card for card in CARDS}
             ways.append({"training": name, "gradient_checkpointing": checkpointing, "gb": need, "fits": fits})
-    return {"expected_gb": gigabytes(own, max(least, fullest)), "least_gb": gigabytes(own, least), "on_a_card": ways}
+    return {
+        "expected_gb": _gigabytes(size, own, max(least, fullest), spread),
+        "least_gb": _gigabytes(size, own, least, spread),
+        "on_a_card": ways,
+    }
+
+
+def cards_needed(size: Size, recipe: Recipe, args: TrainingArguments, tokens: int) -> list[dict[str, Any]]:
+    """For each size of card, return the least ``sequence_parallel`` that holds so many tokens, with checkpointing.
+
+    ``cards`` has every card hold all weights, and ``sharded`` has FSDP split them. ``None`` is more than the limit.
+    """
+    method = replace(method_of(recipe, args), precision=2, device="cuda", checkpointing=True)
+
+    def least(card: int, *, sharded: bool) -> int | None:
+        needs = ((count, _gigabytes(size, method, tokens, count, count if sharded else 1)) for count in _GROUPS)
+        return next((count for count, need in needs if need <= _USABLE * card), None)
+
+    return [
+        {"gb": card, "cards": least(card, sharded=False), "sharded": least(card, sharded=True)}
+        for card in (*CARDS, *_LARGE_CARDS)
+    ]
+
+
+def _gigabytes(size: Size, method: Method, tokens: int, spread: int = 1, shards: int = 1) -> float:
+    """Return what one process takes, where ``spread`` of them share the tokens and ``shards`` the weights."""
+    return round((tensor_bytes(size, method, -(-tokens // spread), shards) + _RUNTIME) / _GB, 2)

@@ -14,16 +14,17 @@ from snugpack.data.samples import Splits
 from snugpack.data.store import Store
 from snugpack.layouts.base import Layout
 from snugpack.layouts.forest import ForestLayout
+from snugpack.layouts.split import splitting_obstacle
 from snugpack.notices import say_once
 from snugpack.plan.planner import Step, StepPlan
 from snugpack.plan.sample import IGNORE, TokenPath
 from snugpack.probe import probe
 from snugpack.probe.comparison import unpackable_on_error
-from snugpack.probe.keeping import PICTURES, SHARDED, Keeping
+from snugpack.probe.keeping import PICTURES, Keeping
 from snugpack.probe.miniature import miniature
 from snugpack.probe.pictures import foresee_pictures
 from snugpack.report.gain import predicted_gain
-from snugpack.report.memory import measure, memory_summary
+from snugpack.report.memory import cards_needed, measure, memory_summary
 from snugpack.report.overview import data_overview, overview, total_steps
 from snugpack.report.page import Preview
 from snugpack.report.tokens import TokenReport
@@ -61,17 +62,17 @@ def token_preview(
     rows, packing, device, loss = data.train, recipe.packing, args.device.type, planner.loss
     probed = loss.causal and not loss.needs_views
     layout, keeping = _foreseen_layout(recipe, rows) if probed else (ForestLayout(causal=loss.causal), Keeping())
-    planner.foresee(replace(layout, device=device), Keeping(SHARDED) if args.fsdp or args.deepspeed else keeping)
     bounds = planner.bounds(rows, device)
-    budget = packing.budget or bounds.ceiling
+    planner.foresee(replace(layout, device=device), keeping)
+    budget, spread = packing.budget or bounds.ceiling, packing.sequence_parallel
 
     def samples_of(step: Sequence[int]) -> list[Any]:
         return planner.parse([rows[index] for index in step])
 
     def plan(samples: list[Any], mode: Mode) -> StepPlan:
-        in_mode = TokenPlanner(loss, replace(packing, mode=mode))
+        in_mode = TokenPlanner(loss, replace(packing.on_one_process(), mode=mode))
         in_mode.foresee(replace(layout, device=device), planner.keeping)
-        return in_mode.plan(Step(samples=samples, budget=budget, micro_batch=args.train_batch_size))
+        return in_mode.plan(Step(samples=samples, budget=budget * spread, micro_batch=args.train_batch_size))
 
     planned = steps[: max(1, _MOST_PLANNED // len(steps[0]))]
     scale = sum(map(len, steps)) / sum(map(len, planned))
@@ -107,8 +108,10 @@ def token_preview(
         trained = size.adapter if recipe.model.uses_lora else size.parameters - size.towers
     summary |= overview(recipe, args, total_steps(args, len(steps)), trained)
     if size:
-        least = bounds.largest * (2 if loss.whole_samples else 1)  # a pair is never cut in two
+        least = bounds.longest * (2 if loss.whole_samples else 1)  # a pair is never cut in two
         summary["memory"] = memory_summary(size, recipe, args, least, work.fullest)
+        if loss.can_split and not (data.facts.pictures or splitting_obstacle(planner.layout)):
+            summary["memory"]["for_the_longest"] = cards_needed(size, recipe, args, bounds.longest)
 
     first_step = samples_of(steps[0])
     first = loss.samples(first_step, epoch=0, training=True)

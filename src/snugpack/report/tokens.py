@@ -1,5 +1,6 @@
 """The plan of a text run, for the terminal and as a page."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -18,6 +19,8 @@ from snugpack.report.terminal import printable, spelt, summary_table
 _MOST_SHOWN = 1500  # characters of one stretch of a sample
 _MOST_ROWS = 96  # in the picture of a step
 _CARDS_TITLE = "On one card, with the longest sample alone in a pass (estimated, and not checked on a real card):"
+
+_SPREAD = "with training.gradient_checkpointing=true, and packing.sequence_parallel set to that number"
 
 
 class Box(NamedTuple):
@@ -85,6 +88,9 @@ class TokenReport:
             table["memory"] = f"about {memory['expected_gb']:.1f} GB; {memory['least_gb']:.1f} GB at the least budget"
             if "pictures" in table:
                 table["memory"] += ". What the vision tower computes comes on top, here and below"
+            needs = memory.get("for_the_longest", ())
+            if any(need["cards"] != 1 for need in needs):
+                table["the longest sample needs"] = "\n".join([*map(_cards_of, needs), _SPREAD])
         computed = table.pop("computed_tokens")
         names = {"off": "padded", "flat": "flat", "tree": "as a tree"}
         if table["layout"] == "rows":
@@ -119,6 +125,13 @@ class TokenReport:
             return printable(text if hidden <= 0 else f"{text[:half]} … {hidden:,} more characters … {text[-half:]}")
 
         return [[(shown(text), flag) for text, flag in path] for path in self.sample]
+
+
+def _cards_of(need: dict[str, Any]) -> str:
+    counts = [f"{need['cards']}"] if need["cards"] else []
+    if need["sharded"] and need["sharded"] < (need["cards"] or math.inf):
+        counts.append(f"{need['sharded']} with training.fsdp=true")
+    return f"cards of {need['gb']} GB: {', or '.join(counts) or 'more than 64'}"
 
 
 def _boxes(passes: Sequence[Batch], columns: int) -> list[Box]:

@@ -45,6 +45,7 @@ class Unlogged:
 class Note:
     budget: int | None = None
     checkpointing: bool | None = None  # chosen with the budget; None keeps the user's setting
+    sequence_parallel: int = 1  # under another, those two are chosen anew
     onednn: dict[str, list[str]] = field(default_factory=dict)  # see attach.cpu.products.CHOICES
     sizes: dict[str, int] = field(default_factory=dict)  # of the files of tensors
     unlogged: Unlogged = Unlogged()

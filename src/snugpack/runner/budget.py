@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from snugpack.attach.trial import untraced
+from snugpack.errors import SnugpackError
 from snugpack.plan.planner import Pass
 from snugpack.runner.free_memory import free_bytes
 from snugpack.runner.memory import is_out_of_memory, state_bytes
@@ -19,15 +20,15 @@ _TEMPORARIES = 1.5  # peak memory of a pass, for each byte that its forward keep
 
 def fitting_budget(runner: Runner, bounds: BudgetBounds, optimiser: Any) -> int:
     """Return 0 if not even the largest sample fits. All processes call this together. The model is left as it was."""
-    device, sharded = runner.processes.device, runner.processes.sharded
+    device, together = runner.processes.device, runner.processes.meet_in_passes
     floor, ceiling = bounds.largest, max(bounds.ceiling, bounds.largest)
     trained = [parameter for parameter in runner.model.parameters() if parameter.requires_grad]
     is_deepspeed = hasattr(runner.model, "zero_optimization")  # which makes its optimiser state at the start
     future = 0 if is_deepspeed else missing_state_bytes(optimiser, trained)
     with untraced(runner.model, device):
         if not has_peak_counter(device):
-            budget = ceiling if sharded else _counted(runner, floor, ceiling, future + sum(map(_bytes, trained)))
-        elif sharded:
+            budget = ceiling if together else _counted(runner, floor, ceiling, future + sum(map(_bytes, trained)))
+        elif together:
             budget = _scaled(runner, floor, ceiling, future)
         else:
             budget = _tried(runner, floor, ceiling, future, trained)
@@ -66,11 +67,12 @@ def _counted(runner: Runner, floor: int, ceiling: int, reserved: int) -> int:
 
 
 def _scaled(runner: Runner, floor: int, ceiling: int, future: int) -> int:
-    """A sharded process must not fail alone, so one small pass is measured and scaled."""
+    """A process must not fail while others wait for it, so one small pass is measured and scaled."""
     _peak_bytes(runner, runner.planner.filler())  # which brings the gradients into being
     size = max(floor, ceiling // 16)
     need = _peak_bytes(runner, runner.planner.filler(size, floor)) / size
-    return int(min(ceiling, max(floor, _HEADROOM * (free_bytes(runner.processes.device) - future) / need)))
+    room = free_bytes(runner.processes.device) - future - runner.planner.kept_bytes(floor)
+    return int(min(ceiling, max(floor, _HEADROOM * room / need)))
 
 
 def _tried(runner: Runner, floor: int, ceiling: int, future: int, trained: list[nn.Parameter]) -> int:
@@ -101,8 +103,12 @@ def _peak_bytes(runner: Runner, one_pass: Pass) -> float:
     try:
         runner.trial(one_pass)
     except RuntimeError as error:
-        if runner.processes.sharded or not is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
+        if runner.processes.meet_in_passes:
+            size = one_pass.batch.computed
+            remedies = runner.remedies(size // runner.planner.packing.sequence_parallel)
+            raise SnugpackError(f"Out of memory in a trial pass of {size:,} tokens. {remedies}") from None
         return math.inf
     return max(1, torch.cuda.max_memory_allocated(device) - before)
 

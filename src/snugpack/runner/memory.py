@@ -67,8 +67,8 @@ def size_of(model: transformers.PreTrainedModel, frozen: Sequence[str] = ()) -> 
     )
 
 
-def tensor_bytes(size: Size, method: Method, tokens: int) -> float:
-    """Return the peak of a step whose largest pass has ``tokens``."""
+def tensor_bytes(size: Size, method: Method, tokens: int, shards: int = 1) -> float:
+    """Return the peak of a step whose largest pass has ``tokens``, with weights and their state in so many shards."""
     if method.lora:
         packed = size.linear if method.quantised else 0
         trained = size.adapter
@@ -79,7 +79,10 @@ def tensor_bytes(size: Size, method: Method, tokens: int) -> float:
     casts = 2 * trained if method.precision == 2 else 0  # autocast's copies of the weights that train
     rows = size.vocabulary and min(tokens, chunk_rows(size.vocabulary, torch.device(method.device)))
     head = size.vocabulary * (8 * rows + (0 if method.lora else 8 * size.width))  # logits, and the head's gradient
-    return weights + (4 + method.optimiser) * trained + casts + kept + head
+    gathered = 0.0
+    if shards > 1:  # the embeddings, the head and two layers are whole at a time
+        gathered = method.precision * 2 * (size.vocabulary * size.width + size.parameters / size.layers)
+    return (weights + (4 + method.optimiser) * trained + casts) / shards + gathered + kept + head
 
 
 def activation_bytes(size: Size, method: Method) -> float:

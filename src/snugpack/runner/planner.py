@@ -22,6 +22,7 @@ class BudgetBounds:
     """What a data set asks of the budget."""
 
     largest: int  # the least budget that holds any one sample
+    longest: int = 0  # that sample's tokens, if it has any. They are more, where processes share it
     where: str  # names that sample, as in "train.jsonl, row 812"
     ceiling: int  # a larger budget would gain nothing on this device
 
@@ -32,6 +33,8 @@ class Planner(ABC):
     unit: ClassVar[str]  # what the budget counts
 
     def __init__(self, loss: Loss, packing: Packing) -> None:
+        if packing.sequence_parallel > 1 and not loss.can_split:
+            raise SnugpackError("packing.sequence_parallel serves SFT and DPO of language models. Remove it.")
         self.loss, self.packing = loss, packing
         self.parser = Parser(causal=loss.causal, token_labels=loss.token_labels)
 
@@ -44,10 +47,21 @@ class Planner(ABC):
         bounds, budget = self._measure(dataset, device), self.packing.budget
         if budget is not None and bounds.largest > budget:
             raise SnugpackError(
-                f"{bounds.where}: {bounds.largest:,} {self.unit}, over packing.budget={budget}. "
-                "Raise it, or leave it out to have it chosen from free memory."
+                f"{bounds.where}: {self.spelt_size(bounds)}, over packing.budget={budget}. "
+                f"Raise it, or leave it out to have it chosen from free memory.{self.to_fit(bounds.longest, budget)}"
             )
         return bounds
+
+    def spelt_size(self, bounds: BudgetBounds) -> str:
+        if bounds.longest > bounds.largest:
+            return f"{bounds.longest:,} {self.unit}, which is {bounds.largest:,} for each process"
+        return f"{bounds.largest:,} {self.unit}"
+
+    def to_fit(self, longest: int, budget: int) -> str:
+        """Return a sentence that says how many processes would hold a sample, if several can."""
+        if not self.loss.can_split:
+            return ""
+        return f" With packing.sequence_parallel={-(-longest // budget)} or more, so many processes share the sample."
 
     def advice(self, dataset: Any, *, size: int, processes: int, sequential: bool) -> list[str]:
         """Name the settings that cost most of the gain on this data, in steps of ``size``."""

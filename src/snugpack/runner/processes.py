@@ -1,8 +1,8 @@
 """How the processes of a run work together: in a loop of your own, or under Accelerate."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeVar
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from snugpack.attach.model import device_of, is_sharded, without_data_parallel
+from snugpack.attention.group import Group
 from snugpack.plan.planner import Pass
 from snugpack.private.torch import as_one_call, uncompiled
 from snugpack.runner.reduction import Reduction
@@ -22,6 +23,7 @@ T = TypeVar("T")
 class Processes(ABC):
     model: nn.Module  # what a pass calls
     index, count = 0, 1  # among the processes that a step's samples are dealt to
+    group: Group | None = None  # those that compute each pass with this one
     owns_gradient = False  # whether a step starts from no gradient, and so can be cleared and done again
 
     @property
@@ -31,6 +33,11 @@ class Processes(ABC):
     @property
     @abstractmethod
     def device(self) -> torch.device: ...
+
+    @property
+    def meet_in_passes(self) -> bool:
+        """Whether processes wait for each other within a pass, so that none may fail in one and try again."""
+        return self.sharded or self.group is not None
 
     @property
     def meet_in_backward(self) -> bool:
@@ -55,9 +62,22 @@ class Processes(ABC):
         """Do ``work`` on the model, such that other processes see one call however many passes it makes."""
         return work(self.model)
 
-    def fillers(self, passes: Sequence[Pass]) -> int:
-        """Return how many empty passes have to follow. Sharded processes gather weights together in each."""
-        count = self.largest(len(passes)) if self.sharded else len(passes)
+    @contextmanager
+    def own_draws(self, has_dropout: bool) -> Iterator[None]:
+        """A group's processes have one seed and one shape, so neighbouring tokens would all get one dropout mask."""
+        if self.group is None or not has_dropout:
+            yield
+            return
+        seed, device = int(torch.randint(1 << 62, ())) + self.index, self.device
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            torch.default_generator.manual_seed(seed)
+            if device.type != "cpu":
+                torch.get_device_module(device).manual_seed(seed)
+            yield
+
+    def fillers(self, passes: Sequence[Pass], *, go_backward: bool) -> int:
+        """Return how many empty passes have to follow. Sharded ones that go backward are left to ``Lockstep``."""
+        count = self.largest(len(passes)) if self.sharded and not go_backward else len(passes)
         return max(1, count) - len(passes)
 
     def largest(self, value: int) -> int:
@@ -106,11 +126,11 @@ class OwnLoop(Processes):
         ddp = self._ddp
         return work(self.model) if ddp is None else as_one_call(ddp, lambda: work(ddp.module))
 
-    def fillers(self, passes: Sequence[Pass]) -> int:
+    def fillers(self, passes: Sequence[Pass], *, go_backward: bool) -> int:
         """DDP reduces in the backward of its last forward, and a kept prefix goes backward after later ones."""
         if self._ddp is not None and passes and passes[-1].level:
             return 1
-        return super().fillers(passes)
+        return super().fillers(passes, go_backward=go_backward)
 
 
 class Accelerated(Processes):
@@ -122,8 +142,8 @@ class Accelerated(Processes):
 
     owns_gradient = True
 
-    def __init__(self, model: nn.Module, accelerator: Accelerator) -> None:
-        self.model, self.accelerator = without_data_parallel(model), accelerator
+    def __init__(self, model: nn.Module, accelerator: Accelerator, group: Group | None = None) -> None:
+        self.model, self.accelerator, self.group = without_data_parallel(model), accelerator, group
         self.index, self.count = accelerator.process_index, accelerator.num_processes
         self._reduction: Reduction | None = None  # from a step's last backward on
 
@@ -142,7 +162,7 @@ class Accelerated(Processes):
         accelerator = self.accelerator
         if self.sharded:  # these engines average over processes, and the weights already allow for all of them
             loss = loss * self.count
-        if ends_step and self.count > 1 and not self.sharded:
+        if ends_step and self.count > 1 and not self.meet_in_passes:
             self._reduction = Reduction(self.model)
         if accelerator.distributed_type != DistributedType.DEEPSPEED:
             with nullcontext() if self._reduction is None else self._reduction.alongside():

@@ -28,8 +28,8 @@ def choose_budget(runner: Runner, bounds: BudgetBounds, optimiser: Any, step: St
         with checkpointing(model, on):
             return fitting_budget(runner, bounds, optimiser)
 
-    # A sharded process must not run out of memory in a trial, which it might without the user's checkpointing.
-    may_choose = can_checkpoint(model) and not processes.sharded
+    # A process that others wait for must not run out of memory in a trial, as it might without checkpointing.
+    may_choose = can_checkpoint(model) and not processes.meet_in_passes
     on = False if may_choose else None
     budget, reason = fitting(on), "smaller passes cost less"
     if budget >= bounds.ceiling:

@@ -13,9 +13,10 @@ _LORA, _QUANTISE = "LoRA (model.lora.rank=16)", "model.quantize=4bit"
 _CHECKPOINTING = "training.gradient_checkpointing=true"
 
 
-def remedies(model: nn.Module, unit: str, largest: int, *, half: bool) -> str:
+def remedies(model: nn.Module, unit: str, largest: int, *, half: bool, can_split: bool = False) -> str:
     """Advise on a sample of ``largest`` tokens or pixels that does not fit even alone, in half precision or not."""
-    return _sentence(_for_images(model, half) if unit == "pixels" else _for_tokens(model, largest, half))
+    helps = _sentence(_for_images(model, half) if unit == "pixels" else _for_tokens(model, largest, half))
+    return f"{helps} With several cards, packing.sequence_parallel=N has N of them share it." if can_split else helps
 
 
 def _for_images(model: nn.Module, half: bool) -> list[str]:

@@ -2,8 +2,8 @@
 
 import gc
 from collections import deque
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -21,8 +21,10 @@ from snugpack.attach.checkpointing import (
 )
 from snugpack.attach.dropout import has_dropout
 from snugpack.attach.hooks import without_gradient_hooks
+from snugpack.attention.group import sequence_group
 from snugpack.attention.rule import Unpackable
 from snugpack.errors import NothingToTrain, SnugpackError
+from snugpack.layouts.base import Layout
 from snugpack.layouts.kept import OpenPrefixes
 from snugpack.losses.base import Outcome
 from snugpack.notices import logger, say_once
@@ -31,6 +33,7 @@ from snugpack.plan.costs import default_budget
 from snugpack.plan.planner import Pass, Step, StepPlan
 from snugpack.probe.keeping import SHARDED
 from snugpack.runner.free_memory import failing_when_full
+from snugpack.runner.lockstep import Lockstep
 from snugpack.runner.memory import is_out_of_memory
 from snugpack.runner.planner import Planner
 from snugpack.runner.processes import Accelerated, OwnLoop, Processes
@@ -56,7 +59,14 @@ class Runner:
     def __init__(
         self, model: nn.Module, planner: Planner, accelerator: Accelerator | None = None, *, scale: float = 1.0
     ) -> None:
-        self.processes: Processes = OwnLoop(model, scale) if accelerator is None else Accelerated(model, accelerator)
+        spread = planner.packing.sequence_parallel
+        if accelerator is None and spread > 1:
+            raise SnugpackError("packing.sequence_parallel needs the whole step, so use snugpack.Trainer for it.")
+        self.processes: Processes = (
+            OwnLoop(model, scale)
+            if accelerator is None
+            else Accelerated(model, accelerator, sequence_group(spread) if spread > 1 else None)
+        )
         self.model, self.planner, self.loss = self.processes.model, planner, planner.loss
         self.budget = planner.packing.budget  # None: the size from which passes get no faster
         self.checkpointing: bool | None = None  # None leaves the model as the user set it
@@ -72,8 +82,18 @@ class Runner:
 
     @torch.no_grad()
     def evaluate(self, samples: Sequence[Any], budget: int | None = None) -> StepResult:
-        """Compute the loss of this process's own samples."""
-        return self._run_step(replace(self._step(samples, budget), training=False), "no")
+        """Compute the loss of this process's own samples. A group computes each member's in turn."""
+        step, group = replace(self._step(samples, budget), training=False), self.processes.group
+        if group is None:
+            return self._run_step(step, "no")
+        results = [self._run_step(one, "no") for one in group.gathered(step)]
+        shares = [{"loss": one.outcome.loss, **one.outcome.metrics} for one in results]
+        everyones = group.gathered([{name: float(value) for name, value in share.items()} for share in shares])
+        total, own = _Total(), results[group.member]
+        for figures in (theirs[group.member] for theirs in everyones):
+            tensors = {name: torch.tensor(value, device=self.processes.device) for name, value in figures.items()}
+            total.add(Outcome(tensors.pop("loss"), tensors), keep_graph=False)
+        return replace(own, outcome=replace(total.outcome(), outputs=own.outcome.outputs))
 
     def outputs(self, samples: Sequence[Any]) -> list[Tensor]:
         """Return the loss's output for each path of this process's own samples, with its graph if there is one."""
@@ -81,6 +101,8 @@ class Runner:
             step = self._step(samples)
             if torch.is_grad_enabled() and any(map(may_reenter, checkpoint_functions(self.model))):
                 step = replace(step, unkept="reentrant checkpointing leaves keys without a graph")
+            if torch.is_grad_enabled() and self.processes.sharded:  # one backward goes through all passes
+                step = replace(step, unkept=SHARDED)
             outcome = self._run_step(step, "no").outcome
         outputs = outcome.by_path(samples)
         if outcome.loss.requires_grad and self.processes.meet_in_backward:
@@ -109,7 +131,7 @@ class Runner:
             samples=samples,
             budget=budget or self.budget or default_budget(self.processes.device.type, self.planner.largest(samples)),
             dropout=self.loss.allows_dropout and has_dropout(self.model),
-            unkept=SHARDED if self.processes.sharded else self._unkept,
+            unkept=self._unkept,
         )
 
     def fit_planner(self) -> None:
@@ -131,10 +153,9 @@ class Runner:
         while True:
             plan = self.plan(step)
             may_be_empty = backward == "no" and not self.processes.meet_in_backward
-            fillers = (
-                [] if may_be_empty else [self.planner.filler() for _ in range(self.processes.fillers(plan.passes))]
-            )
-            with checkpointing(self.model, self._checkpointing_for(step)):
+            count = 0 if may_be_empty else self.processes.fillers(plan.passes, go_backward=backward != "no")
+            fillers = [self.planner.filler() for _ in range(count)]
+            with checkpointing(self.model, self._checkpointing_for(step)), self.processes.own_draws(step.dropout):
                 outcome = self._attempt([*plan.passes, *fillers], backward)
             if outcome is None:
                 release_memory()
@@ -153,7 +174,7 @@ class Runner:
     def _attempt(self, passes: Sequence[Pass], backward: Backward) -> Outcome | None:
         """Return ``None`` if memory ran out, and the step can be done again."""
         has_callers_gradient = torch.is_grad_enabled() and not self.processes.owns_gradient
-        can_repeat = not (has_callers_gradient or self.processes.sharded)
+        can_repeat = not (has_callers_gradient or self.processes.meet_in_passes)
         try:
             with failing_when_full(self.processes.device) if can_repeat else nullcontext():
                 return self.run(passes, backward)
@@ -164,9 +185,10 @@ class Runner:
         except RuntimeError as error:
             if not is_out_of_memory(error) or has_callers_gradient:
                 raise
-            if self.processes.sharded:
+            if self.processes.meet_in_passes:
                 raise SnugpackError(
-                    "Out of memory, and a sharded step cannot be done again. Resume with a lower packing.budget."
+                    "Out of memory, and a step that is sharded or shared among processes cannot be done again. "
+                    "Resume with a lower packing.budget, or a higher packing.sequence_parallel."
                 ) from None
             return None
 
@@ -190,11 +212,11 @@ class Runner:
         """Say what may help a sample of this size that does not fit even alone."""
         with checkpointing(self.model, self.checkpointing), self.processes.precision():
             half = torch.is_autocast_enabled(self.processes.device.type)
-            return remedies(self.model, self.planner.unit, largest, half=half)
+            return remedies(self.model, self.planner.unit, largest, half=half, can_split=self.loss.can_split)
 
     def _any_process(self, holds: bool, step: Step) -> bool:
-        """An evaluation batch is one process's own affair. A sharded process that fails has raised by now."""
-        together = step.processes > 1 and not self.processes.sharded
+        """An evaluation batch is one process's own affair. One that fails where others wait has raised by now."""
+        together = step.processes > 1 and not self.processes.meet_in_passes
         return bool(self.processes.largest(holds)) if together else holds
 
     def _checkpointing_for(self, step: Step) -> bool | None:
@@ -207,8 +229,10 @@ class Runner:
     def run(self, passes: Sequence[Pass], backward: Backward = "no") -> Outcome:
         """Run passes in their planned order, and add up their outcomes."""
         total = _Total()
+        lockstep = Lockstep(passes if backward == "step" and self.processes.sharded else (), self._filler_forward)
         if backward != "no":
-            self._run_level(self.model, deque(passes), 0, total, backward)
+            self._run_level(self.model, deque(passes), 0, total, backward, lockstep)
+            lockstep.catch_up()
             if not total.went_backward:
                 raise NothingToTrain(
                     "The loss has no gradient: no weight that it depends on requires one, or torch.no_grad() is on."
@@ -216,17 +240,23 @@ class Runner:
             return total.outcome()
 
         def forward_only(model: nn.Module) -> tuple[Tensor, dict[int, Tensor]]:
-            self._run_level(model, deque(passes), 0, total, backward)
+            self._run_level(model, deque(passes), 0, total, backward, lockstep)
             return total.sums["loss"], total.outputs
 
         total.sums["loss"], total.outputs = self.processes.as_one_call(forward_only)
         return total.outcome()
 
     def _run_level(
-        self, model: nn.Module, waiting: deque[Pass], level: int, total: "_Total", backward: Backward
+        self,
+        model: nn.Module,
+        waiting: deque[Pass],
+        level: int,
+        total: "_Total",
+        backward: Backward,
+        lockstep: Lockstep,
     ) -> None:
         """Run the passes that hang from one kept prefix. The planner limits how deep this goes."""
-        loss, later = self.loss, self.loss.backward_later
+        later = self.loss.backward_later
         while waiting and waiting[0].level == level:
             one = waiting.popleft()
             ends_step = backward == "step" and not waiting and not level
@@ -234,19 +264,46 @@ class Runner:
                 self.processes.around_pass(ends_step) if backward != "no" else nullcontext(),
                 self._one_cast() if one.keeps else nullcontext(),
                 self._prefixes.seen_by(one.layout, keeps=one.keeps, linked=later) as layout,
-                loss.attached(model),
-                layout.attached(model, one.batch, one.paths, backward_later=later),
+                self._attached(model, layout, one),
             ):
-                with self.processes.precision():
-                    outcome = loss.compute(model, layout.inputs(model, one.batch, one.paths), one)
+                outcome = self._forward(model, layout, one)
                 total.add(outcome, keep_graph=later)
                 if level and not outcome.loss.requires_grad:
                     torch.clear_autocast_cache()  # it may hold copies of weights that were cast without a graph
-                self._run_level(model, waiting, level + 1, total, backward)
+                self._run_level(model, waiting, level + 1, total, backward, lockstep)
                 if backward != "no" and outcome.loss.requires_grad:
-                    self.processes.backward(outcome.loss, backward == "step" and not waiting and not level)
+                    lockstep.catch_up()
+                    is_last = not (waiting or level or lockstep.has_tail)
+                    self.processes.backward(outcome.loss, backward == "step" and is_last)
                     total.went_backward = True
             del outcome  # or its graph would last through the next pass
+
+    @contextmanager
+    def _attached(self, model: nn.Module, layout: Layout, one: Pass) -> Iterator[None]:
+        later = self.loss.backward_later
+        with self.loss.attached(model), layout.attached(model, one.batch, one.paths, backward_later=later):
+            yield
+
+    def _forward(self, model: nn.Module, layout: Layout, one: Pass) -> Outcome:
+        """Return this process's share of the pass. A group's outcome is the mean of its members'."""
+        with self.processes.precision():
+            outcome = self.loss.compute(model, layout.inputs(model, one.batch, one.paths), one)
+        group = self.processes.group
+        if group is None:
+            return outcome
+        metrics = {name: value / group.size for name, value in outcome.metrics.items()}
+        return replace(outcome, loss=outcome.loss / group.size, metrics=metrics)
+
+    def _filler_forward(self) -> Callable[[bool], None]:
+        one = replace(self.planner.filler(), keeps=True)  # as a kept prefix does, it goes backward after others
+        with self._attached(self.model, one.layout, one):
+            loss = 0 * self._forward(self.model, one.layout, one).loss
+
+        def backward(ends_step: bool) -> None:
+            with self._attached(self.model, one.layout, one):
+                self.processes.backward(loss, ends_step)
+
+        return backward
 
     def _one_cast(self) -> AbstractContextManager[object]:
         """Autocast's copies of the weights last to the end of its outermost block, and a kept graph holds its own.

@@ -22,4 +22,4 @@ def score_rows(runner: Runner, rows: Any, indices: Sequence[int]) -> Iterator[tu
         result = runner.evaluate(samples, budget)
         budget, outputs = result.budget, iter(result.outcome.by_path(samples))
         scored = [(index, [next(outputs).detach().cpu() for _ in sample.paths]) for index, sample in numbered]
-        yield from gather_object(scored) if processes.count > 1 else scored
+        yield from sorted(gather_object(scored), key=lambda pair: pair[0]) if processes.count > 1 else scored

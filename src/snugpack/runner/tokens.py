@@ -19,6 +19,7 @@ from snugpack.attach.model import (
     refuse_unsupported,
     stock_model,
 )
+from snugpack.attention.group import sequence_group
 from snugpack.data.lengths import numbered_rows, row_lengths
 from snugpack.data.store import Store
 from snugpack.errors import SnugpackError
@@ -26,20 +27,23 @@ from snugpack.layouts.base import Layout
 from snugpack.layouts.call import PaddedCall
 from snugpack.layouts.forest import ForestLayout
 from snugpack.layouts.padded import AsGivenLayout, PaddedLayout, SingleLayout
+from snugpack.layouts.split import SplitLayout, splitting_obstacle
 from snugpack.losses.base import Loss
 from snugpack.notices import logger, say_once
 from snugpack.plan.advice import budget_advice, data_advice
 from snugpack.plan.copies import copies_apart
 from snugpack.plan.costs import UNLIMITED, default_budget
 from snugpack.plan.deal import compile_dealing
+from snugpack.plan.gain import Prices
 from snugpack.plan.order import grouped_steps
 from snugpack.plan.padding import needs_padding, without_padding
 from snugpack.plan.planner import Pass, Step, StepPlan, plan_step
 from snugpack.plan.prefixes import find_prefixes
 from snugpack.plan.sample import PADDING, Sample, TokenPath, longest_path
 from snugpack.probe import Capabilities, probe
-from snugpack.probe.keeping import PICTURES, Keeping
+from snugpack.probe.keeping import DROPS_LAYERS, PICTURES, Keeping
 from snugpack.runner.planner import BudgetBounds, Planner, Schedule
+from snugpack.runner.prices import prices_of
 from snugpack.settings.packing import Packing
 from snugpack.vision.passes import PicturePasses
 from snugpack.vision.processor import PictureProcessor, picture_tensors
@@ -60,6 +64,8 @@ class TokenPlanner(Planner):
         self._pads = packing.mode == "off" and not loss.needs_views
         self.layout: Layout = (PaddedLayout if self._pads else ForestLayout)(causal=loss.causal, mode=packing.mode)
         self.keeping = Keeping()
+        self.prices: Prices | None = None  # by which steps are dealt to several processes
+        self._spread = packing.sequence_parallel  # a pass holds so many budgets
         self._found: Capabilities | None = None
         self._announced = ""  # the layout's name, which an evaluation after training need not repeat
         self._specimens: list[TokenPath] = []  # paths with the data's smallest picture, and with its largest
@@ -92,10 +98,20 @@ class TokenPlanner(Planner):
             return []
         read = getattr(dataset, "paths", lambda index: [_stored_tokens(dataset[index])])
         with torch.random.fork_rng([]):
-            return data_advice(read, len(dataset), self.packing, size=size, processes=processes, sequential=sequential)
+            return data_advice(
+                read,
+                len(dataset),
+                self.packing,
+                size=size,
+                processes=max(1, processes // self._spread),
+                sequential=sequential,
+            )
 
     def largest(self, samples: Sequence[Any]) -> int:
-        return longest_path(sample for sample in samples if isinstance(sample, Sample))
+        return self._per_process(longest_path(sample for sample in samples if isinstance(sample, Sample)))
+
+    def _per_process(self, tokens: int) -> int:
+        return -(-tokens // self._spread)
 
     def _measure(self, dataset: Any, device: str) -> BudgetBounds:
         """A data set may offer ``lengths`` (each row's longest path) and ``where(index)`` to save the reading."""
@@ -103,15 +119,17 @@ class TokenPlanner(Planner):
         if not len(lengths):
             return BudgetBounds(largest=1, where="the stream", ceiling=default_budget(device, 1))
         index = int(np.argmax(lengths))
-        largest = int(lengths[index])
+        longest = int(lengths[index])
+        largest = self._per_process(longest)
         where = dataset.where(index) if hasattr(dataset, "where") else f"row {index} of the data set"
         ceiling = default_budget(device, largest)
         if isinstance(dataset, Store):
-            ceiling = _ceiling_for_whole_samples(dataset, ceiling, pairs=self.loss.whole_samples)
+            whole = _ceiling_for_whole_samples(dataset, ceiling * self._spread, pairs=self.loss.whole_samples)
+            ceiling = self._per_process(whole)
             self._specimens = self._specimens or dataset.picture_paths()
         elif self.parser.picture_token is not None:  # the longest row is taken to have the largest picture
             self.expect_pictures_of(self.parse([dataset[index]]))
-        return BudgetBounds(largest=largest, where=where, ceiling=ceiling)
+        return BudgetBounds(largest=largest, longest=longest, where=where, ceiling=ceiling)
 
     def expect_pictures_of(self, samples: Sequence[Sample]) -> None:
         """The first picture settles the layout. ``bounds`` finds it, or else a step does, as in a stream."""
@@ -135,8 +153,12 @@ class TokenPlanner(Planner):
             self.layout, self.keeping = self._with_pictures(found, layout), Keeping(PICTURES)
         else:
             self.layout, self.keeping = layout, found.keeping if layout.shares else Keeping()
+        if self._spread > 1:
+            self._check_splitting(self.layout)
+            self.layout = SplitLayout(**vars(self.layout), members=sequence_group(self._spread))
         self._announce_layout(name)
-        if torch.distributed.is_initialized():
+        if torch.distributed.is_initialized() and torch.distributed.get_world_size() > self._spread:
+            self.prices = self.prices or prices_of(stock_model(model), causal=loss.causal)
             compile_dealing()
 
     def foresee(self, layout: Layout, keeping: Keeping) -> None:
@@ -144,6 +166,13 @@ class TokenPlanner(Planner):
         if not self._pads:
             self.layout = replace(layout, mode=self.packing.mode)
         self.keeping = keeping
+        self._check_splitting(self.layout)
+
+    def _check_splitting(self, layout: Layout) -> None:
+        obstacle = PICTURES if self._specimens else splitting_obstacle(layout)
+        obstacle = DROPS_LAYERS if self.keeping.obstacle == DROPS_LAYERS else obstacle
+        if self._spread > 1 and obstacle:
+            raise SnugpackError(f"packing.sequence_parallel={self._spread} cannot apply: {obstacle}. Remove it.")
 
     def _with_pictures(self, found: Capabilities, layout: Layout) -> Layout:
         """Pictures may need another layout than text."""
@@ -183,11 +212,13 @@ class TokenPlanner(Planner):
         step = replace(step, samples=samples)
         weights, supervised = loss.weights(step, self.weighting)
         obstacle = self.keeping.obstacle_for(longest_path(samples)) or step.unkept
-        plan = plan_step(step, layout, weights, whole_samples=loss.whole_samples, keep=not obstacle)
+        of_groups = replace(step.for_groups(self._spread), prices=self.prices)
+        plan = plan_step(of_groups, layout, weights, whole_samples=loss.whole_samples, keep=not obstacle)
         passes = loss.arrange(plan.passes, step)
         computed = sum(one.batch.computed for one in passes)
-        advice = budget_advice(step, layout, plan.passes, computed, obstacle, loss.whole_samples)
-        return replace(plan, passes=passes, computed=computed, supervised=supervised, advice=advice)
+        advice = budget_advice(of_groups, layout, plan.passes, computed, obstacle, loss.whole_samples, self._spread)
+        plan = replace(plan, passes=passes, computed=computed, supervised=supervised, advice=advice)
+        return plan.for_member(step.process % self._spread, self._spread)
 
     def plan_call(self, found: Capabilities, call: PaddedCall) -> StepPlan | None:
         """Plan a backbone's padded call. Return ``None`` if there is too little to gain, or raise ``Unpackable``."""
@@ -215,7 +246,8 @@ class TokenPlanner(Planner):
 
     def filler(self, size: int = 1, largest: int = 1) -> Pass:
         assert self._found is not None
-        layout, longest = self.layout, min(size, largest)
+        layout, longest = self.layout, (min(size, largest) - 1) * self._spread + 1
+        size *= self._spread
         if layout.pictures is not None and size > 1:
             paths = layout.pictures.worst_paths(self._specimens[-1], partial(layout.worst_lengths, size), longest)
         else:
@@ -233,6 +265,8 @@ class TokenPlanner(Planner):
         assert self._found is not None
         if not any(map(needs_padding, padded)) and self._found.ignores_left_padding:
             return [replace(one, paths=tuple(map(without_padding, one.paths))) for one in samples], self.layout
+        if self._spread > 1:
+            raise SnugpackError("Under packing.sequence_parallel, pad rows on the right, with the label -100.")
         say_once(
             "The padding of some rows changes the stock result, so their steps compute it too. To save that work, "
             "pad on the right and give padding the label -100."
@@ -247,8 +281,11 @@ class TokenPlanner(Planner):
         budget = self.packing.budget or UNLIMITED
         for index, sample in enumerate(samples):
             longest = max(len(without_padding(path)) for path in sample.paths)
-            if longest > budget:
-                raise SnugpackError(f"Sample {index} has {longest:,} tokens, over packing.budget={budget}. Raise it.")
+            if self._per_process(longest) > budget:
+                raise SnugpackError(
+                    f"Sample {index} has {longest:,} tokens, over packing.budget={budget}. "
+                    f"Raise it.{self.to_fit(longest, budget)}"
+                )
         if self._found is not None and samples:
             model = self._found.model
             ids = np.concatenate([path.tokens for sample in samples for path in sample.paths])

@@ -110,7 +110,7 @@ class Feed:
     def measure(self, dataset: Any) -> BudgetBounds:
         with torch.random.fork_rng([]):  # a collator may draw random numbers
             bounds = self._planner.bounds(self.collated(dataset), self._trainer.args.device.type)
-        self.check_length(bounds.largest, bounds.where)
+        self.check_length(bounds.longest, bounds.where)
         return bounds
 
     def brings_labels(self) -> bool:

@@ -95,7 +95,8 @@ class Trainer(HookedTrainer):
         note = read_note(Path(checkpoint)) if checkpoint else Note()
         CHOICES.update(note.onednn)
         self.budget, self.checkpointing, self._unlogged = self.packing.budget, None, note.unlogged
-        if self.budget is None:  # the same passes draw the same dropout
+        is_as_spread = note.sequence_parallel == self.packing.sequence_parallel
+        if self.budget is None and is_as_spread:  # the same passes draw the same dropout
             self.budget, self.checkpointing = note.budget, note.checkpointing
         self.step_log = StepLog(self.planner.unit)
         with self.running():
@@ -285,6 +286,8 @@ class Trainer(HookedTrainer):
 
     def _keep_micro_batches(self, reason: str) -> None:
         assert self._stack is not None
+        if self.packing.sequence_parallel > 1:
+            raise SnugpackError(f"{reason}, so packing.sequence_parallel cannot apply. Remove one of the two.")
         say_once(
             f"{reason}, so this run keeps the stock loop and goes through snugpack.packed. "
             "Memory then follows the micro-batch."
@@ -295,7 +298,13 @@ class Trainer(HookedTrainer):
     # Checkpoints.
 
     def _write_checkpoint(self, run: Path, write_into: Callable[[Path], None]) -> None:
-        note = Note(budget=self.budget, checkpointing=self.checkpointing, onednn=CHOICES, run=self.identity)
+        note = Note(
+            budget=self.budget,
+            checkpointing=self.checkpointing,
+            sequence_parallel=self.packing.sequence_parallel,
+            onednn=CHOICES,
+            run=self.identity,
+        )
         resuming.write_checkpoint(self, run, write_into, note)
 
     def _load_weights(self, checkpoint: Path) -> bool:

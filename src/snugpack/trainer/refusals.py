@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import transformers
 
+from snugpack.attention.group import check_group_size
 from snugpack.data.parser import MASKS
 from snugpack.errors import SnugpackError
 from snugpack.notices import say_once
@@ -26,9 +27,10 @@ def check_options(trainer: "Trainer", padding_reasons: list[str]) -> None:
     """Refuse what neither whole steps nor padded micro-batches can give."""
     if padding_reasons and not trainer.planner.loss.is_stock:
         raise SnugpackError(f"{padding_reasons[0]}, which this task does not make. Remove it.")
-    for name in "order", "weighting":
+    check_group_size(trainer.packing.sequence_parallel, trainer.args.world_size)
+    for name in "order", "weighting", "sequence_parallel":
         value = getattr(trainer.packing, name)
-        if padding_reasons and value not in (None, "trainer", "token"):
+        if padding_reasons and value not in (None, "trainer", "token", 1):
             raise SnugpackError(f"{padding_reasons[0]}, so packing.{name}={value} cannot apply. Remove one of the two.")
     if not trainer.prepares_data:
         _refuse_trl_options(trainer.args, trainer.train_dataset, has_collator=trainer.feed.has_users_collator)
@@ -77,6 +79,6 @@ def _inexact(trainer: transformers.Trainer) -> Iterator[tuple[str, str]]:
             "a step's samples are dealt anew, so no process has a mean of its own",
         )
     if trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1:
-        yield "parallelism_config", "only data parallelism (DDP, FSDP, DeepSpeed ZeRO) is supported"
+        yield "parallelism_config", "it serves DDP, FSDP, DeepSpeed ZeRO and its own Packing(sequence_parallel=N)"
     if trainer.accelerator.dataloader_config.dispatch_batches:
         yield "accelerator_config.dispatch_batches", "it joins padded batches, and there are none"

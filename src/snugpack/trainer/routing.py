@@ -58,7 +58,7 @@ def micro_batch_reason(trainer: "Trainer", model: nn.Module) -> str | None:
     reasons = list(differences)
     if changes_batches(trainer):  # which whole steps can serve too, if they are asked for
         reasons.append("Your _prepare_inputs expects padded micro-batches")
-    if reasons and trainer.packing == Packing(mode=trainer.packing.mode):
+    if reasons and trainer.packing.on_one_process() == Packing(mode=trainer.packing.mode):
         return reasons[0]
     say_differences(differences)
     return None
