@@ -44,7 +44,8 @@ def test_a_pages_commands_run_in_order(page, stand_ins, tmp_path, monkeypatch):
                 assert done.returncode == 0 and re.search(r"snugpack run saved [1-9]", done.stderr), done.stderr
             elif words[0] == "snugpack":
                 result = command(*words[1:])
-                assert result.exit_code == 0, result.output
+                is_random_call = words[1:3] == ["gist", "call"] and "The model wrote" in result.stderr
+                assert result.exit_code == is_random_call, result.output
             elif words[0] == "python":
                 monkeypatch.setattr(sys, "argv", words[1:])
                 runpy.run_path(words[1], run_name="__main__")

@@ -44,9 +44,21 @@ def check_version(found: int | str, supported: int, what: object) -> None:
         )
 
 
-def read_json(path: Path) -> Any:
+def without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """``json`` would keep the last of two values for a key, and say nothing."""
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        for key, value in pairs:
+            if fields[key] != value:
+                raise SnugpackError(f"the key {key!r} appears twice in one object. Keep one.")
+    return fields
+
+
+def read_json(path: Path, *, unique_keys: bool = False) -> Any:
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(path.read_bytes(), object_pairs_hook=without_repeated_keys if unique_keys else None)
+    except SnugpackError as error:
+        raise SnugpackError(f"{path}: {error}") from None
     except OSError as error:
         raise SnugpackError(f"{path} cannot be read: {error.strerror}.") from None
     except RecursionError:

@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 from snugpack import SnugpackError
 from snugpack.gist import GistModel, Gists
 from snugpack.gist.data.tools import read_tool
-from snugpack.gist.inference.calls import checked, read_answer
+from snugpack.gist.inference.calls import checked, read_answer, safe
+from snugpack.gist.inference.decoding import Decoder
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TOOLS = EXAMPLES / "gist-tools.json"
@@ -49,8 +50,7 @@ def test_call_prints_real_names_values_and_types(cli, fluent, gist_file, tmp_pat
     assert "Did you mean book_table" in cli.refusal(*words, "prompt=a", "function=booktable")
     assert "Leave out early turns" in cli.refusal(*words, f"prompt={'z ' * 2000}", "function=book_table")
     short = [*words, "function=book_table", "prompt=a", "generate.max_new_tokens=3"]
-    cut = cli(*short)
-    assert (cut["arguments"], cut["missing"], cut["cut"]) == ({}, ["city"], True) and "was cut" in cli.notices
+    assert "the tokens ran out" in cli.refusal(*short)
     assert "no valid call (it is not valid JSON)" in cli.refusal(*short, "gist.constrain=false")
 
 
@@ -87,8 +87,11 @@ def test_convert_takes_the_shuffle_as_a_flag_or_as_a_setting(cli, tmp_path):
 def test_no_preference_leaves_an_argument_out_and_missing_ones_are_listed():
     tool = read_tool(json.loads(TOOLS.read_text())[0]["function"], "")
     text = json.dumps(dict.fromkeys(tool.signature.arguments, "dontcare"))
-    call = checked(read_answer(text, [tool.signature], named=False, constrained=False), [tool.signature])
+    call = checked(
+        read_answer(text, [tool.signature], named=False, constrained=False), [tool.signature], no_preference=True
+    )
     assert (call.arguments, call.missing) == ({}, ["city"])
+    assert safe(call).arguments is None and "lacks the required city" in safe(call).fault
 
 
 def test_the_gist_file_holds_no_descriptions_and_serves_only_its_own_model(cli, checkpoint, gist_file):
@@ -129,3 +132,22 @@ def test_two_processes_give_the_predictions_and_scores_of_one(cli, checkpoint, s
     assert len({json.loads(line)["uid"] for line in lines}) == 3
     assert (alone["processes"], shared["processes"]) == (1, 2)
     assert shared["answer_loss"] == pytest.approx(alone["answer_loss"], abs=1e-5)
+
+
+def test_tools_that_could_not_be_called_are_refused_together(fluent, tmp_path):
+    model = GistModel.load(fluent)
+    sizes = {"properties": {"size": {"enum": ["<|rewrite|>"]}}}
+    with pytest.raises(SnugpackError, match=r"(?s)strip<.slot_gist.>.*cannot write"):
+        model.compress([{"name": "strip<|slot_gist|>"}, {"name": "sizes", "parameters": sizes}])
+    (tmp_path / "tools.json").write_text('[{"name": "book", "description": "Book", "name": "cancel"}]')
+    with pytest.raises(SnugpackError, match=r"tools\.json: the key 'name' appears twice"):
+        model.compress(tmp_path / "tools.json")
+
+
+def test_the_default_length_fits_a_call_of_many_arguments_and_spare_rows_are_never_written(train, monkeypatch):
+    model = GistModel.load(train("gist.keep_names=true", "model.config.max_position_embeddings=8192"))
+    properties = {f"argument_{n}": {"enum": ["a"]} for n in range(70)}
+    gists, forward = model.compress({"name": "wide", "parameters": {"properties": properties}}), Decoder.forward
+    monkeypatch.setattr(Decoder, "forward", lambda *given: torch.nn.functional.pad(forward(*given), (0, 9), value=99))
+    call = model.call(gists, "a", function="wide")
+    assert not call.cut and call.text.endswith(" }") and "argument_69" in call.text

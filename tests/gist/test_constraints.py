@@ -1,4 +1,4 @@
-"""Whatever the logits, a call fits its schema."""
+"""Whatever the logits, a call that has arguments is whole, fits its schema, and is what the model wrote."""
 
 import json
 
@@ -8,7 +8,7 @@ import torch
 
 from snugpack.gist.data.documentation import write_calls
 from snugpack.gist.data.tools import read_tool
-from snugpack.gist.inference.calls import checked, overruled_in, read_answer
+from snugpack.gist.inference.calls import checked, overruled_in, read_answer, safe
 from snugpack.gist.inference.grammar import Grammars
 from tests.gist.kit import make_formatter
 
@@ -71,9 +71,11 @@ def test_random_logits_give_valid_calls_wherever_they_are_cut(kit):
             assert call.fault is None and call.cut == (end < len(tokens) or token != formatter.end)
             jsonschema.validate(call.arguments, SCHEMA | {"required": [], "additionalProperties": False})
             assert call.missing == ([] if "seats" in call.arguments else ["seats"])
-            assert call.cut or not set(call.left_out) & {"seats", "code", "tree", "level", "on"}
+            assert (
+                bool(safe(call).fault) == (safe(call).arguments is None) == any([call.cut, call.missing, call.left_out])
+            )
             met |= call.arguments.keys()
-    assert met >= {"seats", "code", "tags", "tree", "price", "level"}
+    assert met >= {"level"}
 
 
 def test_every_token_of_a_right_answer_is_allowed_and_a_repeated_argument_is_not(kit):
@@ -90,7 +92,8 @@ def test_every_token_of_a_right_answer_is_allowed_and_a_repeated_argument_is_not
     seats = tool.answer({"seats": 2})
     assert allowed(quoted := seats.replace(": 2", ': "2"')) and answer_of(quoted, tool, named).arguments == {"seats": 2}
     pair = seats[seats.index("{") + 1 : seats.index(": 2") + 3]
-    assert not allowed(seats.replace(pair, f"{pair},{pair}")) and not allowed(seats.replace(": 2", ": 12"))
+    assert not allowed(seats.replace(pair, f"{pair},{pair}"))
+    assert answer_of(seats.replace(": 2", ": 12"), tool, named).left_out == ["seats"]
 
 
 @pytest.mark.parametrize("style", ["bytes", "sentencepiece"])
@@ -173,13 +176,21 @@ BACKWARDS = {"b": 2, "a": 1}
     ("schema", "value"),
     [
         (PAIR, BACKWARDS),
+        (PAIR, {"a": 1, "further": None}),
+        ({"type": "number", "minimum": 0, "maximum": 10}, 2e-5),
+        ({"type": "array", "items": {"type": "number", "minimum": 0}}, [1e-7, 1e22]),
+        ({"type": "string", "nullable": True}, None),
+        ({"type": "string", "enum": ["a"], "nullable": True}, None),
+        ({"anyOf": [{"$ref": "#/$defs/Tree"}, {"type": "null"}]}, None),
+        ({}, None),
+        ({"type": "string", "pattern": "^.\\W"}, "é\x7f\u2028\\"),
         ({"type": "array", "prefixItems": [{"type": "integer"}], "items": PAIR}, [0, BACKWARDS]),
         ({"anyOf": [PAIR | {"properties": {"b": {"type": "string"}, "a": {}}}, PAIR, {"type": "null"}]}, BACKWARDS),
         ({"type": "object", "additionalProperties": {"allOf": [PAIR]}}, {"z": BACKWARDS, "y": BACKWARDS}),
         ({"$ref": "#/$defs/Tree"}, {"next": {"next": {"n": 3}, "n": 2}, "n": 1}),
     ],
 )
-def test_training_writes_inner_keys_in_the_order_that_decoding_allows(kit, schema, value):
+def test_every_value_that_fits_its_schema_can_be_written(kit, schema, value):
     formatter, grammars, _, named = kit
     tool = tool_of({"$defs": SCHEMA["$defs"], "properties": {"x": schema}}, named)
     text, nothing = tool.answer({"x": value}), torch.zeros(len(formatter.tokenizer))
@@ -196,7 +207,8 @@ def test_patterns_in_javascripts_words_are_checked(pattern):
 
 def test_rules_that_no_call_can_be_held_to_are_reported(caplog):
     tool = tool_of({"properties": {"x": {"pattern": "(", "maxLength": 1}}, "required": ["x", "mode"]})
-    assert "pattern '('" in caplog.text and "requires mode" in caplog.text
+    assert "pattern '('" in caplog.text
+    assert answer_of(tool.answer({"x": "a", "mode": 1}), tool).arguments == {"x": "a", "mode": 1}
     assert [answer_of(tool.answer({"x": text}), tool).missing for text in ("a", "ab")] == [["mode"], ["x", "mode"]]
 
 
@@ -204,19 +216,18 @@ def test_rules_that_no_call_can_be_held_to_are_reported(caplog):
 @pytest.mark.parametrize(
     ("schema", "wanted", "written", "forced", "left_out"),
     [
-        ({"type": "integer", "maximum": 10}, "50,", "5,", ["x"], []),
-        ({"type": "integer", "minimum": 0}, "-3,", "3,", ["x"], []),
-        ({"type": "integer", "minimum": 10}, "5,", "50,", ["x"], []),
-        ({"type": "integer"}, "12.5,", "125,", ["x"], []),
-        ({"type": "string", "maxLength": 2}, '" 123",', '" 12",', ["x"], []),
+        ({"type": "integer", "maximum": 10}, "50,", "50,", [], ["x"]),
+        ({"type": "integer"}, "12.5,", "12.5,", [], ["x"]),
+        ({"type": "integer"}, "1_000,", "1000,", ["x"], []),
+        ({"type": "string", "maxLength": 2}, '" 123",', '" 123",', [], ["x"]),
         ({"enum": ["12"]}, '"13",', '"12",', ["x"], []),
-        ({"type": "integer"}, '"?",', '"none",', [], ["x"]),
+        ({"enum": ["12"]}, '"?",', '"none",', [], ["x"]),
         ({"type": "integer"}, "5 }", "5,", [], []),
         ({"type": "integer"}, '5, "y": " 2",', '5, "y": " 2" }', [], []),
         ({"type": "integer"}, "5,", "5,", [], []),
     ],
 )
-def test_a_value_that_the_constraints_changed_is_named(style, schema, wanted, written, forced, left_out):
+def test_a_value_that_was_changed_or_lost_is_a_fault(style, schema, wanted, written, forced, left_out):
     formatter, tool = make_formatter("hd", style), tool_of({"properties": {"x": schema, "y": {}}})
     before = '"f": { "x": "none", "y": 1 }\n"f": { "x": '
     written += ' "y": 2 }' * written.endswith(",")
@@ -229,6 +240,9 @@ def test_a_value_that_the_constraints_changed_is_named(style, schema, wanted, wr
     found = read_answer(text, [tool.signature], named=True, constrained=True, overruled=places)
     calls = checked(found, [tool.signature]).calls
     assert [(call.forced, call.left_out) for call in calls] == [([], []), (forced, left_out)]
+    whole = safe(checked(found, [tool.signature]))
+    assert (whole.arguments is None) == bool(whole.fault) == bool(forced or left_out)
+    assert not whole.fault or (" x" in whole.fault and whole.calls[1].partial == {"y": 2})
 
 
 @pytest.mark.parametrize(
@@ -248,3 +262,49 @@ def test_dates_are_checked_by_the_calendar_and_multiples_in_decimal(schema, good
 def test_an_answer_that_ends_before_its_call_begins_is_cut():
     call = answer_of('"f', tool_of(SCHEMA))
     assert call.cut and "ran out" in call.fault
+
+
+@pytest.mark.parametrize(
+    ("said", "written", "meant"),
+    [
+        (r"Open C:\temp\new now", r" C:\temp\new", r"C:\temp\new"),
+        (r"Open C:\temp\new now", r" C:\\temp\\new", r"C:\temp\new"),
+        (r"Open C:\users\My Files\x", r" see \"C:\users\My Files\x\"", r'see "C:\users\My Files\x"'),
+        (r"Open \\host\books", r" \\host\books", r"\\host\books"),
+        (r"Open notes.txt in C:\Temp", r" c:\temp\notes.txt", r"c:\temp\notes.txt"),
+        (r"Open \\nas", r" \\nas", r"\\nas"),
+        ("Hello\nSplit on \\n", r" \n", r"\n"),
+        (r"Two lines, not C:\x", r" one\ntwo", "one\ntwo"),
+        ("Nothing of the kind", r" C:\Users", None),
+    ],
+)
+def test_a_backslash_that_was_copied_stays_one(kit, said, written, meant):
+    formatter, grammars, _, named = kit
+    tool = tool_of({"properties": {"x": {"type": "string"}}}, named)
+    text = tool.answer({"x": "@"}).replace(" @" if named else "@", written if named else written[1:])
+    (constraint,), nothing = (
+        grammars.constraints([tool.signature], 1, choose=False),
+        torch.zeros(len(formatter.tokenizer)),
+    )
+    assert all(constraint.next_token(nothing, token) == token for token in formatter.answers([text])[0].tolist())
+    for constrained in True, False:
+        read = read_answer(text, [tool.signature], named=named, constrained=constrained, said=said)
+        call = safe(checked(read, [tool.signature]))
+        assert (call.arguments, call.text) == (meant and {"x": meant}, text)
+
+
+@pytest.mark.parametrize(
+    ("no_preference", "note", "size"), [(True, {}, {}), (False, {"note": "dontcare"}, None), (None, None, {})]
+)
+def test_dontcare_means_no_value_only_to_a_model_that_has_learnt_that(no_preference, note, size):
+    tool = tool_of({"properties": {"note": {"type": "string"}, "size": {"type": "integer"}}})
+    for name, expected in ("note", note), ("size", size):
+        read = read_answer(tool.answer({name: "dontcare"}), [tool.signature], named=True, constrained=True)
+        assert safe(checked(read, [tool.signature], no_preference=no_preference)).arguments == expected
+
+
+def test_a_tool_that_the_model_did_not_choose_is_not_called():
+    tools = [read_tool({"name": name}, "", keep_names=True).signature for name in ("pay", "print")]
+    for overruled, arguments in ({}, {}), ({2: "l"}, None):
+        read = read_answer('"pay": { }', tools, named=True, constrained=True, overruled=overruled)
+        assert safe(checked(read, tools)).arguments == arguments

@@ -79,7 +79,7 @@ def test_a_model_reads_the_layout_that_it_was_trained_on():
     (prefix,) = formatter.prefixes([read_tool(TOOLS[1], "", keep_names=True).documentation])
     text = tokenizer.decode(prefix.tokens[1:]).replace(TOKENS[0], "S").replace(TOKENS[1], "V")
     assert text == 'Tell someoneS: "alert", levelS { "1" Low, "2" High: Wakes peopleV }: "level"'
-    assert tokenizer.init_kwargs[KEY]["version"] == 5
+    assert tokenizer.init_kwargs[KEY]["version"] == 6
 
 
 def test_gists_start_as_a_full_stop_and_are_never_written():

@@ -100,8 +100,10 @@ def call(overrides: Overrides = None, as_json: AsJson = False) -> None:
         from snugpack.commands import gist
 
         written = gist.call(recipe)
-        gist.warn_of_flaws(written)
-        calls = [{"name": one.name, "arguments": one.arguments} for one in written.calls or [written]]
+        calls = [
+            {"name": one.name, "arguments": None if written.fault else one.arguments}
+            for one in written.calls or [written]
+        ]
         output.show(asdict(written), printable("\n".join(json.dumps(one, ensure_ascii=False) for one in calls)))
         if written.fault:
             what = "an invalid call" if len(written.calls) > 1 else "no valid call"

@@ -29,7 +29,7 @@ from snugpack.notices import logger
 from snugpack.plan.sample import TokenPath
 from snugpack.run.trained import as_trained, saved_task
 from snugpack.settings.data import Data
-from snugpack.settings.recipe import Recipe
+from snugpack.settings.recipe import USUAL_ANSWER, Recipe
 from snugpack.tasks.base import task_class
 from snugpack.trainer.arguments import wants_cpu
 
@@ -55,7 +55,7 @@ def answers(recipe: Recipe) -> list[dict[str, Any]]:
         raise SnugpackError(f"A prompt leaves no room for an answer within data.max_length={data.max_length}.")
     set_seed(recipe.training.get("seed", 42))
     model = models.load_for_inference(recipe.model, "cpu" if wants_cpu(recipe) else PartialState().device)
-    most, results = min(room, recipe.generate.max_new_tokens), []
+    most, results = min(room, recipe.generate.max_new_tokens or USUAL_ANSWER), []
     for example, (ids, inputs) in zip(asked, prompts, strict=True):
         check_ids(np.array(ids), embedding_rows(model), "of the prompt's tokens")
         ends = tokenizing.end_tokens(chat=isinstance(example, Chat))

@@ -19,10 +19,9 @@ from snugpack.gist.inference.evaluation import evaluate
 from snugpack.gist.inference.model import GistModel, load_checkpoint, trained_scheme
 from snugpack.gist.inference.store import Gists
 from snugpack.gist.training import TokenizedCases, find_limit
-from snugpack.notices import logger
 from snugpack.report.progress import progress_bar
 from snugpack.run.finding import trained_weights
-from snugpack.settings.recipe import Recipe
+from snugpack.settings.recipe import USUAL_ANSWER, Recipe
 from snugpack.tasks.gist import GistTask
 from snugpack.trainer.arguments import wants_cpu
 
@@ -59,7 +58,7 @@ def score(recipe: Recipe) -> dict[str, Any]:
             Decoder(model, formatter, find_limit(model.config).tokens),
             rows,
             batch_size=size,
-            max_new_tokens=recipe.generate.max_new_tokens,
+            max_new_tokens=recipe.generate.max_new_tokens or USUAL_ANSWER,
             constrain=constrain,
             process=state.process_index,
             processes=state.num_processes,
@@ -107,7 +106,9 @@ def call(recipe: Recipe) -> Call:
     gists = gists if gist.offer is None else gists.offer(gist.offer)
     if gist.function is not None or not gists.keep_names:
         gists.choose(gist.function)
-    dialogue: Any = recipe.prompt if gist.dialogue is None else read_json(Path(gist.dialogue).expanduser())
+    dialogue: Any = (
+        recipe.prompt if gist.dialogue is None else read_json(Path(gist.dialogue).expanduser(), unique_keys=True)
+    )
     most, constrain = recipe.generate.max_new_tokens, gist.constrain is not False
     return _model(recipe).call(gists, dialogue, function=gist.function, max_new_tokens=most, constrain=constrain)
 
@@ -119,15 +120,3 @@ def _model(recipe: Recipe) -> GistModel:
 
 def _device(recipe: Recipe) -> str:
     return "cuda" if torch.cuda.is_available() and not wants_cpu(recipe) else "cpu"
-
-
-def warn_of_flaws(written: Call) -> None:
-    for one in written.calls:
-        if one.left_out:
-            logger.warning(f"Left out of {one.name}, as unfinished or against its schema: {', '.join(one.left_out)}.")
-        if one.forced:
-            logger.warning(f"Forced to fit the schema of {one.name}, so perhaps not as meant: {', '.join(one.forced)}.")
-        if one.missing:
-            logger.warning(f"The call of {one.name} lacks required arguments: {', '.join(one.missing)}.")
-    if written.cut and not written.fault:
-        logger.warning("The answer was cut after its last whole argument. Raise generate.max_new_tokens.")

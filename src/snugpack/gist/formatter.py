@@ -100,6 +100,15 @@ class Formatter:
         for start in range(0, len(texts), _BATCH):
             yield self.tokenizer(list(texts[start : start + _BATCH]), verbose=False, **options, **more)
 
+    def unwritable(self, words: Sequence[str]) -> str | None:
+        """Return the first word that spells a special token, or has a character that the tokenizer lacks."""
+        special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        for word, ids in zip(words, self.encode(words), strict=True):
+            is_unknown = self.tokenizer.unk_token_id in ids.tolist()
+            if is_unknown or any(token in word for token in special):
+                return word
+        return None
+
     def dialogues(self, texts: Sequence[str]) -> list[Ints]:
         return self.encode([f"\n{text}\n" for text in texts])
 

@@ -13,7 +13,7 @@ from snugpack.notices import say_once
 from snugpack.settings.gist import Gist, GistMode
 
 KEY = "snugpack_gist"
-VERSION = 5  # version 1 has no keep_names
+VERSION = 6  # version 1 has no keep_names, and 5 no no_preference
 TOKENS = ("<|slot_gist|>", "<|value_gist|>", "<|rewrite|>")
 
 
@@ -26,6 +26,7 @@ class Scheme:
     separator: int
     cue: str | None = None  # what followed the quoted dialogue in training; None if it was not quoted
     keep_names: bool = False
+    no_preference: bool | None = None  # whether "dontcare" stands for no value, as in SGD. None: that is not known
 
     @property
     def tokens(self) -> list[int]:
@@ -55,7 +56,7 @@ def read_scheme(tokenizer: Any, model: str) -> Scheme | None:
     try:
         fields = dict(stored)
         check_version(fields.pop("version"), VERSION, f"The gist record of {model}")
-        scheme = Scheme(**fields)
+        scheme = Scheme(**{"no_preference": True if fields.get("cue") else None, **fields})  # only SGD has a cue
     except (KeyError, TypeError):
         scheme = None
     ids = tokenizer.convert_tokens_to_ids(list(TOKENS))
@@ -64,7 +65,7 @@ def read_scheme(tokenizer: Any, model: str) -> Scheme | None:
     return scheme
 
 
-def add_scheme(tokenizer: Any, settings: Gist, cue: str | None = None) -> Scheme:
+def add_scheme(tokenizer: Any, settings: Gist, cue: str | None = None, no_preference: bool | None = False) -> Scheme:
     """Give the tokenizer the gist tokens and the record."""
     tokenizer.add_tokens(list(TOKENS), special_tokens=True)
     slot, value, separator = tokenizer.convert_tokens_to_ids(list(TOKENS))
@@ -73,7 +74,14 @@ def add_scheme(tokenizer: Any, settings: Gist, cue: str | None = None) -> Scheme
     if settings.k and not k:
         say_once(f"gist.k={settings.k} has no effect under gist.mode={mode}. It serves the modes gist and blind.")
     scheme = Scheme(
-        mode=mode, k=k, slot_gist=slot, value_gist=value, separator=separator, cue=cue, keep_names=keep_names
+        mode=mode,
+        k=k,
+        slot_gist=slot,
+        value_gist=value,
+        separator=separator,
+        cue=cue,
+        keep_names=keep_names,
+        no_preference=no_preference,
     )
     tokenizer.init_kwargs[KEY] = {"version": VERSION, **asdict(scheme)}
     return scheme

@@ -14,6 +14,8 @@ from snugpack.settings.pack import Pack
 from snugpack.settings.packing import Packing
 from snugpack.settings.values import Count
 
+USUAL_ANSWER = 256  # tokens
+
 
 @dataclass(frozen=True, kw_only=True)
 class Dpo:
@@ -27,7 +29,7 @@ class Mlm:
 
 @dataclass(frozen=True, kw_only=True)
 class Generate:
-    max_new_tokens: Count = 256
+    max_new_tokens: Count | None = None  # USUAL_ANSWER, or for gist call what a whole call needs
     temperature: NonNegativeFloat = 0.0  # 0 is greedy
     rows: Count = 5  # how many of a file's prompts to answer
     image: str | list[str] | None = None  # pictures that go with prompt

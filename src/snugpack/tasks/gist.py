@@ -11,11 +11,12 @@ from snugpack.data.samples import Splits
 from snugpack.errors import SnugpackError
 from snugpack.gist.data.case import Case
 from snugpack.gist.data.documentation import cue_of
+from snugpack.gist.data.signature import NO_PREFERENCE
 from snugpack.gist.data.splits import training_cases
 from snugpack.gist.embeddings import add_rows, lora_options
 from snugpack.gist.formatter import Formatter
 from snugpack.gist.inference.evaluation import compression
-from snugpack.gist.scheme import add_scheme, read_scheme
+from snugpack.gist.scheme import Scheme, add_scheme, read_scheme
 from snugpack.gist.training import ChoosingLoss, GistLoss, TokenizedCases, find_limit
 from snugpack.models import load_config, load_tokenizer
 from snugpack.report.page import Preview
@@ -48,7 +49,8 @@ class GistTask(TokenTask):
             gist = replace(gist, **{name: getattr(before, name) for name in unset})
         evaluating = self.args.do_eval or gist.eval_on_test
         cases, held = training_cases(replace(recipe, gist=gist), self.args.seed, evaluating=evaluating)
-        self.formatter = Formatter(self.tokenizer, add_scheme(self.tokenizer, gist, _common_cue(cases)))
+        scheme = add_scheme(self.tokenizer, gist, _common_cue(cases), _no_preference(cases, before))
+        self.formatter = Formatter(self.tokenizer, scheme)
         self._has_new_tokens = before is None
         train = TokenizedCases(cases, self.formatter, limit, too_long, rewrite=gist.reconstruct > 0)
         train.facts = replace(train.facts, content=_content(cases))
@@ -91,3 +93,11 @@ def _content(cases: Sequence[Case]) -> str:
 def _common_cue(cases: Sequence[Case]) -> str | None:
     cues = {cue_of(case.dialogue) for case in cases}
     return cues.pop() if len(cues) == 1 else None
+
+
+def _no_preference(cases: Sequence[Case], before: Scheme | None) -> bool | None:
+    """Return whether the model learns "dontcare" as no value, as SGD's records teach it. They have no schema."""
+    taught: set[bool | None] = {not case.tool.signature.rules for case in cases if NO_PREFERENCE in case.answer}
+    if before is not None and before.no_preference is not False:
+        taught.add(before.no_preference)
+    return None if len(taught) > 1 else next(iter(taught), False)

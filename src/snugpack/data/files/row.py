@@ -11,6 +11,7 @@ import xxhash
 from snugpack.data.files.findings import BadRow, Findings
 from snugpack.data.files.reprs import Elided, from_repr
 from snugpack.errors import BadFile, SnugpackError, nearest
+from snugpack.files import without_repeated_keys
 
 MOST_CHARACTERS = 1 << 24  # in one row
 MOST_NESTING = 64
@@ -34,17 +35,7 @@ class Number(float):
         return number
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """``json`` would keep the last of two values for a key, and say nothing."""
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        for key, value in pairs:
-            if fields[key] != value:
-                raise SnugpackError(f"the key {key!r} appears twice in one object. Keep one.")
-    return fields
-
-
-DECODER = json.JSONDecoder(parse_float=Number, object_pairs_hook=_object)
+DECODER = json.JSONDecoder(parse_float=Number, object_pairs_hook=without_repeated_keys)
 
 
 def json_text(value: Any, depth: int = 0) -> str:

@@ -46,6 +46,7 @@ def parameters(function: Json) -> Json:
     open_ended = any(isinstance(value, dict) and value for value in schema.values()) or "oneOf" in schema
     if not properties and open_ended:
         raise SnugpackError('its parameters must name each argument in "properties", with a list as "required".')
+    properties = properties | {name: {} for name in required if name not in properties}  # of any type
     if len(properties) > MOST_ARGUMENTS:
         raise SnugpackError(f"it has {len(properties):,} arguments, over the limit of {MOST_ARGUMENTS:,}.")
     return schema | {"properties": properties, "required": required} | expansion.definitions()
@@ -109,6 +110,18 @@ def _modern(schema: Json) -> Json:
     return schema
 
 
+def _with_null(schema: Json) -> Json:
+    """OpenAPI and Gemini allow a null by ``nullable``."""
+    if schema.get("nullable") is not True:
+        return schema
+    kinds, values = type_names(schema.get("type", [])), schema.get("enum")
+    return (
+        schema
+        | ({"type": [*kinds, "null"]} if kinds and "null" not in kinds else {})
+        | ({"enum": [*values, None]} if isinstance(values, list) and None not in values else {})
+    )
+
+
 def _gathered(schema: Json) -> tuple[Json, list[str]]:
     """The arguments that any alternative names, and those that all of them require."""
     properties, required = schema.get("properties") or {}, schema.get("required") or []
@@ -145,7 +158,9 @@ class _Expansion:
         reference = node.get("$ref")
         if not isinstance(reference, str):
             unused = ("$defs", "definitions") if node is self._root else ()
-            return {key: self.of(value, inside, depth + 1) for key, value in node.items() if key not in unused}
+            return _with_null(
+                {key: self.of(value, inside, depth + 1) for key, value in node.items() if key not in unused}
+            )
         beside = {key: value for key, value in node.items() if key not in ("$ref", "$defs", "definitions")}
         if reference not in (*inside, "#"):
             return self.of(self._target(reference) | beside, (*inside, reference), depth + 1)

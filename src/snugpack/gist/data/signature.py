@@ -80,6 +80,10 @@ class Signature:
             return {"type": argument.types} if argument.types else {}
         return own | {key: self.rules[key] for key in ("$defs",) if key in self.rules}
 
+    def words(self) -> list[str]:
+        """Return the names and the listed values, which a call has to spell."""
+        return [self.name, *self.arguments, *(key for argument in self.arguments.values() for key in argument.values)]
+
     def write(self, values: dict[str, Any], *, named: bool) -> str:
         """With names, a call goes through every argument: a small model answers each more easily than it picks some."""
         if not named:

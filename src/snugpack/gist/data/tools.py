@@ -10,7 +10,7 @@ from snugpack.errors import SnugpackError, nearest
 from snugpack.gist.data.documentation import Documentation, Slot
 from snugpack.gist.data.schemas import CHOICES, Json, parameters, rules, type_names
 from snugpack.gist.data.signature import TYPES, Argument, Signature, same
-from snugpack.gist.data.validation import in_order, unreadable_patterns
+from snugpack.gist.data.validation import errors, in_order, unreadable_patterns
 from snugpack.notices import say_once
 
 MOST_VALUES = 4096
@@ -32,11 +32,11 @@ class Tool:
                 raise SnugpackError(f"{self.signature.name} has no argument {name!r}.{nearest(name, slots)}")
             argument = self.signature.arguments[slots[name]]
             ids = [key for key, allowed in argument.values.items() if same(allowed, value)]
-            if value is None and not ids and not argument.required and "null" not in argument.types:
+            own = self.signature.rules_of(argument)
+            if value is None and not ids and not argument.required and any(errors(None, own)):
                 continue  # how many clients leave out an optional argument
             if argument.values and not ids:
                 raise SnugpackError(f"{value!r} is not an allowed value of {name} in {self.signature.name}.")
-            own = self.signature.rules_of(argument)
             written[slots[name]] = ids[0] if ids else in_order(value, own, own.get("$defs", {}))
         return self.signature.write(written, named=self.documentation.name is not None)
 
@@ -119,9 +119,6 @@ def read_tool(function: Json, key: str, *, keep_names: bool = False) -> Tool:
         say_once(f"The tool {name} has a value of the wrong kind in {', '.join(sorted(unread))}, which is ignored.")
     for pattern in unreadable_patterns(signature.rules):
         say_once(f"The tool {name} has the pattern {pattern!r}, which cannot be read, so a call may break it.")
-    unknown = [argument for argument in schema["required"] if argument not in properties]
-    if unknown:
-        say_once(f"The tool {name} requires {', '.join(unknown)} without describing it, so every call will lack it.")
     return Tool(documentation, signature)
 
 

@@ -1,10 +1,10 @@
-"""A value against the ``rules`` of a schema: whether it keeps them, and the order in which its keys are decoded."""
+"""A value against the ``rules`` of a schema: whether it keeps them, and the order in which its keys are trained."""
 
 import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import date
+from datetime import datetime
 from fractions import Fraction
 from typing import Any
 
@@ -15,7 +15,7 @@ from snugpack.gist.data.schemas import CHOICES, Json, subschemas
 
 
 def errors(value: Any, rules: Json) -> Iterator[ValidationError]:
-    with suppress(re.error):  # in patternProperties, which is then left to the grammar
+    with suppress(re.error):  # in patternProperties, which then holds a call to nothing
         yield from _Validator(rules, format_checker=_FORMATS).iter_errors(value)
 
 
@@ -24,7 +24,7 @@ def unreadable_patterns(rules: Json) -> list[str]:
 
 
 def in_order(value: Any, rules: Any, definitions: Json) -> Any:
-    """With the keys of its objects in the schema's order, the only one that the grammar allows."""
+    """With the keys of its objects in the schema's order, so that a model learns one order."""
     if not isinstance(rules, dict) or not isinstance(value, dict | list):
         return value
     branches = list(rules.get("allOf", ()))
@@ -62,11 +62,11 @@ def _multiple_of(validator: Any, step: float, value: Any, schema: Json) -> Itera
             yield ValidationError(f"{value!r} is not a multiple of {step}")
 
 
-def _begins_with_a_day(value: Any) -> bool:
-    """The grammar knows the form of a date, but not the leap years."""
-    return not isinstance(value, str) or bool(date.fromisoformat(value[:10]))
+def _is_moment(value: Any) -> bool:
+    """jsonschema needs an extra for this. A time without its zone passes, since requests seldom name one."""
+    return not isinstance(value, str) or (len(value) > len("2019-03-01") and bool(datetime.fromisoformat(value)))
 
 
 _FORMATS = FormatChecker(["date", "email", "ipv4", "ipv6", "uuid"])  # those that jsonschema checks without extras
-_FORMATS.checks("date-time", raises=ValueError)(_begins_with_a_day)
+_FORMATS.checks("date-time", raises=ValueError)(_is_moment)
 _Validator = validators.extend(Draft202012Validator, {"pattern": _pattern, "multipleOf": _multiple_of})

@@ -32,6 +32,7 @@ class Decoder:
         self.model = model
         self.formatter = formatter
         self.limit = limit
+        self._vocabulary = len(formatter.tokenizer)
         self.call_size = 384 if model.device.type == "cpu" else 2048  # tokens that are read under one dense mask
         bare = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._cache_name = "cache" if "cache" in inspect.signature(bare.forward).parameters else "past_key_values"
@@ -77,20 +78,21 @@ class Decoder:
         return [made[member] for member in range(len(prefixes))]
 
     def write(
-        self, requests: Sequence[Request], max_new_tokens: int, constraints: Sequence[Constraint] = ()
+        self, requests: Sequence[Request], max_new_tokens: int | Sequence[int], constraints: Sequence[Constraint] = ()
     ) -> list[list[int]]:
         """Each request's answer, without its end token. One that does not end stops at ``max_new_tokens`` tokens."""
         return self.finish(DecodingBatch(self, requests), max_new_tokens, constraints)
 
     @torch.inference_mode()
     def finish(
-        self, batch: "DecodingBatch", max_new_tokens: int, constraints: Sequence[Constraint] = ()
+        self, batch: "DecodingBatch", max_new_tokens: int | Sequence[int], constraints: Sequence[Constraint] = ()
     ) -> list[list[int]]:
         count = len(batch.positions)
         answers: list[list[int]] = [[] for _ in range(count)]
-        room = [min(max_new_tokens, self.limit - position) for position in batch.positions.tolist()]
+        room = np.minimum(max_new_tokens, self.limit - batch.positions).tolist()
         rows, writing = list(range(count)), set(range(count))
         while True:
+            batch.logits[:, self._vocabulary :] = -torch.inf  # a model may have spare rows, which spell nothing
             if self.formatter.scheme.keep_names:  # under a tied head, gists begin as likely as a full stop
                 batch.logits[:, self.formatter.scheme.tokens] = -torch.inf
             tokens = batch.logits.argmax(-1).tolist()

@@ -1,8 +1,11 @@
-"""Constrained decoding: the answers that fit a set of tools, as a grammar for llguidance."""
+"""Constrained decoding: the form of the answers to a set of tools, as a grammar for llguidance.
+
+It holds the model to known names and listed values. Any other value is free JSON, and is checked afterwards. To steer
+it towards its schema would only put another value in the place of the one that the model meant.
+"""
 
 import json
 from collections.abc import Sequence
-from copy import deepcopy
 from typing import Any
 
 import torch
@@ -11,43 +14,35 @@ from torch import Tensor
 
 from snugpack.errors import SnugpackError
 from snugpack.gist.data.documentation import NO_CALL
-from snugpack.gist.data.schemas import CHOICES, Json, subschemas
 from snugpack.gist.data.signature import NO_PREFERENCE, UNSAID, Argument, Signature
 
 _BITS = 64  # a rule's parameter remembers this many arguments as written. A repeat of a later one ends the call
-_TEXT = b'": "'
-_OPTIONS = {  # JSON as training wrote it. What the library cannot enforce is checked afterwards, in calls.py
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "coerce_one_of": True,
-    "lenient": True,
-}
+# JSON on one line. A backslash may stand before anything, since a model that copies a path does not double it.
+_JSON = r"""
+value: TEXT | NUMBER | "true" | "false" | "null" | array | object
+array: "[" (value (COMMA value)*)? "]"
+object: /\{ ?/ (member (COMMA member)*)? / ?\}/
+member: TEXT /: ?/ value
+COMMA: /, ?/
+TEXT: /"([^"\\\x00-\x1F]|\\[^\x00-\x1F])*"/
+NUMBER: /-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/
+"""
 
 
 class Constraint:
-    """Follows one answer. With ``spaced``, the space that begins a text is kept from the grammar."""
+    """Follows one answer."""
 
-    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer, *, spaced: bool) -> None:
-        self._matcher, self._tokenizer, self._end, self._spaced = matcher, tokenizer, tokenizer.eos_token, spaced
-        self._tail, self._count = b"", 0
+    def __init__(self, matcher: LLMatcher, end: int) -> None:
+        self._matcher, self._end, self._count = matcher, end, 0
         self.overruled: dict[int, int] = {}  # the model's own token, at each place where it did not fit
 
     def next_token(self, logits: Tensor, likeliest: int) -> int:
         """The likeliest token that fits. A trained model's own choice nearly always does, which saves the mask."""
-        token = likeliest if self._takes_spaced(likeliest) else self._fitting(logits, likeliest)
+        token = self._fitting(logits, likeliest)
         if token != likeliest:
             self.overruled[self._count] = likeliest
         self._count += 1
-        if self._spaced:
-            self._tail = (self._tail + self._tokenizer.decode_bytes([token]))[-len(_TEXT) :]
         return token
-
-    def _takes_spaced(self, token: int) -> bool:
-        if self._tail != _TEXT or (text := self._tokenizer.decode_bytes([token]))[:1] != b" ":
-            return False
-        rest = self._tokenizer.tokenize_bytes(text[1:])
-        return self._matcher.validate_tokens(rest) == len(rest) and self._matcher.consume_tokens(rest)
 
     def _fitting(self, logits: Tensor, likeliest: int) -> int:
         matcher = self._matcher
@@ -69,7 +64,6 @@ class Grammars:
         except ValueError as error:
             raise SnugpackError(f"This tokenizer cannot be constrained ({error}). Set gist.constrain=false.") from None
         self._named = named
-        self._values: dict[str, str] = {}
         self._last: tuple[str, LLMatcher] | None = None
 
     def constraints(self, signatures: Sequence[Signature], count: int, *, choose: bool) -> list[Constraint]:
@@ -79,23 +73,22 @@ class Grammars:
         lines += [line for n, signature in enumerate(signatures) for line in call(f"t{n}", signature)]
         # SentencePiece begins with a space.
         start = f'({_literal(NO_CALL)} | call ("\\n" call)*)' if choose else "call"
-        grammar = "\n".join([f'start: " "? {start}', *lines])
+        grammar = "\n".join([f'start: " "? {start}', *lines, _JSON])
         if self._last is None or self._last[0] != grammar:
             self._last = grammar, LLMatcher(self._tokenizer, grammar, log_level=0)
         matcher = self._last[1]
         if matcher.is_error():
             reason = matcher.get_error().partition("\n")[0]
             raise SnugpackError(f"These tools make too large a grammar ({reason}). Offer fewer at a time.")
-        return [Constraint(matcher.deep_copy(), self._tokenizer, spaced=self._named) for _ in range(count)]
+        return [Constraint(matcher.deep_copy(), self._tokenizer.eos_token) for _ in range(count)]
 
     def _named_call(self, rule: str, signature: Signature) -> list[str]:
         """Every argument comes in its turn. Any may be unsaid, so that none is invented."""
         keys = [_literal(f"{',' if n else ''} {json.dumps(slot)}: ") for n, slot in enumerate(signature.arguments)]
         pairs = " ".join(f"{key} {rule}_{n}" for n, key in enumerate(keys))
-        values = [self._value(argument, signature.rules_of(argument)) for argument in signature.arguments.values()]
         return [
             f'{rule}: {_literal(json.dumps(signature.name) + ": {")} {pairs} " }}"',
-            *(f"{rule}_{n}: {value} | {_literal(json.dumps(UNSAID))}" for n, value in enumerate(values)),
+            *(f"{rule}_{n}: {self._value(argument)}" for n, argument in enumerate(signature.arguments.values())),
         ]
 
     def _call(self, rule: str, signature: Signature) -> list[str]:
@@ -107,7 +100,7 @@ class Grammars:
         for n, (slot, argument) in enumerate(signature.arguments.items()):
             rest = f"{rule}_rest::set_bit({n}) %if bit_clear({n})" if n < _BITS else f"{rule}_rest::_"
             choices.append(f"{_literal(json.dumps(slot) + ': ')} {rule}_{n} {rest}")
-            values.append(f"{rule}_{n}: {self._value(argument, signature.rules_of(argument))}")
+            values.append(f"{rule}_{n}: {self._value(argument)}")
         more = f" %if not(is_ones([0:{count}]))" if count <= _BITS else ""
         return [
             f'{rule}: "{{" (" }}" | " " {rule}_next::0x0)',
@@ -116,34 +109,13 @@ class Grammars:
             *values,
         ]
 
-    def _value(self, argument: Argument, rules: Json) -> str:
-        if argument.values:
-            keys = dict.fromkeys([*argument.values, NO_PREFERENCE])
-            return " | ".join(_literal(json.dumps(key, ensure_ascii=False)) for key in keys)
-        key = json.dumps([argument.types, rules])
-        if key not in self._values:
-            value = self._json(argument.types, rules)
-            # A model that learned on SGD quotes its numbers.
-            numeric = argument.types and set(argument.types) <= {"integer", "number", "null"}
-            quoted = [f'"\\"" {value} "\\""'] if numeric else []
-            self._values[key] = " | ".join([value, *quoted, _literal(json.dumps(NO_PREFERENCE))])
-        return self._values[key]
-
-    def _json(self, types: list[str], rules: Json) -> str:
-        """The closest to ``rules`` that the library takes: all of them, all but patterns, or only the types."""
-        closed = deepcopy(rules)
-        for schema in subschemas(closed, skip=("allOf", "not", "if")):
-            if schema.get("properties") and not schema.keys() & {"allOf", "$ref", "patternProperties", *CHOICES}:
-                schema.setdefault("additionalProperties", False)
-        plain = deepcopy(closed)
-        for schema in subschemas(plain):
-            for key in "pattern", "format", "patternProperties":
-                schema.pop(key, None)
-        for schema in closed, plain, {"type": types} if types else {}:
-            value = f"%json {json.dumps(schema | {'x-guidance': _OPTIONS})}"
-            if not LLMatcher.validate_grammar_with_warnings(f"start: {value}")[0]:
-                break
-        return value
+    def _value(self, argument: Argument) -> str:
+        if not argument.values:
+            return "value"
+        keys = [*argument.values, NO_PREFERENCE]
+        if self._named:  # text may begin with a space, which is taken off again
+            keys += [UNSAID, *(f" {key}" for key in keys)]
+        return " | ".join(_literal(json.dumps(key, ensure_ascii=False)) for key in dict.fromkeys(keys))
 
 
 def _literal(text: str) -> str:

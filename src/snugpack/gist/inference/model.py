@@ -11,10 +11,11 @@ import torch
 from snugpack.errors import SnugpackError
 from snugpack.files import read_json
 from snugpack.gist.data.conversations import dialogue_text
+from snugpack.gist.data.signature import Signature
 from snugpack.gist.data.tools import listed, read_tools, refuse_or_skip
 from snugpack.gist.formatter import Formatter
 from snugpack.gist.inference.cache import Compressed, offered
-from snugpack.gist.inference.calls import Call, checked, overruled_in, read_answer
+from snugpack.gist.inference.calls import Call, checked, overruled_in, read_answer, safe
 from snugpack.gist.inference.decoding import Decoder
 from snugpack.gist.inference.fingerprint import Fingerprints
 from snugpack.gist.inference.prefill import Request
@@ -29,6 +30,8 @@ from snugpack.settings.packing import Packing
 
 Dialogue = str | Sequence[dict[str, Any]]
 """What the user said, or OpenAI-style messages."""
+
+_SPARE = 512  # tokens for values and further calls, beside those that may be copied from the dialogue
 
 
 class GistModel:
@@ -51,7 +54,7 @@ class GistModel:
         if bad_tools not in ("error", "skip"):
             raise SnugpackError(f'bad_tools must be "error" or "skip", not {bad_tools!r}.')
         source, formatter = f"{tools}: " if isinstance(tools, str | PathLike) else "", self._decoder.formatter
-        content = read_json(Path(tools).expanduser()) if source else tools
+        content = read_json(Path(tools).expanduser(), unique_keys=True) if source else tools
         try:
             read, faults = read_tools(listed(content), str, keep_names=formatter.scheme.keep_names)
         except SnugpackError as error:
@@ -64,6 +67,9 @@ class GistModel:
                     f"the documentation of {name} has {length:,} tokens, "
                     f"which leaves no room within {self._limit.source}. Shorten it."
                 )
+                del prefixes[name]
+            elif (word := formatter.unwritable(read[name].signature.words())) is not None:
+                faults.append(f"the tool {name} has the word {word!r}, which this model cannot write. Rename it.")
                 del prefixes[name]
         refuse_or_skip(faults, skip=bad_tools == "skip", source=source)
         if not prefixes:
@@ -80,7 +86,7 @@ class GistModel:
         dialogue: Dialogue,
         *,
         function: str | None = None,
-        max_new_tokens: int = 256,
+        max_new_tokens: int | None = None,
         constrain: bool = True,
     ) -> Call:
         """The call of ``function``. Without one, a model that keeps names makes one call, several or none."""
@@ -94,7 +100,7 @@ class GistModel:
         dialogues: Sequence[Dialogue],
         *,
         function: str | Sequence[str | None] | None = None,
-        max_new_tokens: int = 256,
+        max_new_tokens: int | None = None,
         batch_size: int = 32,
         constrain: bool = True,
     ) -> list[Call]:
@@ -109,7 +115,7 @@ class GistModel:
         names = [function] * len(dialogues) if function is None or isinstance(function, str) else list(function)
         if isinstance(dialogues, str) or len(names) != len(dialogues):
             raise SnugpackError("Give a list of dialogues, and one function or one for each dialogue.")
-        if min(max_new_tokens, batch_size) < 1:
+        if batch_size < 1 or (max_new_tokens is not None and max_new_tokens < 1):
             raise SnugpackError("max_new_tokens and batch_size must be 1 or more.")
         decoder, formatter = self._decoder, self._decoder.formatter
         named, all_tools = formatter.scheme.keep_names, [one for _, one in sorted(gists.functions.items())]
@@ -118,7 +124,11 @@ class GistModel:
         signatures = {name: [one.signature for one in some] for name, some in offers.items()}
         texts = [formatter.scheme.quoted(dialogue_text(one, number)) for number, one in enumerate(dialogues, 1)]
         requests = [Request(placed[name], ids) for name, ids in zip(names, formatter.dialogues(texts), strict=True)]
-        rooms = [self._room(request, number, max_new_tokens) for number, request in enumerate(requests, 1)]
+        skeletons = {name: self._longest_skeleton(some) for name, some in signatures.items()}
+        rooms = [
+            self._room(request, number, max_new_tokens or skeletons[name] + 2 * len(request.dialogue) + _SPARE)
+            for number, (name, request) in enumerate(zip(names, requests, strict=True), 1)
+        ]
         fresh = {
             name: decoder.grammars.constraints(some, names.count(name), choose=named and name is None)
             for name, some in signatures.items()
@@ -126,14 +136,32 @@ class GistModel:
         }
         constraints = [fresh[name].pop() for name in names if constrain]
         batches = [slice(start, start + batch_size) for start in range(0, len(requests), batch_size)]
-        answers = [one for some in batches for one in decoder.write(requests[some], max_new_tokens, constraints[some])]
+        answers = [one for some in batches for one in decoder.write(requests[some], rooms[some], constraints[some])]
         calls = []
         for n, (name, answer, room) in enumerate(zip(names, answers, rooms, strict=True)):
             text, cut = formatter.spelling.text(answer), named and name is None and len(answer) >= room
             places = overruled_in(answer, constraints[n].overruled, formatter) if constrain else None
-            written = read_answer(text, signatures[name], named=named, constrained=constrain, cut=cut, overruled=places)
-            calls.append(checked(written, signatures[name]))
+            options: dict[str, Any] = {
+                "named": named,
+                "constrained": constrain,
+                "cut": cut,
+                "said": _said(dialogues[n]),
+            }
+            written = read_answer(text, signatures[name], overruled=places, **options)
+            calls.append(safe(checked(written, signatures[name], no_preference=formatter.scheme.no_preference)))
         return calls
+
+    def _longest_skeleton(self, signatures: Sequence[Signature]) -> int:
+        """Return the most tokens in a call that has every argument, and for each its longest listed value."""
+        formatter = self._decoder.formatter
+        fullest = [
+            one.write(
+                {slot: max(argument.values, key=len, default="") for slot, argument in one.arguments.items()},
+                named=formatter.scheme.keep_names,
+            )
+            for one in signatures
+        ]
+        return max(map(len, formatter.answers(fullest)))
 
     def _room(self, request: Request, number: int, max_new_tokens: int) -> int:
         length = request.compressed.position + len(request.dialogue)
@@ -147,6 +175,13 @@ class GistModel:
     def _placed(self, compressed: Compressed) -> Compressed:
         to = self._decoder.model.device, self._decoder.model.dtype
         return replace(compressed, states=[(keys.to(*to), values.to(*to)) for keys, values in compressed.states])
+
+
+def _said(dialogue: Dialogue) -> str:
+    """Return the user's words. Calls and their results are JSON, whose backslashes are escapes."""
+    if isinstance(dialogue, str):
+        return dialogue
+    return "\n".join(dialogue_text([turn], 1) for turn in dialogue if turn.get("role") == "user")
 
 
 def trained_scheme(settings: Model, gist: Gist) -> tuple[Any, Scheme]:
