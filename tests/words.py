@@ -78,3 +78,8 @@ def logged(folder, name="loss"):
     return [
         entry[name] for entry in json.loads((folder / "trainer_state.json").read_text())["log_history"] if name in entry
     ]
+
+
+def write_json(path, value):
+    path.write_text(json.dumps(value))
+    return path

@@ -4,7 +4,6 @@ That file is imported only once the recipe has been read, so that ``--help`` and
 """
 
 import io
-import signal
 import sys
 from importlib.metadata import version
 from pathlib import Path
@@ -24,7 +23,7 @@ from snugpack.cli.common import (
     is_typed,
     recipe_after_training,
 )
-from snugpack.cli.streams import outliving_readers
+from snugpack.cli.training import run_training
 from snugpack.errors import SnugpackError
 from snugpack.everywhere.launch import become
 from snugpack.recipe import read_recipe
@@ -74,19 +73,7 @@ def plan(
 @app.command(context_settings=DASHED_OVERRIDES)
 def train(overrides: Overrides = None, as_json: AsJson = False, verbose: Verbose = False) -> None:
     """Fine-tune a model, as in: snugpack train model.name=HuggingFaceTB/SmolLM2-135M data.train=rows.jsonl"""
-    with outliving_readers(), command(as_json, verbose) as output:
-        recipe = read_recipe(overrides or [])
-        from snugpack.commands import train
-        from snugpack.report.screens import next_command, result_screen
-
-        summary = train.run(recipe)
-        if summary.get("interrupted"):
-            output.show(summary, result_screen(summary))
-        else:
-            following = next_command(recipe, summary["output_dir"])
-            output.show(summary | {"next": following}, result_screen(summary), f"\nNext:\n  {printable(following)}")
-    if summary.get("interrupted"):
-        raise typer.Exit(128 + signal.Signals[summary["signal"]])
+    run_training(overrides or [], as_json, verbose)
 
 
 @app.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})

@@ -5,12 +5,28 @@ from typing import Annotated, Literal
 
 import typer
 
-from snugpack.cli.common import DASHED_OVERRIDES, AsJson, Overrides, command, expanded, is_typed, recipe_after_training
+from snugpack.cli.common import (
+    DASHED_OVERRIDES,
+    AsJson,
+    Overrides,
+    Verbose,
+    command,
+    expanded,
+    is_typed,
+    recipe_after_training,
+)
+from snugpack.cli.training import run_training
 from snugpack.errors import SnugpackError
 from snugpack.report.terminal import printable, summary_table
 from snugpack.settings.recipe import Recipe
 
 app = typer.Typer(help="Compress the documentation of tools into gist tokens.", no_args_is_help=True)
+
+
+@app.command(context_settings=DASHED_OVERRIDES)
+def learn(overrides: Overrides = None, as_json: AsJson = False, verbose: Verbose = False) -> None:
+    """Shrink tools=FILE.json into a few tokens each, in a copy of model.name=MODEL that any server runs."""
+    run_training([*(overrides or []), "task=tools"], as_json, verbose)
 
 
 @app.command()

@@ -33,17 +33,23 @@ def answer(
     """
     own = np.atleast_1d(model.generation_config.eos_token_id).tolist()
     ends = [end for end in (*own, getattr(tokenizer, "eos_token_id", None), *ends) if end is not None]
-    options: dict[str, Any] = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    options |= {"eos_token_id": ends, "pad_token_id": ends[0]} if ends else {}
+    placed = {name: x.to(model.device, model.dtype if x.is_floating_point() else None) for name, x in inputs.items()}
+    written = written_tokens(model, prompt, most, temperature, ends, **placed)
+    finished = written[-1] in ends
+    return Answer(text_of(tokenizer, prompt), text_of(tokenizer, written[:-1] if finished else written), finished)
+
+
+def written_tokens(
+    model: Any, prompt: Sequence[int], most: int, temperature: float, ends: Sequence[int], **options: Any
+) -> list[int]:
+    """Return what the stock ``generate`` writes, which is given the ``options``."""
+    options |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    options |= {"eos_token_id": list(ends), "pad_token_id": ends[0]} if ends else {}
     ids = torch.tensor([list(prompt)], device=model.device)
-    for name, value in inputs.items():
-        options[name] = value.to(model.device, model.dtype if value.is_floating_point() else None)
     output = model.generate(
         input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=most, use_cache=True, **options
     )
-    written = output[0, len(prompt) :].tolist()
-    finished = written[-1] in ends
-    return Answer(text_of(tokenizer, prompt), text_of(tokenizer, written[:-1] if finished else written), finished)
+    return output[0, len(prompt) :].tolist()
 
 
 def prompt_of(path: TokenPath) -> list[int]:

@@ -24,7 +24,7 @@ def plan_lines(recipe: Recipe, data: Splits, course: dict[str, Any]) -> list[str
     if data.facts.form:
         lines.append(f"      {data.facts.form}")
     lines += [f"      {spelt(source)}" for source in data.sources]
-    what = "a LoRA" if recipe.model.uses_lora else "the model"
+    what = "the tools' tokens" if recipe.task == "tools" else "a LoRA" if recipe.model.uses_lora else "the model"
     kind, _, detail = course["device"].partition(" ")
     device = f"{_DEVICES.get(kind.rstrip(','), kind.rstrip(','))}{',' if kind.endswith(',') else ''} {detail}".strip()
     lines.append(
@@ -40,6 +40,8 @@ def next_command(recipe: Recipe, folder: str) -> str:
     model = shlex.quote(f"model.name={folder}")
     if recipe.task == "gist":
         return f"snugpack gist eval {shlex.quote(f'{folder}/recipe.yaml')}"
+    if recipe.task == "tools":
+        return f"python convert_hf_to_gguf.py {shlex.quote(folder)}  # for llama.cpp. transformers loads it as it is"
     if recipe.task == "classify":
         return f"snugpack eval {shlex.quote(f'{folder}/recipe.yaml')}"
     if recipe.task == "mlm":
@@ -77,10 +79,24 @@ def _figures(summary: dict[str, Any]) -> dict[str, Any]:
             shown[name] = f"{value:.4g}" if before is None else f"{before:.4g} before, {value:.4g} after"
         elif key.startswith("eval_") and key.endswith("accuracy"):
             shown[name] = f"{value:.1%}"
+    shown |= _learnt_tools(summary["tools"]) if "tools" in summary else {}
     if "eval_rows_trained_on" in summary:
         shown["not held out"] = f"{_counted(summary['eval_rows_trained_on'], 'evaluation row')}, also trained on"
     files = {"loss_curve": "loss curve", "predictions": "predictions", "output_dir": "saved in", "merged": "merged"}
     return shown | {name: summary[key] for key, name in (files | {"uploaded": "uploaded"}).items() if key in summary}
+
+
+def _learnt_tools(tools: dict[str, Any]) -> dict[str, str]:
+    asked = _counted(tools["requests"], "held-out request")
+    same = f"{tools['same_tools']:,} got the same tools and {tools['same_calls']:,} the same arguments too"
+    shown = {
+        "tools learnt": f"{tools['learnt']:,}",
+        "their tokens": f"{tools['tokens_before']:,} before, {tools['tokens_after']:,} after",
+        "as with the JSON": f"of {asked}, {same}",
+        "worst tools": ", ".join(tools["worst"]),
+        "stay text": ", ".join(tools["stay_text"]),
+    }
+    return {name: text for name, text in shown.items() if text}
 
 
 def _counted(count: float, noun: str) -> str:

@@ -25,7 +25,7 @@ _CAPTIONS = ("max_token_length", "shuffle_caption", "keep_tokens", "caption_drop
 _DENOISING = ("prediction", "zero_terminal_snr", "min_snr_gamma", "noise_offset", "prior_loss_weight")
 _DIFFERENCES = {
     "on another task": ("task",),
-    "with other weights": ("model.lora.", "diffusion.token", "diffusion.vectors"),
+    "with other weights": ("model.lora.", "gist.share", "diffusion.token", "diffusion.vectors"),
     "from another model": ("model.",),
     "on other data": ("data.", "gist.toy", "diffusion.background"),
     "on other captions": tuple(f"diffusion.{name}" for name in _CAPTIONS),
@@ -47,7 +47,7 @@ def identity(recipe: Recipe, args: TrainingArguments, step_size: int, data: Spli
         settings=_settings(as_fields(recipe)),
         step_size=step_size,
         model=Source(recipe.model.name, model_content(str(recipe.model.name), recipe.model)),
-        data=Source(recipe.data.name(), data.facts.content),
+        data=Source(recipe.gist.tools if recipe.task == "tools" else recipe.data.name(), data.facts.content),
         tokens=data.train.fingerprint(),
         template=recipe.data.chat_template,
         kept=kept,
@@ -94,7 +94,8 @@ def check_settings(first: Identity, recipe: Recipe, step_size: int, saved: Path)
 
 def check_data(first: Identity, now: Identity, saved: Path) -> None:
     is_comparable = not str(first.data.content).startswith(_WITH_MASKS)
-    _check_source(first.data if is_comparable else Source(first.data.name), now.data, "data.train", saved)
+    key = "tools" if now.settings.get("task") == "tools" else "data.train"
+    _check_source(first.data if is_comparable else Source(first.data.name), now.data, key, saved)
     if first.tokens == now.tokens:
         return
     if first.template != now.template:
@@ -109,7 +110,7 @@ def _check_source(before: Source, now: Source, key: str, saved: Path) -> None:
     if now.content and not before.content:
         say_once(f"{saved} does not record what {key}={before.name} held, so {now.name} cannot be compared with it.")
         return
-    how = "on other data" if key == "data.train" else "from another model"
+    how = "from another model" if key.startswith("model") else "on other data"
     if before.name == now.name:
         raise _refusal(saved, how, f"the content of {key}={now.name} has changed since")
     raise _refusal(saved, how, f"{key} was {before.name}, and {now.name} holds something else")

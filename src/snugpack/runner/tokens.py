@@ -251,7 +251,9 @@ class TokenPlanner(Planner):
         if layout.pictures is not None and size > 1:
             paths = layout.pictures.worst_paths(self._specimens[-1], partial(layout.worst_lengths, size), longest)
         else:
-            paths = layout.worst_paths(size, max(1 + self.loss.causal, longest), embedding_rows(self._found.model))
+            rows, config = embedding_rows(self._found.model), stock_model(self._found.model).config.get_text_config()
+            vocabulary = min(rows, getattr(config, "vocab_size", rows))  # a model may read more tokens than it writes
+            paths = layout.worst_paths(size, max(1 + self.loss.causal, longest), vocabulary)
         return Pass(layout=layout, batch=layout.build(paths, layout.shares), paths=paths, weights=np.zeros(len(paths)))
 
     def kept_bytes(self, largest: int) -> int:

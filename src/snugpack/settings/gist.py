@@ -24,6 +24,7 @@ class Gist:
     eval_samples: Count | None = None  # all
     predictions: str | None = None  # beside the checkpoint
     tools: str | None = None
+    share: Annotated[float, Field(gt=0, le=1)] = 0.2  # of the tokens of its JSON, that a tool gets from gist learn
     file: str | None = None
     bad_tools: Literal["error", "skip"] = "error"
     constrain: bool | None = None  # true, except in scoring a model without names, which is done as in the paper

@@ -6,6 +6,7 @@ TASKS = {
     "mlm": "snugpack.tasks.mlm:MlmTask",
     "classify": "snugpack.tasks.classify:ClassifyTask",
     "gist": "snugpack.tasks.gist:GistTask",
+    "tools": "snugpack.tasks.tools:ToolsTask",
     "diffusion": "snugpack.tasks.diffusion:DiffusionTask",
 }
 """The values of ``task``. A class is imported only when it is asked for, since each has libraries of its own."""

@@ -62,6 +62,11 @@ def _is_right(case: Case, wanted: Expected, call: Call) -> bool:
     return known and all(_has_right(case, given, name, forms) for name, forms in wanted.forms.items())
 
 
+def has_accepted_values(given: dict[str, Any], forms: dict[str, list[Any]]) -> bool:
+    """Whether a call's arguments are among those that BFCL accepts."""
+    return _matches(given, forms)
+
+
 def _has_right(case: Case, given: dict[str, Any], name: str, forms: list[Any]) -> bool:
     if case.category:
         return _is_accepted(given, name, forms)
