@@ -81,10 +81,10 @@ def test_a_step_that_does_not_fit_beside_a_kept_prefix_is_done_without(tmp_path,
     assert caplog.text.count("without keeping a prefix") == 1
 
 
-def test_a_sharding_engine_keeps_none_and_says_so(tmp_path, monkeypatch, caplog, kept):
+def test_a_sharding_engine_keeps_prefixes_too(tmp_path, monkeypatch, caplog, kept):
     monkeypatch.setattr(Accelerated, "sharded", True)
     packed_trainer(arguments(tmp_path), train_dataset=ROWS, packing=TIGHT).train()
-    assert True not in kept and caplog.text.count("since the weights are sharded") == 1
+    assert True in kept and "No prefix is kept" not in caplog.text
 
 
 def test_ordinary_rows_get_no_advice(tmp_path, caplog):

@@ -60,7 +60,7 @@ def test_remedies_come_largest_first_and_without_those_already_on():
 def test_a_sharded_process_that_runs_out_of_memory_stops_instead_of_trying_again(tmp_path, monkeypatch):
     monkeypatch.setattr(Accelerated, "sharded", True)
     model = fail_above(tiny_model(), 45, "backward")
-    with pytest.raises(SnugpackError, match="sharded step cannot be done again"):
+    with pytest.raises(SnugpackError, match="sharded or shared among processes cannot be done again"):
         packed_trainer(arguments(tmp_path), model=model, packing=Packing(budget=160)).train()
 
 
