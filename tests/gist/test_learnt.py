@@ -11,12 +11,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.scripted_teacher import answer_to, numbered_tools, scripted
 from snugpack.gist.learnt.calls import ToolCall, calling_turn
 from snugpack.gist.learnt.requests import OPENINGS
-from snugpack.gist.learnt.saving import silencing_direction
 from snugpack.recipe import read_recipe
 from snugpack.runner import Runner
 from snugpack.tasks.tools import ToolsTask
 from tests.data.test_templates import SHIPPED
-from tests.oracle import distance, stock_step, take_gradient, tiny_model
+from tests.oracle import distance, stock_step, take_gradient
 from tests.words import command, figures, logged, model_folder, refusal, small_tokenizer, write_json, write_rows
 
 TOOLS, ASKED = numbered_tools(3), [{"role": "user", "content": "use tool1 for 5"}]
@@ -148,6 +147,10 @@ def test_a_resumed_run_ends_as_the_unbroken_one_and_knows_its_tools():
     assert "gist.share was 0.2" in refusal(
         "gist", "learn", *WORDS, "training.resume_from_checkpoint=true", "gist.share=0.3"
     )
+    write_json(Path("tools.json"), numbered_tools(4))
+    with scripted(small_tokenizer(), lambda *_: pytest.fail("requests were written first")):
+        said = refusal("gist", "learn", *WORDS, "training.resume_from_checkpoint=true")
+    assert "the content of tools=tools.json has changed" in said
 
 
 @pytest.mark.parametrize("has_bf16", [False, True])
@@ -176,11 +179,15 @@ def test_what_cannot_be_learnt_is_refused_early_with_its_reason():
     assert not Path("run").exists()
 
 
-@pytest.mark.parametrize("common", [0, 3])
-def test_new_tokens_are_pushed_down_only_along_a_direction_that_all_states_share(common):
-    states = torch.randn(600, 32, generator=torch.manual_seed(0)) + common
-    lowered = states @ silencing_direction(tiny_model(), [states])
-    assert (lowered < -10).all() if common else not lowered.any()
+@pytest.mark.parametrize("name", ["llama", "phi"])  # Phi's head has a bias
+def test_a_server_that_suppresses_nothing_finds_the_new_tokens_among_the_least_likely(name):
+    base(name)
+    learn()
+    old, stock = len(small_tokenizer()), AutoModelForCausalLM.from_pretrained("run")
+    ids = AutoTokenizer.from_pretrained("run").apply_chat_template(ASKED, TOOLS, return_tensors="pt").input_ids
+    logits = stock(ids).logits[0]
+    assert (logits[:, old:].amax(1) < logits[:, :old].quantile(0.9, dim=1)).all()
+    assert logits[:, old:].mean() < logits[:, :old].mean() - 0.1 * logits[:, :old].std()
 
 
 @pytest.mark.cuda

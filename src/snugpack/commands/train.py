@@ -131,6 +131,7 @@ def _load(task: Task, start: Start) -> Trainer:
     recipe, args, saved = task.recipe, task.args, start.saved or start.folder
     if start.first:
         check_settings(start.first, recipe, step_size(args), saved)
+        task.check_resumed(start.first, saved)
     check_base(recipe.model)
     if isinstance(task, TextTask) and not start.first:
         check_held_out(recipe)

@@ -89,13 +89,12 @@ def check_settings(first: Identity, recipe: Recipe, step_size: int, saved: Path)
     name = str(recipe.model.name)
     if name != first.model.name or Path(name).expanduser().exists():  # the hub's cache gains files over time
         before = replace(first.model, content=first.model.content or model_content(str(first.model.name), recipe.model))
-        _check_source(before, Source(name, model_content(name, recipe.model)), "model.name", saved)
+        check_source(before, Source(name, model_content(name, recipe.model)), "model.name", saved)
 
 
 def check_data(first: Identity, now: Identity, saved: Path) -> None:
     is_comparable = not str(first.data.content).startswith(_WITH_MASKS)
-    key = "tools" if now.settings.get("task") == "tools" else "data.train"
-    _check_source(first.data if is_comparable else Source(first.data.name), now.data, key, saved)
+    check_source(first.data if is_comparable else Source(first.data.name), now.data, "data.train", saved)
     if first.tokens == now.tokens:
         return
     if first.template != now.template:
@@ -104,7 +103,7 @@ def check_data(first: Identity, now: Identity, saved: Path) -> None:
     say_once(f"The data is that of {saved}, but its tokens differ from those that were trained so far.")
 
 
-def _check_source(before: Source, now: Source, key: str, saved: Path) -> None:
+def check_source(before: Source, now: Source, key: str, saved: Path) -> None:
     if before.content == now.content and (now.content or before.name == now.name):
         return
     if now.content and not before.content:

@@ -14,6 +14,7 @@ from transformers import set_seed
 from snugpack.data.samples import Splits
 from snugpack.errors import SnugpackError
 from snugpack.report.page import Preview
+from snugpack.run.note import Identity
 from snugpack.runner import Planner
 from snugpack.runner.memory import is_out_of_memory
 from snugpack.runner.remedies import remedies_for_weights
@@ -59,6 +60,9 @@ class Task(ABC):
     @abstractmethod
     def preview(self) -> Preview:
         """Plan the run without loading weights."""
+
+    def check_resumed(self, first: Identity, saved: Path) -> None:  # noqa: B027
+        """Refuse to go on with the run in ``saved``, for what can be told before the data is read."""
 
     def make_trainer(self, **options: Any) -> Trainer:
         return Trainer(**options)

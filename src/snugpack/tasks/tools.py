@@ -22,7 +22,7 @@ from snugpack.gist.learnt.definitions import read_definitions
 from snugpack.gist.learnt.lessons import LEARNT, LONGEST_REQUEST, Course, Lesson, Question, Teacher
 from snugpack.gist.learnt.prompts import Prompts
 from snugpack.gist.learnt.requests import own_requests
-from snugpack.gist.learnt.saving import save_with_tokens, silencing_direction, states_at_head
+from snugpack.gist.learnt.saving import highest_logits, save_with_tokens
 from snugpack.gist.learnt.training import ROWS, Lessons, ToolsLoss, ToolsTrainer, with_tool_embeddings
 from snugpack.models.loading import load_weights
 from snugpack.models.opening import Opened, open_model
@@ -34,6 +34,8 @@ from snugpack.report.progress import progress_bar
 from snugpack.report.terminal import summary_table
 from snugpack.run.checkpoint import staged
 from snugpack.run.content import model_content
+from snugpack.run.identity import check_source
+from snugpack.run.note import Identity, Source
 from snugpack.settings.recipe import Recipe
 from snugpack.tasks.tokens import TokenTask
 from snugpack.trainer import Trainer
@@ -108,6 +110,10 @@ class ToolsTask(TokenTask):
         lessons, questions = [Lesson(**one) for one in stored["lessons"]], stored["questions"]
         return Course(lessons, [Question(**one) for one in questions], stored["calls"])
 
+    def check_resumed(self, first: Identity, saved: Path) -> None:
+        key = "data.train or tools" if self.recipe.data.train else "tools"
+        check_source(first.data, Source(self.recipe.gist.tools, self._content), key, saved)
+
     def read_data(self) -> Splits:
         lessons = Lessons(self.course.lessons, self.prompts, self._room)
         lessons.facts = Facts(content=self._content)
@@ -139,12 +145,12 @@ class ToolsTask(TokenTask):
     def finish(self, trainer: Trainer, folder: Path) -> dict[str, Any]:
         model, prompts = self._frozen.eval(), self.prompts
         logger.info("Comparing the tokens with the JSON, on requests that were not learnt from.")
-        with states_at_head(model) as states:
+        with highest_logits(model) as highest:
             compared = compare(prompts, self.course, partial(_write, model), self._limits, self._room)
         learnt, figures = report(prompts, self.course, compared)
-        rows, silencing = model.get_input_embeddings().rows(), silencing_direction(model, states)
+        rows = model.get_input_embeddings().rows()
         with staged(folder) as staging:
-            save_with_tokens(self.recipe.model, prompts.first_id, rows, silencing, staging)
+            save_with_tokens(self.recipe.model, prompts.first_id, rows, highest, staging)
             self.tokenizer.chat_template = prompts.template(learnt)
             self.tokenizer.save_pretrained(staging)
         (folder / ROWS).unlink()  # a server would take it for a part of the model

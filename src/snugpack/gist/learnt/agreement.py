@@ -28,10 +28,14 @@ def compare(prompts: Prompts, course: Course, write: Write, limits: Limits, room
     """All tools are on offer, or where they are very many, the group of the request's own."""
     groups = groups_of(prompts, room)
     offers = {None: groups[0]} | {tool: group for group in groups for tool in group}
-    questions = [one for one in course.questions if len(prompts.tokens(one.messages, offers[one.tool])) <= room]
+    as_json = [(one, prompts.tokens(one.messages, offers[one.tool])) for one in course.questions]
+    questions = [one for one, tokens in as_json if len(tokens) <= room]
+    forms = {
+        "Asking with the JSON": [tokens for _, tokens in as_json if len(tokens) <= room],
+        "Asking with the tokens": [prompts.tokens(one.messages, offers[one.tool], learnt=True) for one in questions],
+    }
     arms = []
-    for title, learnt in ("Asking with the JSON", False), ("Asking with the tokens", True):
-        asked = [prompts.tokens(one.messages, offers[one.tool], learnt=learnt) for one in questions]
+    for title, asked in forms.items():
         answers = zip(write(title, asked, limits), questions, strict=True)
         arms.append([prompts.calls(answer, offers[one.tool]) for answer, one in answers])
     texts = (str(one.messages[-1]["content"]) for one in questions)

@@ -85,7 +85,7 @@ class Shortening:
     def _sources(self, rows: Sequence[tuple[str, str, str]]) -> dict[str, str]:
         """A row has a tool as it is spelt, its stand-in's name, and its tokens."""
         stand_in = json.dumps(_stand_in("@name@")).replace('"@name@"', "learnt.found[1]").replace("}}", "} }")
-        start, _, end = _BEFORE.replace("@stand_in@", stand_in.replace("}}", "} }")).partition("@known@")
+        start, _, end = _BEFORE.replace("@stand_in@", stand_in).partition("@known@")
         end = end.replace("@switches@", self._switches)
         before = start + ",\n".join(f"    [{', '.join(map(_literal, row))}]" for row in rows) + end
         after = _AFTER.replace("@written@", " + known[1] + ".join(map(_literal, self._pieces)))
