@@ -308,3 +308,10 @@ def test_a_tool_that_the_model_did_not_choose_is_not_called():
     for overruled, arguments in ({}, {}), ({2: "l"}, None):
         read = read_answer('"pay": { }', tools, named=True, constrained=True, overruled=overruled)
         assert safe(checked(read, tools)).arguments == arguments
+
+
+@pytest.mark.parametrize("chooses", [False, True])
+def test_wanting_another_tool_than_the_only_one_is_a_fault_unless_the_caller_named_it(chooses):
+    only = [tool_of({"properties": {}}).signature]
+    read = read_answer('"f": { }', only, named=True, constrained=True, overruled={1: "g"}, chooses=chooses)
+    assert safe(checked(read, only)).arguments == (None if chooses else {})

@@ -50,16 +50,18 @@ def read_answer(
     cut: bool = False,
     overruled: Mapping[int, str] | None = None,
     said: str = "",
+    chooses: bool = True,
 ) -> Call:
     """Arguments are as the model gave them, ``dontcare`` included. With ``cut``, more calls might have followed.
 
     ``overruled`` has the character that the model wanted, at each place in ``text`` where it had to write another.
-    ``said`` is what the user said, whose backslashes stay backslashes.
+    ``said`` is what the user said, whose backslashes stay backslashes. Unless the model ``chooses``, its caller
+    has named the tool, so that it does not matter which one it wanted.
     """
     own = backslashes.marked(text, said)
     try:
         if constrained:
-            calls, cut = _closed_calls(own, signatures, cut, overruled or {}, named=named)
+            calls, cut = _closed_calls(own, signatures, cut, overruled or {}, named=named, chooses=chooses)
         else:
             read = read_calls(backslashes.as_json(own), signatures, named=named)
             calls = [Call(one.name, given, [], text) for one, given in read]
@@ -118,7 +120,7 @@ def _joined(calls: list[Call], text: str, cut: bool) -> Call:
 
 
 def _closed_calls(
-    text: str, signatures: Sequence[Signature], cut: bool, overruled: Mapping[int, str], *, named: bool
+    text: str, signatures: Sequence[Signature], cut: bool, overruled: Mapping[int, str], *, named: bool, chooses: bool
 ) -> tuple[list[Call], bool]:
     """The text follows the grammar, but may stop anywhere."""
     if text.strip() == NO_CALL:
@@ -129,7 +131,7 @@ def _closed_calls(
         if opening:
             signature = by_name[json.loads(opening[1])] if named else signatures[0]
             calls.append(_closed_call(line, opening.end(), signature, overruled, named=named))
-            if named and len(signatures) > 1 and any(opening.start(1) < place < opening.end(1) for place in overruled):
+            if named and chooses and any(opening.start(1) < place < opening.end(1) for place in overruled):
                 calls[-1] = replace(calls[-1], fault="the model wanted a tool that is not on offer")
         cut = cut or not opening or calls[-1].cut
         overruled = {place - len(line) - 1: wanted for place, wanted in overruled.items()}

@@ -141,13 +141,16 @@ class GistModel:
         for n, (name, answer, room) in enumerate(zip(names, answers, rooms, strict=True)):
             text, cut = formatter.spelling.text(answer), named and name is None and len(answer) >= room
             places = overruled_in(answer, constraints[n].overruled, formatter) if constrain else None
-            options: dict[str, Any] = {
-                "named": named,
-                "constrained": constrain,
-                "cut": cut,
-                "said": _said(dialogues[n]),
-            }
-            written = read_answer(text, signatures[name], overruled=places, **options)
+            written = read_answer(
+                text,
+                signatures[name],
+                named=named,
+                constrained=constrain,
+                cut=cut,
+                overruled=places,
+                said=_said(dialogues[n]),
+                chooses=name is None,
+            )
             calls.append(safe(checked(written, signatures[name], no_preference=formatter.scheme.no_preference)))
         return calls
 
