@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from snugpack.attach.model import embedding_rows
 from snugpack.data.samples import InMemory
 from snugpack.errors import SnugpackError
+from snugpack.files import check_version
 from snugpack.gist.learnt.lessons import MOST_ON_OFFER, Lesson
 from snugpack.gist.learnt.prompts import Prompts
 from snugpack.losses.cross_entropy import CrossEntropy
@@ -22,6 +24,7 @@ from snugpack.trainer import Trainer
 
 ROWS = "tools_model.safetensors"
 """What a checkpoint holds in place of the model."""
+_FORMAT = 1
 
 
 class ToolEmbeddings(nn.Module):
@@ -66,7 +69,7 @@ def with_tool_embeddings(model: Any, prompts: Prompts) -> Any:
     model.requires_grad_(False).set_input_embeddings(embeddings)
 
     def save_pretrained(folder: str | Path, **_: Any) -> None:
-        save_file({"change": embeddings.change.detach().cpu()}, Path(folder, ROWS))
+        save_file({"change": embeddings.change.detach().cpu()}, Path(folder, ROWS), metadata={"version": str(_FORMAT)})
 
     model.save_pretrained = save_pretrained
     return model
@@ -75,7 +78,9 @@ def with_tool_embeddings(model: Any, prompts: Prompts) -> Any:
 class ToolsTrainer(Trainer):
     @torch.no_grad()
     def _load_weights(self, checkpoint: Path) -> bool:
-        self.model.get_input_embeddings().change.copy_(load_file(checkpoint / ROWS)["change"])
+        with safe_open(checkpoint / ROWS, "pt") as stored:
+            check_version(stored.metadata()["version"], _FORMAT, checkpoint / ROWS)
+            self.model.get_input_embeddings().change.copy_(stored.get_tensor("change"))
         return True
 
 
