@@ -185,6 +185,9 @@ def check_refusals(folder):
     ]:
         with pytest.raises(SnugpackError, match=said):
             packed_trainer(arguments(folder, **more), model=model, packing=Packing(sequence_parallel=size)).train()
+    flat = Packing(sequence_parallel=2, mode="flat")  # which keeps no prefix, and so never asks what hinders that
+    with pytest.raises(SnugpackError, match="drops layers at random"):
+        packed_trainer(arguments(folder), model=tiny_model("opt", layerdrop=0.3), packing=flat).train()
 
 
 def main(folder, engine):

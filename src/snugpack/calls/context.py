@@ -41,8 +41,7 @@ def packed(model_or_trainer: Any, packing: Packing | None = None) -> Iterator[Sa
             raise SnugpackError(
                 f"snugpack.packed leaves the samples and the loss to you, so it cannot apply packing.{name}."
             )
-    if packing.sequence_parallel > 1:
-        raise SnugpackError("packing.sequence_parallel needs the whole step, so use snugpack.Trainer for it.")
+    packing.refuse_splitting()
     if not models_in(model_or_trainer):
         raise SnugpackError(f"{type(model_or_trainer).__name__} is not a transformers model, and holds none.")
     savings = Savings()

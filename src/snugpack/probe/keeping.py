@@ -46,12 +46,17 @@ def find_keeping(model: nn.Module, layout: Layout, call: Callable[..., Any]) -> 
         return Keeping(f"the model has the {layout.name} layout")
     if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
         return Keeping("FSDP 1 has to go backward before its next forward")
-    if any(vars(module).get("layerdrop") for module in model.modules()):
+    if drops_layers(model):
         return Keeping(DROPS_LAYERS)
     if isinstance(layout, HybridLayout):
         rows = replace(layout.rows, mixers=replace(layout.rows.mixers, stride=PROBE_STRIDE))
         return _try_keeping(model, HybridLayout(rows=rows), call)
     return _try_keeping(model, ForestLayout(counts_after=layout.counts_after), call)
+
+
+def drops_layers(model: nn.Module) -> bool:
+    """Whether the model has LayerDrop, so that each call in training draws the layers that it runs."""
+    return any(vars(module).get("layerdrop") for module in model.modules())
 
 
 def _try_keeping(model: nn.Module, layout: ForestLayout, call: Callable[..., Any]) -> Keeping:

@@ -60,8 +60,8 @@ class Runner:
         self, model: nn.Module, planner: Planner, accelerator: Accelerator | None = None, *, scale: float = 1.0
     ) -> None:
         spread = planner.packing.sequence_parallel
-        if accelerator is None and spread > 1:
-            raise SnugpackError("packing.sequence_parallel needs the whole step, so use snugpack.Trainer for it.")
+        if accelerator is None:
+            planner.packing.refuse_splitting()
         self.processes: Processes = (
             OwnLoop(model, scale)
             if accelerator is None

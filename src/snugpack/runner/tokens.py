@@ -41,7 +41,7 @@ from snugpack.plan.planner import Pass, Step, StepPlan, plan_step
 from snugpack.plan.prefixes import find_prefixes
 from snugpack.plan.sample import PADDING, Sample, TokenPath, longest_path
 from snugpack.probe import Capabilities, probe
-from snugpack.probe.keeping import DROPS_LAYERS, PICTURES, Keeping
+from snugpack.probe.keeping import DROPS_LAYERS, PICTURES, Keeping, drops_layers
 from snugpack.runner.planner import BudgetBounds, Planner, Schedule
 from snugpack.runner.prices import prices_of
 from snugpack.settings.packing import Packing
@@ -154,7 +154,7 @@ class TokenPlanner(Planner):
         else:
             self.layout, self.keeping = layout, found.keeping if layout.shares else Keeping()
         if self._spread > 1:
-            self._check_splitting(self.layout)
+            self._check_splitting(has_layerdrop=drops_layers(model))
             self.layout = SplitLayout(**vars(self.layout), members=sequence_group(self._spread))
         self._announce_layout(name)
         if torch.distributed.is_initialized() and torch.distributed.get_world_size() > self._spread:
@@ -166,11 +166,11 @@ class TokenPlanner(Planner):
         if not self._pads:
             self.layout = replace(layout, mode=self.packing.mode)
         self.keeping = keeping
-        self._check_splitting(self.layout)
+        self._check_splitting(has_layerdrop=keeping.obstacle == DROPS_LAYERS)
 
-    def _check_splitting(self, layout: Layout) -> None:
-        obstacle = PICTURES if self._specimens else splitting_obstacle(layout)
-        obstacle = DROPS_LAYERS if self.keeping.obstacle == DROPS_LAYERS else obstacle
+    def _check_splitting(self, *, has_layerdrop: bool) -> None:
+        obstacle = PICTURES if self._specimens else splitting_obstacle(self.layout)
+        obstacle = DROPS_LAYERS if has_layerdrop else obstacle
         if self._spread > 1 and obstacle:
             raise SnugpackError(f"packing.sequence_parallel={self._spread} cannot apply: {obstacle}. Remove it.")
 

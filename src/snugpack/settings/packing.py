@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields, replace
 from numbers import Integral
 from typing import Literal
 
+from snugpack.errors import SnugpackError
 from snugpack.settings.values import Count, checked
 
 Mode = Literal["auto", "tree", "flat", "off"]
@@ -35,6 +36,11 @@ class Packing:
             value = getattr(self, field.name)
             is_whole = isinstance(value, Integral) and not isinstance(value, bool)  # NumPy's integers too
             checked([int(value) if is_whole else value], field.type, f"packing.{field.name}={value!r}")
+
+    def refuse_splitting(self) -> None:
+        """Stop if passes are to be shared among processes. A caller that sees only its own samples cannot do that."""
+        if self.sequence_parallel > 1:
+            raise SnugpackError("packing.sequence_parallel needs the whole step, so use snugpack.Trainer for it.")
 
     def on_one_process(self) -> "Packing":
         """Return the settings under which a single process makes the same passes."""
