@@ -19,7 +19,6 @@ from typing import Any
 
 import openai
 from huggingface_hub import snapshot_download
-from transformers import AutoConfig
 
 from benchmarks import harness, tools_accuracy
 from benchmarks.processes import free_port
@@ -34,7 +33,8 @@ def serving(model: Path, options: argparse.Namespace) -> Iterator[openai.OpenAI]
         convert = [sys.executable, options.converter, model, "--outfile", file, "--outtype", "q8_0"]
         subprocess.run(convert, check=True, capture_output=True)
         words = "-m", file, "--jinja", "--host", "127.0.0.1", "--port", str(port), "-c", "8192", "--parallel", "1"
-        with subprocess.Popen([options.programs / "llama-server", *words], stderr=subprocess.DEVNULL) as server:
+        command = [options.programs / "llama-server", *words, "--slot-save-path", folder]
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
             client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", timeout=1800, max_retries=0)
             try:
                 while server.poll() is None:
@@ -55,14 +55,14 @@ def measure(name: str, client: openai.OpenAI, tools: list[Any], texts: list[str]
 
     chats = [[{"role": "user", "content": text}] for text in texts]
     started, first = time.perf_counter(), ask(chats[0])
-    seconds, replies = time.perf_counter() - started, [first, *map(ask, chats[1:])]
-    config = AutoConfig.from_pretrained(tools_accuracy.MODEL)
-    width = config.num_key_value_heads * config.hidden_size // config.num_attention_heads
-    cache = first.usage.prompt_tokens * config.num_hidden_layers * 2 * width * 2  # keys and values, in float16
+    seconds = time.perf_counter() - started
+    slot = str(client.base_url.join("/slots/0?action=save"))
+    cache = client.post(slot, body={"filename": "slot"}, cast_to=dict[str, Any])["n_written"]
+    replies = [first, *map(ask, chats[1:])]
+    waited = median(reply.timings["prompt_ms"] for reply in replies[1:]) / 1000
     rate = median(reply.timings["predicted_per_second"] for reply in replies[1:])
-    print(
-        f"| {name} | {first.usage.prompt_tokens:,} | {cache / 1e6:.0f} MB | {seconds:.1f} s | {rate:.1f} |", flush=True
-    )
+    figures = f"{first.usage.prompt_tokens:,} | {cache / 1e6:.0f} MB | {seconds:.1f} s | {waited:.2f} s | {rate:.1f}"
+    print(f"| {name} | {figures} |", flush=True)
     turns = [(chat, reply.choices[0].message) for chat, reply in zip(chats, replies, strict=True)]
     for chat, turn in (pair for pair in turns if pair[1].tool_calls):
         results = [
@@ -83,7 +83,7 @@ def main() -> None:
     options = parser.parse_args()
     tools, questions = getattr(tools_accuracy, options.questions)()
     base = Path(snapshot_download(tools_accuracy.MODEL, allow_patterns=["*.json", "*.safetensors", "*.jinja", "*.txt"]))
-    print("| Tools as | Prompt | Its cache | First request | Tokens a second |")
+    print("| Tools as | Prompt | Its cache | First request | Reading a later one | Tokens written a second |")
     outcomes = []
     for name, model in ("tokens", options.folder / "share-0.2"), ("JSON", base):
         with serving(model, options) as client:

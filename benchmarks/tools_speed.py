@@ -18,6 +18,7 @@ import transformers
 import snugpack
 from benchmarks import harness
 from benchmarks.scripted_teacher import numbered_tools, scripted
+from snugpack.commands.bench.stock import flattened
 from snugpack.commands.train import run
 from snugpack.data.padding import pad_rows
 from snugpack.recipe import read_recipe
@@ -48,7 +49,7 @@ def recipe_for(folder: Path, count: int) -> Any:
 
 
 def step_speed(folder: Path) -> bool:
-    """Both arms get the rows of the same steps. The stock one takes a row at a time, which has no padding."""
+    """Both arms get the rows of the same steps. The stock one computes no padding and no unread logits."""
     recipe = recipe_for(folder, 40)
     with scripted(write_model(folder / "model")):
         task = ToolsTask(recipe)
@@ -59,7 +60,8 @@ def step_speed(folder: Path) -> bool:
 
     def trainer(kind: Any) -> Any:
         rows = [row for step in steps for row in step]
-        return kind(ToolsTask(recipe).load_model(), harness.arguments(STEP, 1), pad_rows, rows)
+        collator = flattened if kind is transformers.Trainer else pad_rows
+        return kind(ToolsTask(recipe).load_model(), harness.arguments(STEP, 1), collator, rows)
 
     results = {
         kind.__module__: harness.timed(partial(trainer, kind)) for kind in (transformers.Trainer, snugpack.Trainer)
@@ -73,12 +75,8 @@ def step_speed(folder: Path) -> bool:
 
 def growth(folder: Path) -> bool:
     """Both counts are past the most that are on offer at once, so a step costs the same."""
-    tokenizer, seconds = (
-        write_model(
-            folder / "model", hidden_size=64, intermediate_size=128, num_attention_heads=1, num_key_value_heads=1
-        ),
-        [],
-    )
+    narrow = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 1, "num_key_value_heads": 1}
+    tokenizer, seconds = write_model(folder / "model", **narrow), []
     for count in 48, 480:
         started = time.perf_counter()
         with scripted(tokenizer):
