@@ -14,6 +14,11 @@ def nearest(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {matches[0]}?" if matches else ""
 
 
+def first_line(error: BaseException) -> str:
+    """Return what another library's error says first, or else its type."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 class BadFile(SnugpackError):
     """A fault of the whole file or of the settings, though a row revealed it. It is never listed or skipped."""
 

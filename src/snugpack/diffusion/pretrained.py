@@ -15,7 +15,7 @@ import transformers
 from snugpack.diffusion.prediction import check_scheduler
 from snugpack.diffusion.single_file import SingleFile
 from snugpack.diffusion.tensor_file import EMBEDDING, LORA, is_file_name
-from snugpack.errors import SnugpackError, nearest
+from snugpack.errors import SnugpackError, first_line, nearest
 from snugpack.private.models import CLASS_NAME
 from snugpack.settings.diffusion import parse_size
 from snugpack.settings.model import Model
@@ -234,7 +234,7 @@ def _loading(name: str, single: SingleFile | None) -> Iterator[None]:
             warnings.filterwarnings("ignore", ".*local_dir_use_symlinks")  # diffusers passes it, not the user
             yield
     except OSError as error:
-        reason = str(error).strip().splitlines()[0]
+        reason = first_line(error)
         if single:
             raise SnugpackError(f"{name} lacks a file that {single.file.named} needs: {reason}") from error
         raise SnugpackError(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snugpack.errors import SnugpackError, nearest
+from snugpack.errors import SnugpackError, first_line, nearest
 from snugpack.models.multimodal import in_towers, language_model, towers
 from snugpack.notices import say_once
 from snugpack.private.models import check_lora_target
@@ -47,7 +47,7 @@ def add_lora(model: Any, lora: Lora, *, frozen: list[str] | None = None, **optio
             warnings.filterwarnings("ignore", TIED_WARNING)
             adapted = get_peft_model(model, config)
     except (ValueError, TypeError) as error:
-        reason = str(error).splitlines()[0]
+        reason = first_line(error)
         if "ParamWrapper" in reason:
             reason = "fused experts take neither dropout nor DoRA. Name the other layers in model.lora.targets."
         raise SnugpackError(f"model.lora: {reason}") from None

@@ -10,7 +10,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from snugpack.errors import SnugpackError
+from snugpack.errors import SnugpackError, first_line
 from snugpack.models.adapter_files import adapter_config
 from snugpack.private.models import optional_file
 from snugpack.settings.model import ADAPTER_CONFIG, Model
@@ -104,7 +104,7 @@ def explained(settings: Model) -> Iterator[None]:
     except SnugpackError:
         raise
     except (OSError, ValueError, SafetensorError) as error:
-        reason = str(error).strip().splitlines()[0]
+        reason = first_line(error)
         if "trust_remote_code" in str(error):
             reason = "it comes with code of its own. Set model.trust_remote_code=true if you trust it."
         if os.path.isfile(place := base_name(settings)):

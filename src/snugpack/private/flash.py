@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from snugpack.errors import first_line
+
 _PLACES = {  # the module where it is installed, and its repository and module on the hub
     3: ("flash_attn_interface", "kernels-community/flash-attn3", "_ops"),
     4: ("flash_attn.cute.interface", "kernels-community/flash-attn4", "interface"),
@@ -37,7 +39,7 @@ def flash_functions(version: int) -> Functions | None:
         except Exception as error:  # a build for another PyTorch, like a hub out of reach, fails in any way
             is_absent = isinstance(error, ModuleNotFoundError) and _PLACES[version][0].startswith(str(error.name))
             if load is _installed and not is_absent:
-                BROKEN[version] = str(error).strip().partition("\n")[0] or type(error).__name__
+                BROKEN[version] = first_line(error)
     return None
 
 

@@ -11,6 +11,7 @@ from snugpack.attach.model import outside_inference_mode
 from snugpack.attention.kernels import Efficient, Flash, Flash3, Flash4, Heads, Kernel, card_kernels, newer_versions
 from snugpack.attention.rule import Rule, Scoring
 from snugpack.attention.runs import Runs
+from snugpack.errors import first_line
 from snugpack.layouts.forest import ForestLayout
 from snugpack.notices import say_once
 from snugpack.plan.batches import build_forest
@@ -70,7 +71,7 @@ def _problem(trial: Trial, layout: ForestLayout, served: Iterable[Heads]) -> str
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:  # FlashAttention 4 refuses what it lacks by assertions, and its compiler in any way
-        return str(failure).strip().partition("\n")[0] or type(failure).__name__
+        return first_line(failure)
     return None if error <= trial.tolerance else f"the model's output is off by {error:.1e}"
 
 

@@ -11,12 +11,11 @@ from torch import nn
 from transformers import TrainingArguments
 
 from snugpack import models
-from snugpack.errors import SnugpackError
+from snugpack.errors import SnugpackError, first_line
 from snugpack.models.adapter_files import adapted_shapes
 from snugpack.models.multimodal import is_multimodal, towers
 from snugpack.models.source import given_name
 from snugpack.notices import say_once
-from snugpack.report.terminal import first_line
 from snugpack.runner.memory import Method, Size, size_of, state_bytes, tensor_bytes
 from snugpack.runner.prices import prices_of
 from snugpack.settings.recipe import Recipe

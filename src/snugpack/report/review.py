@@ -8,13 +8,13 @@ from typing import Any
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 from snugpack.data.samples import Splits
+from snugpack.errors import first_line
 from snugpack.files import replacing
 from snugpack.notices import logger
 from snugpack.report.before_after import BeforeAndAfter
 from snugpack.report.curves import Curves
 from snugpack.report.overview import data_overview, overview
 from snugpack.report.screens import plan_lines
-from snugpack.report.terminal import first_line
 from snugpack.settings.recipe import Recipe
 from snugpack.trainer import Trainer
 from snugpack.trainer.resuming import is_sharded

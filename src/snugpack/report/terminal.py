@@ -30,10 +30,6 @@ def summary_table(summary: dict[str, Any]) -> Table:
     return table
 
 
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
 def spelt(value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"

@@ -8,7 +8,7 @@ from typing import Any
 from huggingface_hub import HfApi
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
-from snugpack.errors import SnugpackError
+from snugpack.errors import SnugpackError, first_line
 from snugpack.notices import say_once
 from snugpack.private.models import hub_errors
 from snugpack.run.folder import SET_ASIDE
@@ -62,5 +62,5 @@ class Upload(TrainerCallback):
         try:
             yield
         except hub_errors() as error:
-            reason = str(error).strip().partition("\n")[0].rstrip(".")
+            reason = first_line(error).rstrip(".")
             raise SnugpackError(f"Cannot upload to {self._name}: {reason}. {remedy}") from None

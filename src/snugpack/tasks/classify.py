@@ -171,7 +171,7 @@ def _has_head(recipe: Recipe, config: Any) -> bool:
 
 def _predictions(runner: Runner, rows: Store, classes: list[str]) -> Iterator[dict[str, Any]]:
     """Yield them in the order of the file."""
-    for index, (logits,) in sorted(score_rows(runner, rows, range(len(rows)))):
+    for index, (logits,) in score_rows(runner, rows, range(len(rows))):
         file, number = rows.sources[index].tolist()
         entry = {"file": rows.files[file], "row": number}
         if not classes:

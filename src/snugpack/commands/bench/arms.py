@@ -15,10 +15,9 @@ from snugpack.commands.bench.figures import Arm, Run
 from snugpack.commands.bench.stock import stock_trainer, unpadded_trainer
 from snugpack.commands.bench.timing import Result, timed, token_ratio
 from snugpack.commands.heap import prepare_process, tuned_heap
-from snugpack.errors import SnugpackError
+from snugpack.errors import SnugpackError, first_line
 from snugpack.report.overview import overview
 from snugpack.report.progress import TrainingProgress
-from snugpack.report.terminal import first_line
 from snugpack.runner import TokenPlanner
 from snugpack.runner.memory import is_out_of_memory
 from snugpack.settings.recipe import Recipe
@@ -108,15 +107,17 @@ def stock_arm(recipe: Recipe, folder: str, run: Run, micro_batch: int | None) ->
 
     try:
         result = timed(make, _as_a_command)
+    except _NoPeer:
+        return None
     except Exception as error:
-        if isinstance(error, MemoryError | _NoPeer) or (isinstance(error, RuntimeError) and is_out_of_memory(error)):
+        if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and is_out_of_memory(error)):
             return None
         raise SnugpackError(f"The packed arm ran, but the stock arm failed: {first_line(error)}") from None
     return replace(_arm(peer.name, result, {"micro_batch": peer.micro_batch}), differences=peer.differences)
 
 
 class _NoPeer(Exception):
-    pass
+    """Ends a timing whose model, once loaded, turns out to have no such trainer."""
 
 
 def _is_wide(trainer: Trainer) -> bool:
