@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.scripted_teacher import answer_to, numbered_tools, scripted
@@ -149,7 +148,8 @@ def test_a_resumed_run_ends_as_the_unbroken_one_and_knows_its_tools():
         "gist", "learn", *WORDS, "training.resume_from_checkpoint=true", "gist.share=0.3"
     )
     Path("run/results.json").unlink()
-    save_file({"change": torch.zeros(1)}, "run/checkpoint-4/tools_model.safetensors", metadata={"version": "2"})
+    rows = Path("run/checkpoint-4/tools_model.safetensors")
+    rows.write_bytes(rows.read_bytes().replace(b'"version":"1"', b'"version":"2"'))
     assert "from a newer snugpack" in refusal("gist", "learn", *WORDS, *words, "training.resume_from_checkpoint=true")
     write_json(Path("tools.json"), numbered_tools(4))
     with scripted(small_tokenizer(), lambda *_: pytest.fail("requests were written first")):

@@ -196,7 +196,7 @@ def test_the_commands_choose_and_score_by_category(cli, chooser, tmp_path):
     words = ["gist", "call", f"model.name={chooser}", f"gist.file={tmp_path}/tools.safetensors"]
     assert [call["name"] for call in cli(*words, "prompt=both")["calls"]] == ["alert", "move"]
     assert cli(*words, "prompt=hello")["calls"] == []
-    assert {call["name"] for call in cli(*words, "prompt=mv", "offer=[now]")["calls"]} <= {"now"}
+    assert "wanted a tool that is not on offer" in cli.refusal(*words, "prompt=mv", "offer=[now]")
     assert "before a call began" in cli.refusal(*words, "prompt=mv", "generate.max_new_tokens=1")
     assert "keep_names=true" in cli.refusal(*words, "prompt=mv", "gist.keep_names=false")
 
