@@ -2,9 +2,11 @@
 
 import shutil
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
+from lm_eval.tasks import TaskManager
 
 import snugpack
 from tests.oracle import distance
@@ -33,6 +35,8 @@ def test_a_recipe_gives_the_stock_result_with_fewer_tokens(number, result, most,
     for folder in ROOT / "examples", *stand_ins.iterdir():
         shutil.copytree(folder, tmp_path / folder.name)
     monkeypatch.chdir(tmp_path)
+    without_index = partial(TaskManager, include_defaults=False)  # its own tasks are thousands of files to read
+    monkeypatch.setattr("lm_eval.evaluator.TaskManager", without_index)
     packed, results, saved = snugpack.packed, [], []
     for mode in "off", "auto":
 
